@@ -1,0 +1,30 @@
+"""PCA for data that is too large or too wide for other tools, on GPUs and CPUs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gpu_pca.errors import AccuracyWarning, InputError
+from gpu_pca.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from gpu_pca.estimator import PCA, load
+    from gpu_pca.sources.opening import open_data
+
+__all__ = ["PCA", "AccuracyWarning", "InputError", "__version__", "load", "open_data"]
+
+# Imported on first use: scikit-learn alone takes seconds, and the command line does without it.
+_HOMES = {
+    "PCA": "gpu_pca.estimator",
+    "load": "gpu_pca.estimator",
+    "open_data": "gpu_pca.sources.opening",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gpu_pca' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

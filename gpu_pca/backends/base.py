@@ -1,0 +1,125 @@
+"""The interface behind which NumPy and CuPy do the arithmetic. It knows no files, no Dask and no solver."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from gpu_pca.arrays import Array, DType
+from gpu_pca.sources.base import Batch, Block
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the planner needs to know of a device. Rates are rough: only their ratios decide anything."""
+
+    device: str  # "cpu", or "cuda:0"
+    # Operations a second in large matrix products.
+    single_rate: float
+    double_rate: float
+    exact_rate: float  # on 8-bit data
+    # Values a second that are brought from host memory, shifted and cast.
+    feed_rate: float
+    # The size of block, as stored, from which the device runs at full speed.
+    block_bytes: int
+    # What a job may use of the device's own memory. None where that is the host's memory.
+    memory: int | None = None
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """The share of the machine that a plan gives to a backend."""
+
+    tasks: int  # folds that run at once
+    threads: int  # host threads, for all tasks together
+    read_ahead: int  # blocks that one `feed` may hold on the host beside the one it has handed out
+    work_bytes: int  # for the buffer of `shifted`, in each task
+    resident_bytes: int = 0  # device memory in which blocks may stay between passes
+
+
+class SymmetricSum(Protocol):
+    """A running float64 sum of AᵀA over matrices A of `order` columns."""
+
+    def add(self, terms: Array) -> None:
+        """Add AᵀA for a result of `shifted`, its transpose, or any float64 array, in A's own precision."""
+
+    def add_bytes(self, values: Array, gram: bool) -> Array:
+        """With Z = values − byte_shift(dtype), add ZᵀZ, or ZZᵀ if `gram`, without any rounding.
+
+        Returns the exact sums of Z's columns, as float64.
+        """
+
+    def result(self) -> Array:
+        """The whole symmetric matrix. The caller owns it, and the sum is not used again."""
+
+
+def byte_shift(dtype: DType) -> int:
+    """What brings 8-bit values into [−128, 127]."""
+    return 128 if dtype.kind == "u" else 0
+
+
+class Backend(ABC):
+    """One job's use of one device. Several threads share it, each inside `activate`."""
+
+    xp: Any  # numpy or cupy
+    hardware: Hardware
+    allowance: Allowance
+    notes: list[str]  # lines for the fit report, such as a fast path that failed its check
+
+    @abstractmethod
+    def job(self, allowance: Allowance) -> AbstractContextManager[None]:
+        """Take up an allowance; on leaving, free every buffer, thread and resident block."""
+
+    @abstractmethod
+    def activate(self) -> AbstractContextManager[object]:
+        """Prepare the calling thread for arithmetic. It nests; on leaving, the queued work is done."""
+
+    @abstractmethod
+    def running_tasks(self) -> AbstractContextManager[None]:
+        """Entered by the driver for the length of a pass that runs `allowance.tasks` folds at once."""
+
+    @abstractmethod
+    def feed(self, blocks: Iterable[Block]) -> Iterator[Batch]:
+        """Read blocks and yield them in order, with values and weights on the device, in the stored dtype.
+
+        A batch is valid until the next one is asked for. Batches without rows are yielded too.
+        """
+
+    @abstractmethod
+    def to_device(self, array: Array) -> Array:
+        """`array` itself if it is there already."""
+
+    @abstractmethod
+    def check_finite(self, array: Array) -> None:
+        """Raise NonFiniteError for a NaN or an infinity: at once, or on leaving `activate` to avoid a wait."""
+
+    @abstractmethod
+    def column_sums(self, values: Array) -> tuple[Array, Array, Array]:
+        """The first row, then column sums of D and of D², where D = values − first row; all in float64."""
+
+    @abstractmethod
+    def shifted(self, values: Array, shift: Array, dtype: DType) -> Array:
+        """values − shift as `dtype`, in a buffer that the thread's next call reuses.
+
+        `shift` is a float64 row that `exact_in(values.dtype, dtype)` can hold. The subtraction is done in that
+        type and the cast afterwards, so a large offset costs no digits.
+        """
+
+    @abstractmethod
+    def matmul(self, left: Array, right: Array) -> Array:
+        """left @ right for two matrices of one float dtype, in its full precision."""
+
+    @abstractmethod
+    def symmetric_sum(self, order: int) -> SymmetricSum: ...
+
+    @abstractmethod
+    def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
+        """The largest eigenvalues, descending, and their vectors as rows, by a dense float64 method."""
+
+
+def exact_in(stored: DType, working: DType) -> DType:
+    """The float type in which stored values are shifted: `working`, unless that would round them."""
+    return np.promote_types(stored, working)

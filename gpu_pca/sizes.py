@@ -1,0 +1,32 @@
+"""Byte counts as people write and read them."""
+
+import math
+import re
+from numbers import Real
+
+from gpu_pca.errors import InputError
+
+MIB = 1 << 20
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_size(size: object, argument: str) -> int:
+    """Bytes from a number or from text such as "8GB" (powers of 1000) or "512MiB" (powers of 1024)."""
+    count = 0.0
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
+        number, prefix, binary = match.groups()
+        count = float(number) * (1024 if binary else 1000) ** " kmgt".index((prefix or " ").lower())
+    elif isinstance(size, Real) and not isinstance(size, bool):
+        count = float(size)
+    if not 1 <= count < math.inf:
+        raise InputError(f'{argument}={size!r} is not a size. Give a number of bytes, or text such as "8GB".')
+    return int(count)
+
+
+def format_size(count: float) -> str:
+    """Three digits, rounded up, so that a size quoted as needed is enough when typed back."""
+    for power, unit in ((4, "TB"), (3, "GB"), (2, "MB"), (1, "kB")):
+        if count >= 1000**power:
+            step = 10 ** (len(str(int(count))) - 3)
+            return f"{math.ceil(count / step) * step / 1000**power:g}{unit}"
+    return f"{math.ceil(count)}B"

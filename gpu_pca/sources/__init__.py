@@ -1,0 +1,1 @@
+"""Where rows live. A source knows nothing of devices or of PCA."""

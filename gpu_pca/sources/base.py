@@ -1,0 +1,180 @@
+"""What every source offers: a description of its rows, and small references that read them."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+from gpu_pca.arrays import Array, DType, is_sparse, module_of
+from gpu_pca.errors import InputError
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How files become rows. A model stores these, so that `transform` reads as the fit did."""
+
+    resize: tuple[int, int] | None = None  # width, height
+    gray: bool = False
+    skip_bad: bool = False
+    columns: tuple[str, ...] | None = None  # also gives their order
+    exclude: tuple[str, ...] | None = None
+    dataset: str | None = None  # an array in a container, or a workbook's sheet
+    # These settle what a table leaves ambiguous.
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    encoding: str | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a block reads. `values` may be a view of the user's array: never write to it."""
+
+    values: Array  # 2-D, in the source's dtype, with any strides; it may have no rows
+    labels: dict[str, list[str]] = field(default_factory=dict)  # a text for each row, by label name
+    skipped: dict[str, str] = field(default_factory=dict)  # inputs left out on request, each with the reason
+    weights: Array | None = None  # positive, one for each row
+
+
+class Block(ABC):
+    """A small picklable reference to consecutive rows, or to a panel of consecutive columns."""
+
+    # Rows, or a panel's columns. An estimate where the source's `n_rows` is None.
+    size: int
+    # Names the same values in every pass of a job, so that a GPU can keep them. Set by the runner.
+    key: Hashable = None
+
+    @abstractmethod
+    def read(self) -> Batch:
+        """Read the values. It is called from several threads, and again on a retry."""
+
+    def locate(self, row: int) -> str | None:
+        """Name a row of the batch for a message ("row 7 of a.npy"), where its overall number would not do."""
+        return None
+
+
+class LoadedBlock(Block):
+    """Rows that are in memory already."""
+
+    def __init__(self, batch: Batch, size: int | None = None) -> None:
+        self.batch = batch
+        self.size = batch.values.shape[0] if size is None else size
+
+    def read(self) -> Batch:
+        return self.batch
+
+
+class Source(ABC):
+    """Rows of equal length, in a fixed order. Opening one reads only what is needed to describe it."""
+
+    name: str  # for messages: a path, or "the array"
+    dtype: DType  # real, in native byte order
+    sample_shape: tuple[int, ...]
+    n_rows: int | None  # None until the rows have been read
+
+    feature_names: tuple[str, ...] | None = None
+    label_names: tuple[str, ...] = ()  # the keys of each batch's labels; the row's own name comes first
+    notes: tuple[str, ...] = ()  # what the user should be told, such as columns that were set aside
+    files: tuple[Path, ...] = ()  # the files and folders that blocks open
+    options = ReadOptions()
+
+    # Reading takes far longer than copying, so a job that reads twice keeps the decoded rows.
+    costly = False
+    # `blocks` does the reading itself, in order, and yields blocks that hold their rows.
+    sequential = False
+    # `panel` works, at about the speed of `blocks`.
+    has_panels = False
+    # Blocks are views of an array that the caller holds, and take no memory.
+    in_memory = False
+    # Bytes that reading one block needs beside its result: a stored chunk, a decoder's buffers.
+    read_overhead = 0
+    # The share of stored entries, where blocks are CSR matrices.
+    density: float | None = None
+    # The GPU that holds the rows.
+    gpu: int | None = None
+
+    @property
+    def n_features(self) -> int:
+        return math.prod(self.sample_shape)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.n_features * self.dtype.itemsize
+
+    @property
+    def estimated_rows(self) -> int:
+        """For plans and progress bars. A source that does not know `n_rows` overrides this."""
+        assert self.n_rows is not None
+        return self.n_rows
+
+    @abstractmethod
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        """Cover the rows in order, with the same blocks on each call, none longer than `max_rows`.
+
+        Progress and cancellation act between blocks, so a slow decoder yields shorter ones; passes join them.
+        """
+
+    def panel(self, columns: slice) -> Block:
+        """Every row of a range of columns, where `has_panels` is set."""
+        raise TypeError(f"{self.name} cannot be read by columns")
+
+    def fingerprint(self) -> dict[str, str]:
+        """What must be unchanged for a checkpoint to be resumed, under names that a message can quote."""
+        stats = ((path, path.stat()) for path in self.files)
+        return {
+            str(path.resolve()): f"{s.st_size} bytes, modified at {s.st_mtime_ns} ns" for path, s in stats
+        }
+
+    def describe(self) -> str:
+        rows = f"about {self.estimated_rows:,}" if self.n_rows is None else f"{self.n_rows:,}"
+        shape = f" ({'×'.join(map(str, self.sample_shape))})" if len(self.sample_shape) > 1 else ""
+        return f"{self.name}: {rows} rows × {self.n_features:,} features{shape}, {self.dtype}"
+
+
+def checked_dtype(dtype: DType, name: str) -> DType:
+    """The dtype in which a source hands out values stored as `dtype`."""
+    if dtype.kind == "c":
+        raise InputError(f"Complex data not supported: {name} is {dtype}. Pass its real part or its modulus.")
+    if dtype.kind not in "biuf":
+        raise InputError(f"{name} holds {dtype} values, not numbers. Convert it to a numeric dtype.")
+    if dtype.kind == "b":
+        return np.dtype(np.uint8)
+    return np.dtype(np.float64) if dtype.itemsize > 8 else dtype.newbyteorder("=")
+
+
+def checked_shape(shape: Sequence[int], name: str) -> tuple[int, ...]:
+    """The shape of one sample of an array whose first axis runs over samples."""
+    if len(shape) < 2:
+        raise InputError(
+            f"Expected 2D array, got {len(shape)}D array instead: {name} has shape {tuple(shape)}. Reshape your "
+            "data with reshape(-1, 1) if it is one feature, or reshape(1, -1) if it is one sample."
+        )
+    if 0 in shape[1:]:
+        raise InputError(f"{name} has 0 feature(s) (shape={tuple(shape)}) while a minimum of 1 is required.")
+    return tuple(int(length) for length in shape[1:])
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """Stack batches by rows."""
+    if len(batches) == 1:
+        return batches[0]
+    first = batches[0]
+    stack = _sparse_stack if is_sparse(first.values) else module_of(first.values).concatenate
+    return Batch(
+        stack([batch.values for batch in batches]),
+        {name: [text for batch in batches for text in batch.labels[name]] for name in first.labels},
+        {name: reason for batch in batches for name, reason in batch.skipped.items()},
+        None if first.weights is None else np.concatenate([batch.weights for batch in batches]),
+    )
+
+
+def _sparse_stack(matrices: list[Array]) -> Array:
+    library = "scipy.sparse" if module_of(matrices[0]) is np else "cupyx.scipy.sparse"
+    return import_module(library).vstack(matrices, format="csr")
