@@ -43,8 +43,8 @@ class Allowance:
 class SymmetricSum(Protocol):
     """A running float64 sum of AᵀA over matrices A of `order` columns."""
 
-    def add(self, terms: Array) -> None:
-        """Add AᵀA for a result of `shifted`, its transpose, or any float64 array, in A's own precision."""
+    def add(self, terms: Array, negate: bool = False) -> None:
+        """Add or subtract AᵀA, in A's precision, for a result of `shifted`, its transpose, or a float64 array."""
 
     def add_bytes(self, values: Array, gram: bool) -> Array:
         """With Z = values − byte_shift(dtype), add ZᵀZ, or ZZᵀ if `gram`, without any rounding.

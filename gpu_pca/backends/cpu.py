@@ -159,16 +159,17 @@ class _TiledSum:
         self.total = np.zeros((order, order))
         self.edges = even_spans(order, TILE_ORDER)
 
-    def add(self, terms: Array) -> None:
+    def add(self, terms: Array, negate: bool = False) -> None:
+        combine = np.subtract if negate else np.add
         for run in even_spans(len(terms), SINGLE_TERMS if terms.dtype == SINGLE else len(terms)):
             for number, rows in enumerate(self.edges):
                 for columns in self.edges[: number + 1]:
-                    self._add_tile(self.total[rows, columns], terms[run, rows].T, terms[run, columns])
+                    self._update(self.total[rows, columns], combine, terms[run, rows].T, terms[run, columns])
 
-    def _add_tile(self, tile: Array, left: Array, right: Array) -> None:
+    def _update(self, tile: Array, combine: Callable[..., None], left: Array, right: Array) -> None:
         product = np.matmul(left, right, out=self.backend.buffer("tile", tile.shape, left.dtype))
         self.backend.each(
-            lambda s: np.add(tile[s], product[s], out=tile[s]), spans(len(tile), 512), tile.size
+            lambda s: combine(tile[s], product[s], out=tile[s]), spans(len(tile), 512), tile.size
         )
 
     def add_bytes(self, values: Array, gram: bool) -> Array:

@@ -25,6 +25,7 @@ class ReadOptions:
     columns: tuple[str, ...] | None = None  # also gives their order
     exclude: tuple[str, ...] | None = None
     dataset: str | None = None  # an array in a container, or a workbook's sheet
+    channels: int | None = None  # 1 or 3: set from a model, so that new images are read as its own were
     # These settle what a table leaves ambiguous.
     delimiter: str | None = None
     decimal: str | None = None
@@ -83,18 +84,19 @@ class Source(ABC):
     label_names: tuple[str, ...] = ()  # the keys of each batch's labels; the row's own name comes first
     notes: tuple[str, ...] = ()  # what the user should be told, such as columns that were set aside
     files: tuple[Path, ...] = ()  # the files and folders that blocks open
-    options = ReadOptions()
+    options: ReadOptions = ReadOptions()
+    is_image: bool = False  # the rows are pictures, of `sample_shape`
 
     # Reading takes far longer than copying, so a job that reads twice keeps the decoded rows.
-    costly = False
+    costly: bool = False
     # `blocks` does the reading itself, in order, and yields blocks that hold their rows.
-    sequential = False
+    sequential: bool = False
     # `panel` works, at about the speed of `blocks`.
-    has_panels = False
+    has_panels: bool = False
     # Blocks are views of an array that the caller holds, and take no memory.
-    in_memory = False
+    in_memory: bool = False
     # Bytes that reading one block needs beside its result: a stored chunk, a decoder's buffers.
-    read_overhead = 0
+    read_overhead: int = 0
     # The share of stored entries, where blocks are CSR matrices.
     density: float | None = None
     # The GPU that holds the rows.
@@ -113,6 +115,11 @@ class Source(ABC):
         """For plans and progress bars. A source that does not know `n_rows` overrides this."""
         assert self.n_rows is not None
         return self.n_rows
+
+    @property
+    def original(self) -> Source:
+        """The user's own data, behind any cache or weights."""
+        return self
 
     @abstractmethod
     def blocks(self, max_rows: int) -> Iterator[Block]:
@@ -136,6 +143,23 @@ class Source(ABC):
         rows = f"about {self.estimated_rows:,}" if self.n_rows is None else f"{self.n_rows:,}"
         shape = f" ({'×'.join(map(str, self.sample_shape))})" if len(self.sample_shape) > 1 else ""
         return f"{self.name}: {rows} rows × {self.n_features:,} features{shape}, {self.dtype}"
+
+
+class WrappedSource(Source):
+    """Describes itself as the source that it wraps does."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        for name in Source.__annotations__:
+            setattr(self, name, getattr(source, name))
+
+    @property
+    def estimated_rows(self) -> int:
+        return self.source.estimated_rows if self.n_rows is None else self.n_rows
+
+    @property
+    def original(self) -> Source:
+        return self.source.original
 
 
 def checked_dtype(dtype: DType, name: str) -> DType:

@@ -1,0 +1,123 @@
+"""The settings of a job, checked once."""
+
+import re
+from dataclasses import dataclass
+from numbers import Integral, Real
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from gpu_pca.errors import InputError
+from gpu_pca.sizes import parse_size
+
+SOLVER_NAMES = ("auto", "covariance_eigh", "gram_eigh", "randomized", "full", "arpack")
+PRECISIONS = ("auto", "single", "double")
+
+
+@dataclass(frozen=True)
+class Options:
+    """Named as the arguments of `PCA`. After checking, numbers are plain Python ones and sizes are bytes."""
+
+    n_components: int | float | None = None
+    center: bool = True
+    scale: bool = False
+    ddof: int = 1
+    whiten: bool = False
+    svd_solver: str = "auto"
+    tol: float = 0.0
+    iterated_power: int | str = "auto"
+    n_oversamples: int = 10
+    random_state: int = 0
+    precision: str = "auto"
+    device: str = "auto"
+    memory_limit: int | None = None
+    device_memory_limit: int | None = None
+    client: Any = None
+    checkpoint: str | PathLike[str] | None = None
+    checkpoint_every: float = 300.0
+
+    @classmethod
+    def checked(cls, **given: Any) -> "Options":
+        return cls(
+            **{
+                name: _CHECKS[name](name, value) if name in _CHECKS else value
+                for name, value in given.items()
+            }
+        )
+
+
+def _refuse(name: str, value: object, allowed: str) -> InputError:
+    return InputError(f"{name}={value!r} is not valid. It must be {allowed}.")
+
+
+def _is_integer(value: object, least: int) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+
+def _components(name: str, value: Any) -> int | float | None:
+    if value is None:
+        return None
+    if _is_integer(value, 0):
+        return int(value)
+    if isinstance(value, Real) and 0 < float(value) < 1:
+        return float(value)
+    raise _refuse(name, value, "a whole number of components, or a share of the variance between 0 and 1")
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise _refuse(name, value, "True or False")
+    return bool(value)
+
+
+def _count(name: str, value: Any) -> int:
+    least = 1 if name == "n_oversamples" else 0
+    if not _is_integer(value, least):
+        raise _refuse(name, value, f"a whole number, at least {least}")
+    return int(value)
+
+
+def _not_negative(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < np.inf:
+        raise _refuse(name, value, "a number, at least 0")
+    return float(value)
+
+
+def _choice(name: str, value: Any) -> str:
+    allowed = SOLVER_NAMES if name == "svd_solver" else PRECISIONS
+    if not isinstance(value, str) or value not in allowed:
+        raise _refuse(name, value, "one of " + ", ".join(allowed))
+    return value
+
+
+def _seed(name: str, value: Any) -> int:
+    if isinstance(value, np.random.RandomState):
+        return int(value.randint(2**31 - 1))
+    if isinstance(value, np.random.Generator):
+        return int(value.integers(2**31 - 1))
+    return 0 if value is None else _count(name, value)
+
+
+def _device(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", value):
+        raise _refuse(name, value, '"auto", "cpu", "cuda", or a numbered GPU such as "cuda:1"')
+    return value
+
+
+_CHECKS: dict[str, Any] = {
+    "n_components": _components,
+    **dict.fromkeys(("center", "scale", "whiten"), _flag),
+    **dict.fromkeys(("ddof", "n_oversamples"), _count),
+    **dict.fromkeys(("tol", "checkpoint_every"), _not_negative),
+    **dict.fromkeys(("svd_solver", "precision"), _choice),
+    **dict.fromkeys(
+        ("memory_limit", "device_memory_limit"),
+        lambda name, size: None if size is None else parse_size(size, name),
+    ),
+    "iterated_power": lambda name, value: (
+        value if isinstance(value, str) and value == "auto" else _count(name, value)
+    ),
+    "random_state": _seed,
+    "device": _device,
+}

@@ -1,0 +1,100 @@
+"""Projecting rows on components."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from gpu_pca.arrays import DOUBLE, Array, DType, is_sparse, spans
+from gpu_pca.backends.base import Backend, exact_in
+from gpu_pca.passes.base import Pass, Sums, dense
+from gpu_pca.passes.gram import standardised
+from gpu_pca.sources.base import Batch
+
+# The units of a squared reconstruction error: the data's own, or those after scaling.
+ErrorUnits = Literal["original", "scaled"]
+
+
+@dataclass(frozen=True)
+class ScoresPass(Pass):
+    """Yields, for each batch, its `scores` (not whitened), its `labels`, and `errors` if asked."""
+
+    title = "scores"
+
+    components: Array
+    mean: Array
+    scale: Array | None
+    dtype: DType
+    errors: ErrorUnits | None = None
+
+    def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Sums]:
+        centring = None
+        for batch in batches:
+            if is_sparse(batch.values):
+                result = {"scores": self._sparse_scores(batch.values)}
+            else:
+                centring = centring or self._centring(batch.values.dtype, slice(None))
+                result = {"scores": self._scores(backend, batch.values, slice(None), *centring)}
+            backend.check_finite(result["scores"])
+            if self.errors:
+                result["errors"] = self._errors(backend, batch.values, result["scores"])
+            yield {**result, "labels": batch.labels}
+
+    def _centring(self, stored: DType, columns: slice) -> tuple[Array, Array | float]:
+        """The mean as far as the working precision holds it, and the scores of what remains of it."""
+        mean = self.mean[columns]
+        held = exact_in(stored, self.dtype)
+        if held == DOUBLE:
+            return mean, 0.0
+        shift = mean.astype(held).astype(DOUBLE)
+        rest = (mean - shift) if self.scale is None else (mean - shift) / self.scale[columns]
+        return shift, self.components[:, columns] @ rest.astype(self.components.dtype)
+
+    def _scores(self, backend: Backend, values: Array, own: slice, shift: Array, rest: Array) -> Array:
+        components = self.components[:, own]
+        scale = None if self.scale is None else self.scale[own]
+        scores = None
+        for columns, shifted in standardised(backend, values, shift, scale, self.dtype):
+            part = backend.matmul(shifted, components[:, columns].astype(self.dtype, copy=False).T)
+            scores = part - rest if scores is None else backend.xp.add(scores, part, dtype=DOUBLE)
+        return scores
+
+    def _sparse_scores(self, values: Array) -> Array:
+        weights = self.components.astype(DOUBLE, copy=False)
+        if self.scale is not None:
+            weights = weights / self.scale
+        return values.astype(DOUBLE) @ weights.T - weights @ self.mean
+
+    def _errors(self, backend: Backend, values: Array, scores: Array) -> Array:
+        """From the residual itself: ‖x‖² − ‖scores‖² would lose a small error to cancellation."""
+        errors = backend.xp.zeros(len(scores))
+        step = backend.allowance.work_bytes // (8 * values.shape[1]) if is_sparse(values) else len(scores)
+        for rows in spans(len(scores), step):
+            for columns, residual in standardised(
+                backend, dense(values[rows]), self.mean, self.scale, DOUBLE
+            ):
+                residual -= scores[rows] @ self.components[:, columns].astype(DOUBLE, copy=False)
+                if self.errors == "original" and self.scale is not None:
+                    residual *= self.scale[columns]
+                residual *= residual
+                errors[rows] += residual.sum(axis=1)
+        return errors
+
+
+@dataclass(frozen=True)
+class PanelScoresPass(ScoresPass):
+    """The same scores summed over panels of columns, which a GPU still holds after the Gram method."""
+
+    by_columns = True
+
+    def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Sums]:
+        scores = 0.0
+        for batch in batches:
+            values = dense(batch.values)
+            own = slice(start, start + values.shape[1])
+            part = self._scores(backend, values, own, *self._centring(values.dtype, own))
+            scores = backend.xp.add(part, scores, dtype=DOUBLE)
+            start = own.stop
+        yield {"scores": scores, "labels": {}}
+
+    def merge(self, backend: Backend, total: Sums | None, part: Sums) -> Sums:
+        return part if total is None else {**total, "scores": total["scores"] + part["scores"]}

@@ -1,0 +1,76 @@
+"""Running a pass's tasks on Dask's threads."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Generic, TypeVar
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+# Tasks in one Dask graph. A pass of unknown length is a series of graphs.
+MAX_WINDOW = 256
+
+
+def run_in_order(
+    tasks: Iterator[Task],
+    work: Callable[[Task], Result],
+    consume: Callable[[Task, Result], None],
+    width: int,
+    expected: int,
+    stop: threading.Event,
+) -> None:
+    """Run `width` tasks at a time and consume their results in order.
+
+    Task i is not drawn before result i − width − 1 is consumed, which bounds the memory in flight. `stop` is set
+    on an error or Ctrl-C, for running tasks to see.
+    """
+    from dask.threaded import get
+
+    steps = _Steps(tasks, work, consume, width)
+    with ThreadPoolExecutor(width + 1, thread_name_prefix="gpu-pca") as pool:
+        try:
+            window = min(expected + 1, MAX_WINDOW)
+            while not steps.exhausted:
+                graph: dict[Any, Any] = {}
+                for i in range(window):
+                    waits = [key for key in (("draw", i - 1), ("consume", i - width - 1)) if key[1] >= 0]
+                    graph["draw", i] = (steps.draw, *waits)
+                    graph["fold", i] = (steps.fold, ("draw", i))
+                    graph["consume", i] = (steps.consume, ("fold", i), *([("consume", i - 1)] if i else []))
+                get(graph, ("consume", window - 1), pool=pool)
+                window = min(4 * window, MAX_WINDOW)
+        except BaseException:
+            stop.set()
+            raise
+
+
+class _Steps(Generic[Task, Result]):
+    """Each step empties the list it is given, so that data is freed when used and not when Dask lets go."""
+
+    def __init__(
+        self,
+        tasks: Iterator[Task],
+        work: Callable[[Task], Result],
+        consume: Callable[[Task, Result], None],
+        width: int,
+    ) -> None:
+        self._tasks, self._work, self._consume = tasks, work, consume
+        self._slots = threading.Semaphore(width)
+        self.exhausted = False
+
+    def draw(self, *_: object) -> list[Task]:
+        task = next(self._tasks, None)
+        self.exhausted = task is None
+        return [] if task is None else [task]
+
+    def fold(self, drawn: list[Task]) -> list[tuple[Task, Result]]:
+        if not drawn:
+            return []
+        task = drawn.pop()
+        with self._slots:
+            return [(task, self._work(task))]
+
+    def consume(self, folded: list[tuple[Task, Result]], *_: object) -> None:
+        if folded:
+            self._consume(*folded.pop())

@@ -1,0 +1,139 @@
+"""Dask arrays of any chunking, computed in bounded rounds."""
+
+import math
+import os
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import numpy as np
+from dask.base import tokenize
+from dask.core import flatten, get_dependencies
+from dask.threaded import get
+
+from gpu_pca.arrays import Array, is_on_gpu, is_sparse, module_of, spans
+from gpu_pca.errors import InputError
+from gpu_pca.sources.base import Batch, Block, LoadedBlock, Source, checked_dtype, checked_shape
+
+Graph = dict[Hashable, Any]
+# A round holds this many blocks' worth of chunks, so that small chunks are computed in parallel.
+ROUND_BLOCKS = 2
+_GUESSED_CHUNK_ROWS = 10_000
+
+
+class DaskSource(Source):
+    costly = True
+    sequential = True
+
+    def __init__(self, array: Any, name: str = "the Dask array") -> None:
+        if any(math.isnan(length) for length in array.shape[1:]):
+            array = array.copy().compute_chunk_sizes()
+        self.array, self.name = array, name
+        self.sample_shape = checked_shape(array.shape, name)
+        self.dtype = checked_dtype(array.dtype, name)
+        self.n_rows = None if math.isnan(array.shape[0]) else array.shape[0]
+        self.gpu = array._meta.device.id if is_on_gpu(array._meta) and not is_sparse(array._meta) else None
+
+    @property
+    def estimated_rows(self) -> int:
+        return self.array.numblocks[0] * _GUESSED_CHUNK_ROWS if self.n_rows is None else self.n_rows
+
+    def fingerprint(self) -> dict[str, str]:
+        return {f"the graph of {self.name}": tokenize(self.array)}
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        array = self._in_bands(max_rows)
+        bands = array.__dask_keys__()
+        graph = dict(array.__dask_optimize__(array.__dask_graph__(), bands))
+        shared = _shared_results(graph, bands)
+        position, count = 0, 1
+        while position < len(bands):
+            chosen = bands[position : position + count]
+            needed = _ancestors(graph, list(flatten(chosen)), shared)
+            computed = get(
+                {key: graph[key] for key in needed}, chosen, cache=dict(shared), num_workers=_threads()
+            )
+            position += len(chosen)
+            tallest = 1
+            for chunks in computed:
+                values = self._assembled(chunks, array.ndim)
+                tallest = max(tallest, len(values))
+                for rows in spans(len(values), max_rows):
+                    yield LoadedBlock(Batch(values[rows]))
+            del computed, chunks, values
+            count = self._round_length(array.chunks[0][position:], tallest, count, ROUND_BLOCKS * max_rows)
+
+    def _in_bands(self, max_rows: int) -> Any:
+        """Cut chunks that are narrow and tall, whose band of whole rows would be far larger than any of them."""
+        array = self.array
+        across = math.prod(array.numblocks[1:])
+        if self.n_rows is None or across == 1:
+            return array
+        height = max(ROUND_BLOCKS * max_rows, max(array.chunks[0]) // across)
+        cuts = tuple(rows.stop - rows.start for length in array.chunks[0] for rows in spans(length, height))
+        return array.rechunk({0: cuts}) if cuts else array
+
+    @staticmethod
+    def _round_length(heights: tuple[float, ...], tallest: int, last: int, rows: int) -> int:
+        if heights and math.isnan(heights[0]):
+            return max(1, min(2 * last, rows // tallest, _threads()))
+        return max(1, int(np.searchsorted(np.cumsum(heights[:4096]), rows, side="right")))
+
+    def _assembled(self, chunks: Any, ndim: int) -> Array:
+        band = _joined(chunks, axis=1, ndim=ndim)
+        if np.ma.is_masked(band):
+            raise InputError(f"{self.name} has masked entries. Fill them, or drop their rows.")
+        if not np.can_cast(band.dtype, self.dtype) and band.dtype != self.array.dtype:
+            raise InputError(
+                f"{self.name} claims to hold {self.array.dtype}, but a chunk holds {band.dtype}. "
+                "Correct the dtype that was given to Dask."
+            )
+        return (
+            module_of(band).asarray(band).reshape(len(band), self.n_features).astype(self.dtype, copy=False)
+        )
+
+
+def _threads() -> int:
+    return min(8, os.cpu_count() or 1)
+
+
+def _joined(chunks: Any, axis: int, ndim: int) -> Array:
+    """One array from chunks nested by axis."""
+    if axis == ndim:
+        return chunks.toarray() if is_sparse(chunks) else chunks
+    parts = [_joined(part, axis + 1, ndim) for part in chunks]
+    if len(parts) == 1:
+        return parts[0]
+    masked = any(np.ma.is_masked(part) for part in parts)
+    return (np.ma if masked else module_of(parts[0])).concatenate(parts, axis=axis)
+
+
+def _ancestors(graph: Graph, keys: list[Hashable], known: Graph) -> set[Hashable]:
+    """The keys and all that they need, short of what is `known`."""
+    found: set[Hashable] = set()
+    pending = list(keys)
+    while pending:
+        if (key := pending.pop()) not in found and key not in known:
+            found.add(key)
+            pending.extend(get_dependencies(graph, key))
+    return found
+
+
+def _shared_results(graph: Graph, bands: list[Any]) -> Graph:
+    """Compute once what every round would compute again, such as the mean in `X - X.mean(0)`.
+
+    That is whatever the first and the last band both use directly. A chunk that a band also needs for itself
+    is left out, since it is only an ancestor of the shared result.
+    """
+    if len(bands) < 3:
+        return {}
+    first, last = (_ancestors(graph, list(flatten(band)), {}) for band in (bands[0], bands[-1]))
+    common = first & last
+
+    def used_by(own: set[Hashable]) -> set[Hashable]:
+        return {key for task in own - common for key in get_dependencies(graph, task) if key in common}
+
+    keys = list(used_by(first) & used_by(last))
+    if not keys:
+        return {}
+    results = get({key: graph[key] for key in _ancestors(graph, keys, {})}, keys, num_workers=_threads())
+    return dict(zip(keys, results, strict=True))
