@@ -34,10 +34,15 @@ class ArraySource(Source):
         return _View(flat[:, columns], columns.stop - columns.start, self.dtype)
 
     def fingerprint(self) -> dict[str, str]:
-        digest = hashlib.sha256()
-        for block in self.blocks(max(1, 4 * MIB // self.row_bytes)):
-            digest.update(np.ascontiguousarray(to_host(block.read().values)).data)
-        return {f"the values of {self.name}": digest.hexdigest()}
+        return fingerprint_of_values(self)
+
+
+def fingerprint_of_values(source: Source) -> dict[str, str]:
+    """For rows that no file's size and time can stand for. It reads them all."""
+    digest = hashlib.sha256()
+    for block in source.blocks(max(1, 4 * MIB // source.row_bytes)):
+        digest.update(np.ascontiguousarray(to_host(block.read().values)).data)
+    return {f"the values of {source.name}": digest.hexdigest()}
 
 
 class _View(Block):

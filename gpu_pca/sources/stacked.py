@@ -14,16 +14,24 @@ def stack(parts: Sequence[Source], name: str | None = None) -> Source:
     return parts[0] if len(parts) == 1 else StackedSource(parts, name)
 
 
+def joint_name(names: Sequence[str]) -> str:
+    return " + ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1:,} more"
+
+
 class StackedSource(Source):
     def __init__(self, parts: Sequence[Source], name: str | None = None) -> None:
         first = parts[0]
         for part in parts[1:]:
             _check_alike(first, part)
+        images = [part for part in parts if part.is_image]
+        if other := next((part for part in images if part.dtype != images[0].dtype), None):
+            raise InputError(
+                f"{other.name} has {other.dtype} pixels and {images[0].name} has {images[0].dtype} pixels, "
+                "on another scale. Convert the images to one depth."
+            )
+        self.is_image = len(images) == len(parts)
         self.parts = tuple(parts)
-        names = [part.name for part in parts]
-        self.name = name or (
-            " + ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
-        )
+        self.name = name or joint_name([part.name for part in parts])
         self.dtype = np.result_type(*{part.dtype for part in parts})
         self.sample_shape = max((part.sample_shape for part in parts), key=len)
         self.n_rows = (
@@ -33,7 +41,7 @@ class StackedSource(Source):
         self.label_names = tuple(dict.fromkeys(label for part in parts for label in part.label_names))
         self.notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
         self.files = tuple(path for part in parts for path in part.files)
-        self.options = first.options
+        self.options = (images[0] if images else first).options
         self.costly = any(part.costly for part in parts)
         self.sequential = any(part.sequential for part in parts)
         self.has_panels = all(part.has_panels for part in parts)

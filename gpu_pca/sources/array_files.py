@@ -1,0 +1,31 @@
+"""A listed file of arrays, or a folder of shards, as one source."""
+
+from gpu_pca.sources.base import Source
+from gpu_pca.sources.hdf5 import open_hdf5
+from gpu_pca.sources.idx import idx_layout, open_idx
+from gpu_pca.sources.listing import Kind, Listing
+from gpu_pca.sources.npy import npy_layout, open_npz
+from gpu_pca.sources.paths import tally
+from gpu_pca.sources.raw import RawSource
+from gpu_pca.sources.stacked import stack
+from gpu_pca.sources.zarr_arrays import open_zarr
+
+CONTAINERS = {Kind.NPZ: open_npz, Kind.HDF5: open_hdf5, Kind.ZARR: open_zarr}
+
+
+def open_array_files(listing: Listing, dataset: str | None) -> Source:
+    notes = listing.notes
+    if listing.kind in CONTAINERS:
+        parts = [CONTAINERS[listing.kind](path, name, dataset) for path, name in listing.located()]
+    else:
+        describe, open_one = (npy_layout, RawSource) if listing.kind is Kind.NPY else (idx_layout, open_idx)
+        layouts = [(describe(path, name), name) for path, name in listing.located()]
+        # Labels are often kept beside the samples, in the same format.
+        vectors = [layout.path.name for layout, _ in layouts if len(layout.shape) < 2]
+        if 0 < len(vectors) < len(layouts):
+            layouts = [(layout, name) for layout, name in layouts if len(layout.shape) > 1]
+            notes += (f"{listing.name}: passed over one-dimensional arrays: {tally(vectors)}.",)
+        parts = [open_one(layout, name) for layout, name in layouts]
+    source = stack(parts, listing.name)
+    source.notes = notes + source.notes
+    return source

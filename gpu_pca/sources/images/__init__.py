@@ -1,0 +1,1 @@
+"""Images as rows: from folders, archives and TIFF stacks."""

@@ -1,0 +1,112 @@
+"""Walking folders and globs, in the order a person would list them.
+
+Names stay strings: a million Path objects would take longer to make than the walk itself.
+"""
+
+import glob
+import hashlib
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+from gpu_pca.errors import InputError
+
+_NUMBER = re.compile(r"([0-9]+)")
+_LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini"})
+_ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
+
+
+def natural_key(name: str) -> str:
+    """Sorts folder by folder, ignoring case, with numbers by value: `a_2` before `A_10`."""
+    pieces = _NUMBER.split(name.casefold().replace("/", "\x01"))
+    pieces[1::2] = [digits.zfill(20) for digits in pieces[1::2]]
+    # The name itself settles ties such as 1 and 01.
+    return f"{''.join(pieces)}\x00{name}"
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a relative name is, or lies in, something that systems add and people do not see."""
+    return any(_is_litter(part) for part in name.split("/") if part not in (".", ".."))
+
+
+def _is_litter(part: str) -> bool:
+    return part.startswith(".") or part.lower() in _LITTER
+
+
+def suffix_of(name: str) -> str:
+    dot = name.rfind(".")
+    return name[dot:].lower() if dot > name.rfind("/") else ""
+
+
+def tally(names: Sequence[str]) -> str:
+    """A few names in full, or else how many there are of each suffix."""
+    if len(names) <= 3:
+        return ", ".join(sorted(names))
+    counts = Counter(map(suffix_of, sorted(names))).most_common()
+    shown = [f"{count:,} {suffix or 'with no suffix'}" for suffix, count in counts[:5]]
+    return f"{len(names):,} files ({', '.join(shown)}{', …' * (len(counts) > 5)})"
+
+
+def digest_of_files(paths: Iterable[str]) -> str:
+    """Changes when a file is added, renamed or written to."""
+    digest = hashlib.sha256()
+    for path in paths:
+        digest.update(os.fsencode(path))
+        with suppress(OSError):  # a missing file is reported, or skipped, when it is read
+            status = os.stat(path)
+            digest.update(f"\0{status.st_size} {status.st_mtime_ns}\0".encode())
+    return digest.hexdigest()
+
+
+def is_zarr_store(path: str) -> bool:
+    return any(os.path.isfile(os.path.join(path, marker)) for marker in _ZARR_MARKERS)
+
+
+def walk(folder: str, prefix: str = "", above: tuple[str, ...] = ()) -> Iterator[str]:
+    """The visible files under a folder, by relative name. A zarr store counts as a file, and ends in "/"."""
+    real = os.path.realpath(folder)
+    if real in above:  # a link back to a folder that is being walked
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if _is_litter(entry.name):
+                continue
+            if entry.is_dir():
+                yield from _walk_unless_store(entry.path, prefix + entry.name, (*above, real))
+            # A broken link is kept, so that the missing file is reported.
+            elif entry.is_file() or entry.is_symlink():
+                yield prefix + entry.name
+
+
+def _walk_unless_store(folder: str, name: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+    return iter([f"{name}/"]) if is_zarr_store(folder) else walk(folder, f"{name}/", above)
+
+
+def is_pattern(text: str) -> bool:
+    return any(sign in text for sign in "*?[")
+
+
+def match(pattern: str) -> tuple[str, list[str]]:
+    """The folder where a glob's wildcards begin, and the files that it matches or that its matches hold."""
+    root, rest = os.path.split(pattern.rstrip("/"))
+    while is_pattern(root) and not os.path.isdir(root):
+        root, last = os.path.split(root)
+        rest = os.path.join(last, rest)
+    root = os.path.abspath(root)
+    found = glob.glob(rest + "/" * pattern.endswith("/"), root_dir=root, recursive=True)
+    names: dict[str, None] = {}  # `**` matches a folder and also what is in it
+    covered: set[str] = set()
+    for name in (name.replace(os.sep, "/").rstrip("/") for name in found if not is_hidden(name)):
+        path = os.path.join(root, name)
+        if os.path.dirname(name) in covered:
+            covered.add(name)
+        elif os.path.isdir(path):
+            covered.add(name)
+            names.update(dict.fromkeys(_walk_unless_store(path, name)))
+        else:
+            names[name] = None
+    if not names:
+        raise InputError(f"No file matches {pattern}. Check the pattern; use ** to reach into sub-folders.")
+    return root, list(names)
