@@ -1,8 +1,27 @@
 """Which device a job runs on."""
 
+import os
+import sys
+from typing import TYPE_CHECKING
+
 from gpu_pca.backends.base import Backend
 from gpu_pca.backends.cpu import CpuBackend
+from gpu_pca.backends.cuda import driver
+from gpu_pca.backends.cuda.driver import first_line
 from gpu_pca.errors import InputError
+
+if TYPE_CHECKING:
+    from gpu_pca.backends.cuda.backend import CudaBackend
+
+# Estimates of the CPU time below which a GPU cannot win: while CuPy and its libraries have yet to be loaded,
+# and after that.
+COLD_START_SECONDS = 3.0
+WARM_START_SECONDS = 0.05
+DRIVER_NODE = "/dev/nvidiactl"
+
+
+class GpuUnavailable(Exception):
+    """Says why, and what would make the GPU usable."""
 
 
 def select_backend(
@@ -10,5 +29,70 @@ def select_backend(
 ) -> Backend:
     """The backend for a validated `device`, for data on GPU `data_gpu` and a job of about `cpu_seconds`."""
     if device.startswith("cuda"):
-        raise InputError(f'device="{device}" was asked for, but there is no GPU. Use device="cpu".')
-    return CpuBackend(threads)
+        _, _, number = device.partition(":")
+        try:
+            return open_gpu(int(number) if number else None, device_memory_limit, data_gpu)
+        except GpuUnavailable as problem:
+            raise InputError(f'device="{device}" was asked for, but {problem} Or use device="cpu".') from None
+
+    note = None
+    if device == "auto":
+        warm = "gpu_pca.backends.cuda.backend" in sys.modules
+        if data_gpu is None and cpu_seconds < (WARM_START_SECONDS if warm else COLD_START_SECONDS):
+            # Even loading the driver would take longer than many such jobs.
+            if os.path.exists(DRIVER_NODE):
+                note = (
+                    'The CPU was used: the job is too small to pay for starting a GPU. device="cuda" insists.'
+                )
+        elif data_gpu is not None or driver.card_count():
+            try:
+                return open_gpu(data_gpu, device_memory_limit, data_gpu)
+            except GpuUnavailable as problem:
+                note = f"There is a GPU, but the CPU was used, because {problem}"
+    backend = CpuBackend(threads)
+    backend.notes += [note] if note else []
+    return backend
+
+
+def open_gpu(
+    number: int | None, memory_limit: int | None = None, data_gpu: int | None = None
+) -> "CudaBackend":
+    """The backend on a GPU, or on the current one, once it has passed its self-checks."""
+    try:
+        import cupy
+    except ImportError as error:
+        raise GpuUnavailable(
+            f"CuPy cannot be imported ({first_line(error)}). {driver.install_advice()}"
+            if driver.card_count()
+            else absence()
+        ) from error
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise GpuUnavailable(
+            f"CuPy does not suit the driver ({first_line(error)}). Uninstall it. {driver.install_advice()}"
+            if driver.card_count()
+            else absence()
+        ) from error
+    if (number or 0) >= count:
+        cards = "cuda:0" if count == 1 else f"cuda:0 to cuda:{count - 1}"
+        raise GpuUnavailable(f"there is no such GPU. Choose {cards}." if count else absence())
+    try:
+        from gpu_pca.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(cupy.cuda.get_device_id() if number is None else number, memory_limit, data_gpu)
+    except Warning:  # the caller has turned warnings into errors
+        raise
+    except Exception as error:  # CuPy reports a missing library with half a dozen unrelated classes
+        reason = first_line(error)
+        if isinstance(error, MemoryError) or "out of memory" in reason.lower() or "ALLOC_FAILED" in reason:
+            raise GpuUnavailable(f"the GPU's memory is full ({reason}). Free some of it.") from error
+        raise GpuUnavailable(f"CUDA does not work ({reason}). {driver.install_advice()}") from error
+
+
+def absence() -> str:
+    if driver.cuda_version() is None:
+        return "there is no GPU: no NVIDIA driver is installed. Run on a machine that has one."
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    hint = "Check nvidia-smi." if visible is None else f"Check CUDA_VISIBLE_DEVICES, which is {visible!r}."
+    return f"there is no GPU that the NVIDIA driver lets this process use. {hint}"

@@ -1,0 +1,157 @@
+"""The backend interface on one GPU.
+
+All arithmetic, from any thread, is queued on the device's default stream. That orders it without events, and
+lets memory be reused as soon as it is freed. Only copies from the host run beside it.
+"""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import cupy
+import cupyx
+
+from gpu_pca.arrays import Array, DType, is_sparse, spans
+from gpu_pca.backends.base import Allowance, Backend, exact_in
+from gpu_pca.backends.cuda.cards import card_hardware, usable_memory
+from gpu_pca.backends.cuda.checks import checked_paths
+from gpu_pca.backends.cuda.feed import Feed, placed
+from gpu_pca.backends.cuda.layout import carve_like
+from gpu_pca.backends.cuda.memory import DeviceMemory
+from gpu_pca.backends.cuda.paths import splits_floats
+from gpu_pca.backends.cuda.plain import strips
+from gpu_pca.backends.cuda.sums import TriangleSum
+from gpu_pca.backends.cuda.upload import mark
+from gpu_pca.errors import NonFiniteError
+from gpu_pca.sources.base import Batch, Block
+
+# A float32 product is summed in runs of this length, which keeps its rounding error near 1e-6.
+MATMUL_TERMS = 4096
+
+
+class _ThreadState(threading.local):
+    depth = 0
+    buffer: Array = None  # of `shifted`
+    finite: Array = None  # a flag on the device
+
+
+class CudaBackend(Backend):
+    xp = cupy
+
+    def __init__(self, device: int, memory_limit: int | None = None, data_gpu: int | None = None) -> None:
+        self.device, self.data_gpu = device, data_gpu
+        for gpu in {device, device if data_gpu is None else data_gpu}:
+            with cupy.cuda.Device(gpu):
+                _follow_caller()
+        with cupy.cuda.Device(device), cupy.cuda.Stream.null:
+            self.paths = checked_paths(device)
+        usable = usable_memory(device)
+        self.memory = DeviceMemory(device, min(usable, memory_limit or usable))
+        self.hardware = card_hardware(device, self.paths, self.memory.limit)
+        self.allowance = Allowance(tasks=1, threads=1, read_ahead=0, work_bytes=self.hardware.block_bytes)
+        self.notes = []
+        self._note_faults()
+        self._thread = _ThreadState()
+
+    @contextmanager
+    def job(self, allowance: Allowance) -> Iterator[None]:
+        self.allowance = allowance
+        self.memory.open(allowance.resident_bytes)
+        try:
+            yield
+        finally:
+            self._thread.buffer = None
+            self.memory.close()
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        """Only the outermost exit on a thread waits for the card: inner ones would stall its queue."""
+        state = self._thread
+        with cupy.cuda.Device(self.device):
+            _follow_caller()
+            with (
+                cupy.cuda.Stream.null,
+                cupy.cuda.using_allocator(self.memory.allocate),
+                cupyx.errstate(linalg="raise"),
+            ):
+                state.depth += 1
+                try:
+                    yield
+                except Exception:
+                    self._settle()  # a NaN, if there was one, is the cause
+                    raise
+                else:
+                    self._settle()
+                finally:
+                    state.depth -= 1
+                    if not state.depth:
+                        state.buffer = state.finite = None
+                        self._note_faults()
+
+    def _settle(self) -> None:
+        finite, self._thread.finite = self._thread.finite, None
+        if finite is not None and not finite:
+            raise NonFiniteError
+        if self._thread.depth == 1:
+            cupy.cuda.Stream.null.synchronize()
+
+    def _note_faults(self) -> None:
+        self.notes += [
+            note for note in map(self.paths.note, list(self.paths.faults)) if note not in self.notes
+        ]
+
+    def running_tasks(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def feed(self, blocks: Iterable[Block]) -> Iterator[Batch]:
+        return Feed(self.memory, self.allowance, self.data_gpu).batches(blocks)
+
+    def to_device(self, array: Array) -> Array:
+        with nullcontext() if self._thread.depth else self.activate():
+            return placed(array)
+
+    def check_finite(self, array: Array) -> None:
+        for part in [array[rows] for rows in strips(array)] if array.ndim else [array]:
+            finite, earlier = cupy.isfinite(part).all(), self._thread.finite
+            self._thread.finite = finite if earlier is None else finite & earlier
+
+    def column_sums(self, values: Array) -> tuple[Array, Array, Array]:
+        return self.paths.kernels.column_sums(values)
+
+    def shifted(self, values: Array, shift: Array, dtype: DType) -> Array:
+        state, size = self._thread, values.size * dtype.itemsize
+        if state.buffer is None or state.buffer.size < size:
+            state.buffer = None
+            state.buffer = cupy.empty(size, cupy.uint8)
+        if not size:
+            return cupy.empty(values.shape, dtype)
+        out = carve_like(state.buffer[:size].view(dtype), values)
+        self.paths.kernels.shift(values, cupy.ascontiguousarray(shift, exact_in(values.dtype, dtype)), out)
+        return out
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        if is_sparse(left) or is_sparse(right):
+            return left @ right
+        # cuBLAS is given bare pointers, and would notice neither.
+        if left.dtype != right.dtype or left.shape[1] != right.shape[0]:
+            raise TypeError(f"cannot multiply {left.dtype}{left.shape} by {right.dtype}{right.shape}")
+        if not (left.size and right.size):
+            return cupy.zeros((left.shape[0], right.shape[1]), left.dtype)
+        out = cupy.empty((left.shape[0], right.shape[1]), left.dtype)
+        for run in spans(len(right), MATMUL_TERMS if left.itemsize == 4 else len(right)):
+            self.paths.floats.gemm(left[:, run], right[run], out, int(run.start > 0))
+        return out
+
+    def symmetric_sum(self, order: int) -> TriangleSum:
+        split = splits_floats() and "integers" not in self.paths.faults
+        return TriangleSum(order, self.paths, self.memory, self.allowance.work_bytes, split)
+
+    def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
+        values, vectors = cupy.linalg.eigh(matrix)
+        return values[::-1][:count].copy(), vectors.T[::-1][:count].copy()
+
+
+def _follow_caller() -> None:
+    """Put our work after what is queued on the calling thread's own stream, which may produce our input."""
+    if (stream := cupy.cuda.get_current_stream()).ptr:
+        cupy.cuda.Stream.null.wait_event(mark(stream))

@@ -1,0 +1,82 @@
+"""cuBLAS, called directly: on views, in place, and whatever CUPY_TF32 says.
+
+cuBLAS is column-major and sees the transpose of a row-major matrix, so out = L·R is put as outᵀ = Rᵀ·Lᵀ.
+"""
+
+import threading
+
+import cupy
+import numpy as np
+from cupy.cuda import cublas
+
+from gpu_pca.arrays import DOUBLE, SINGLE, Array
+from gpu_pca.backends.cuda.layout import strides
+from gpu_pca.backends.cuda.plain import PlainProducts
+
+OP_N, OP_T = 0, 1
+FILL_UPPER = 1
+DEFAULT_ALGORITHM = -1
+LARGEST_INT = 2**31 - 1
+# By the operands' dtype: cudaDataType of the operands and of the result, and cublasComputeType_t.
+TYPES = {np.dtype(np.int8): (3, 10, 72), SINGLE: (0, 0, 68), DOUBLE: (1, 1, 70)}
+# The values of alpha and beta, which cuBLAS reads through pointers in the result's type.
+SCALARS = {dtype: np.array([-1, 0, 1], dtype) for dtype in (np.dtype(np.int32), SINGLE, DOUBLE)}
+# Up to this order a triangle has too few tiles to fill a card, whereas GEMM can share out the summed axis.
+LARGEST_GEMM_ORDER = 512
+
+
+class CublasProducts(PlainProducts):
+    """For the device that is current when it is made.
+
+    The handle is our own and lasts as long as the process. CuPy's is made anew for each thread, and other
+    code may have changed its math mode.
+    """
+
+    def __init__(self) -> None:
+        self._handle = cublas.create()
+        self._lock = threading.Lock()
+
+    def gemm(self, left: Array, right: Array, out: Array, beta: int, alpha: int = 1) -> None:
+        left, left_op, left_leading = _operand(left)
+        right, right_op, right_leading = _operand(right)
+        operands, result, compute = TYPES[left.dtype]
+        with self._lock:
+            cublas.gemmEx(
+                *(self._handle, right_op, left_op, out.shape[1], out.shape[0], left.shape[1]),
+                *(_pointer(alpha, out), right.data.ptr, operands, right_leading),
+                *(left.data.ptr, operands, left_leading),
+                *(_pointer(beta, out), out.data.ptr, result, _leading(out), compute, DEFAULT_ALGORITHM),
+            )
+
+    def syrk(self, terms: Array, out: Array, beta: int, alpha: int = 1) -> None:
+        if len(out) <= LARGEST_GEMM_ORDER:
+            self.gemm(terms.T, terms, out, beta, alpha)
+            return
+        terms, op, leading = _operand(terms)
+        with self._lock:
+            (cublas.ssyrk if terms.dtype == SINGLE else cublas.dsyrk)(
+                *(self._handle, FILL_UPPER, op, len(out), len(terms)),
+                *(_pointer(alpha, out), terms.data.ptr, leading),
+                *(_pointer(beta, out), out.data.ptr, _leading(out)),
+            )
+
+
+def _leading(matrix: Array) -> int | None:
+    """The leading dimension of a matrix with contiguous rows; None for any other."""
+    rows, columns = matrix.shape
+    row_stride, column_stride = strides(matrix)
+    leading = row_stride if rows > 1 else columns
+    return leading if (columns == 1 or column_stride == 1) and columns <= leading <= LARGEST_INT else None
+
+
+def _operand(matrix: Array) -> tuple[Array, int, int]:
+    """The matrix, copied if cuBLAS cannot address it; the operation that gives its transpose; its stride."""
+    if leading := _leading(matrix):
+        return matrix, OP_N, leading
+    if leading := _leading(matrix.T):
+        return matrix, OP_T, leading
+    return cupy.ascontiguousarray(matrix), OP_N, matrix.shape[1]
+
+
+def _pointer(scalar: int, out: Array) -> int:
+    return int(SCALARS[out.dtype].ctypes.data + (scalar + 1) * out.itemsize)

@@ -1,0 +1,95 @@
+"""Launches of the kernels in kernels/. `PlainKernels` states in CuPy what each one computes."""
+
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpu_pca.arrays import DOUBLE, SINGLE, Array
+from gpu_pca.backends.base import byte_shift
+from gpu_pca.backends.cuda.kernel_files import kernel_source
+from gpu_pca.backends.cuda.layout import is_column_major, strides
+from gpu_pca.backends.cuda.plain import PlainKernels
+
+THREADS = 256
+# Enough threads to fill the largest card. A constant, so that sums come out the same on every card.
+REDUCING_THREADS = 1 << 18
+ROWS_PER_LANE = 128
+
+
+class FusedKernels(PlainKernels):
+    """Python integers reach a kernel as int64, floats as float64, and None as a null pointer."""
+
+    def column_sums(self, values: Array) -> tuple[Array, Array, Array]:
+        width, lanes = values.shape[1], _lanes(values)
+        first, partial = cupy.empty(width, DOUBLE), cupy.empty((lanes, 2, width), DOUBLE)
+        total = "int64" if values.itemsize == 1 else "float64"
+        kernel = _kernel("columns", "column_sums", STORED=values.dtype.name, TOTAL=total)
+        _reduce(kernel, values, first, partial)
+        sums = partial[0] if lanes == 1 else partial.sum(axis=0)
+        return first, sums[0], sums[1]
+
+    def column_peaks(self, values: Array) -> Array:
+        partial = cupy.empty((_lanes(values), values.shape[1]), SINGLE)
+        _reduce(_kernel("columns", "column_peaks", STORED="float32", TOTAL="float64"), values, partial)
+        return partial.max(axis=0)
+
+    def shift(self, values: Array, shift: Array, out: Array) -> None:
+        by_columns = is_column_major(values)
+        lines = values.T if by_columns else values
+        width = min(THREADS, 1 << (lines.shape[1] - 1).bit_length())
+        height = THREADS // width
+        kernel = _kernel(
+            "shift", "shift", STORED=values.dtype.name, EXACT=shift.dtype.name, WORKING=out.dtype.name
+        )
+        arguments = (lines, *lines.shape, *strides(lines), shift, int(by_columns), out)
+        kernel(_grid(lines.shape, 8 * height, width), (width, height), arguments)
+
+    def pack_bytes(self, lines: Array, out: Array, sums: Array, sum_each_term: bool) -> None:
+        extra = (byte_shift(lines.dtype), int(sum_each_term), sums)
+        _pack("pack_bytes", 128, lines.view(np.uint8), out, *extra)
+
+    def pack_digits(self, lines: Array, out: Array, inverse_units: Array) -> None:
+        _pack("pack_digits", 64, lines, out, inverse_units)
+
+    def widen(
+        self, tile: Array, total: Array, top: int, left: int, units: Array = None, weight: float = 1.0
+    ) -> None:
+        order = len(total)
+        tile = tile[: order - top, : order - left]
+        arguments = (tile, *tile.shape, strides(tile)[0], total, order, top, left, units, float(weight))
+        _kernel("widen", "widen", NARROW=tile.dtype.name)(
+            _grid(tile.shape, 8, THREADS), (THREADS,), arguments
+        )
+
+    def mirror(self, matrix: Array) -> None:
+        _kernel("mirror", "mirror")(_grid(matrix.shape, 32, 32), (THREADS,), (matrix, len(matrix)))
+
+
+@cache
+def _kernel(file: str, name: str, **types: str) -> Any:
+    """Compiled on its first launch on each device; CuPy keeps the result on disk."""
+    options = tuple(f"-D{macro}={dtype}" for macro, dtype in types.items())
+    return cupy.RawKernel(kernel_source(f"{file}.cu"), name, options)
+
+
+def _grid(shape: tuple[int, ...], height: int, width: int) -> tuple[int]:
+    return (-(-shape[0] // height) * -(-shape[1] // width),)
+
+
+def _lanes(values: Array) -> int:
+    rows, width = values.shape
+    return int(max(1, min(rows // ROWS_PER_LANE, REDUCING_THREADS // width)))
+
+
+def _reduce(kernel: Any, values: Array, *outputs: Array) -> None:
+    lanes = _lanes(values)
+    arguments = (values, *values.shape, *strides(values), lanes, int(is_column_major(values)), *outputs)
+    kernel(_grid((1, lanes * values.shape[1]), 1, THREADS), (THREADS,), arguments)
+
+
+def _pack(name: str, side: int, lines: Array, out: Array, *extra: object) -> None:
+    padded = out.shape[-2:]
+    arguments = (lines, *lines.shape, *strides(lines), int(is_column_major(lines)), out, *padded, *extra)
+    _kernel(name, name)(_grid(padded, side, side), (THREADS,), arguments)

@@ -1,0 +1,146 @@
+"""A job's device memory: one limit over every array, and the blocks that stay while there is room.
+
+CuPy's own pool is not used. Its limit is one for the whole process, and it splits large free chunks, so that
+a small array can keep gigabytes from being released.
+"""
+
+import threading
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import cupy
+
+from gpu_pca.arrays import Array, DType
+from gpu_pca.backends.cuda.layout import round_up
+from gpu_pca.sizes import MIB, format_size
+from gpu_pca.sources.base import Batch
+
+ALLOCATION_FAILED = 2  # cudaErrorMemoryAllocation
+
+
+class DeviceMemory:
+    """Freed memory is handed out again at once, which is safe because all arithmetic is on one stream."""
+
+    def __init__(self, device: int, limit: int) -> None:
+        self.device, self.limit = device, limit
+        self.used = 0  # by live arrays
+        self.held = 0  # taken from the driver
+        self.peak = 0
+        self._lock = threading.RLock()  # the garbage collector may free an array in the middle of `allocate`
+        self._spare: defaultdict[int, list[Any]] = defaultdict(list)
+        self._keeps_spares = False
+        self._resident: dict[Hashable, tuple[Batch, int]] = {}
+        self._resident_room = 0
+
+    def open(self, resident_bytes: int) -> None:
+        self._keeps_spares, self._resident_room = True, resident_bytes
+
+    def close(self) -> None:
+        """Release all that is unused. Arrays that live on go back to the driver when they die."""
+        with self._lock:
+            self._keeps_spares, self._resident_room = False, 0
+            self._resident.clear()
+            self._release_spares(self.held)
+
+    @property
+    def room(self) -> int:
+        """What could still be allocated, at the cost of the resident blocks."""
+        with self._lock:
+            return int(self.limit - self.used + sum(size for _, size in self._resident.values()))
+
+    def keep(self, key: Hashable, batch: Batch, size: int) -> None:
+        """The first blocks stay. Passes run in a cycle, so replacing old ones would never give a hit."""
+        with self._lock:
+            if key is not None and size <= self._resident_room and key not in self._resident:
+                self._resident[key] = batch, size
+                self._resident_room -= size
+
+    def resident(self, key: Hashable) -> Batch | None:
+        entry = self._resident.get(key)
+        return entry[0] if entry else None
+
+    def allocate(self, size: int) -> Any:
+        """For `cupy.cuda.using_allocator`."""
+        if not size:
+            return cupy.cuda.MemoryPointer(cupy.cuda.Memory(0), 0)
+        # Near sizes share a class, at a waste of 3% at most.
+        size = round_up(size, min(2 * MIB, max(512, 1 << size.bit_length() >> 6)))
+        with self._lock:
+            while (memory := self._take(size)) is None:
+                if not (self._release_spares(self._shortfall(size)) or self._drop_resident()):
+                    raise MemoryError(
+                        f"The GPU has no room for {format_size(size)} more: the job holds "
+                        f"{format_size(self.held)} and may use {format_size(self.limit)}."
+                    )
+            self.used += size
+        lent = cupy.cuda.UnownedMemory(memory.ptr, size, _Loan(self, memory), self.device)
+        return cupy.cuda.MemoryPointer(lent, 0)
+
+    def _shortfall(self, size: int) -> int:
+        """What is missing under the limit, or all of `size` if it was the card that had no room."""
+        return over if (over := self.held + size - self.limit) > 0 else size
+
+    def _take(self, size: int) -> Any:
+        if self._spare[size]:
+            return self._spare[size].pop()
+        if self.held + size > self.limit:
+            return None
+        if (memory := _from_driver(size)) is None:
+            cupy.get_default_memory_pool().free_all_blocks()
+            memory = _from_driver(size)
+        if memory is not None:
+            self.held += size
+            self.peak = max(self.peak, self.held)
+        return memory
+
+    def take_back(self, memory: Any) -> None:
+        with self._lock:
+            self.used -= memory.size
+            if self._keeps_spares:
+                self._spare[memory.size].append(memory)
+            else:
+                self.held -= memory.size
+
+    def _release_spares(self, wanted: int) -> bool:
+        before = self.held
+        for size in sorted(self._spare, reverse=True):
+            while self._spare[size] and before - self.held < wanted:
+                self._spare[size].pop()
+                self.held -= size
+        return self.held < before
+
+    def _drop_resident(self) -> bool:
+        self._resident_room = 0
+        return bool(self._resident and self._resident.popitem())
+
+
+class _Loan:
+    """Lives as long as the last array on its memory."""
+
+    def __init__(self, lender: DeviceMemory, memory: Any) -> None:
+        self.lender, self.memory = lender, memory
+
+    def __del__(self) -> None:
+        self.lender.take_back(self.memory)
+
+
+def _from_driver(size: int) -> Any:
+    try:
+        return cupy.cuda.Memory(size)
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status != ALLOCATION_FAILED:
+            raise
+        return None
+
+
+def scratch(lines: int, length: int, dtype: DType, multiple: int = 1) -> tuple[Array, int]:
+    """A flat buffer for `lines` lines of `length`, or for fewer if memory is short; and for how many."""
+    while True:
+        lines = round_up(lines, multiple)
+        try:
+            return cupy.empty(lines * length, dtype), lines
+        except MemoryError:
+            if lines <= multiple:
+                raise
+            lines //= 2

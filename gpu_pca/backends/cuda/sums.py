@@ -1,0 +1,171 @@
+"""Σ AᵀA on the GPU. Only the lower triangle is computed, in tiles, and narrow sums are widened to float64."""
+
+from collections.abc import Iterator
+
+import cupy
+import numpy as np
+
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, even_spans, spans
+from gpu_pca.backends.cuda.layout import carve, round_up
+from gpu_pca.backends.cuda.memory import DeviceMemory, scratch
+from gpu_pca.backends.cuda.paths import Paths
+from gpu_pca.backends.cuda.plain import DIGITS
+
+INT8, INT32 = np.dtype(np.int8), np.dtype(np.int32)
+# Tensor cores want every size and address of an int8 product to be a multiple of this.
+ALIGNMENT = 16
+# 131,071 products of int8 values cannot overflow int32.
+INT32_TERMS = 131_071
+# There is no int8 SYRK. Lower tiles waste less above the diagonal, but leave part of a large card idle.
+INT8_TILE_HEIGHT = 2048
+# Some cuBLAS releases refuse int8 products wider than 65,536.
+INT8_TILE_WIDTH = 32_768
+FLOAT_TILE_HEIGHT = 4096
+# cuBLAS adds the terms of a float32 product one after another. On data with few distinct values they all
+# round the same way, by up to 2⁻²⁷ for each term: 2e-6 for 256 terms, and past 1e-5 for 2,048.
+SINGLE_TERMS = 256
+SINGLE_RUNS = 16  # summed in float32 before they are widened
+# Up to this order such short products cost more to launch than float64 does to compute.
+LARGEST_DOUBLE_ORDER = 128
+# The largest whole number that three digits hold with room for rounding.
+DIGITS_RANGE = 127 << 16
+
+Tile = tuple[slice, slice]
+
+
+class TriangleSum:
+    """Each method takes the memory it needs before it changes the sum."""
+
+    def __init__(self, order: int, paths: Paths, memory: DeviceMemory, work_bytes: int, split: bool) -> None:
+        self.paths, self.memory, self.work_bytes, self.split = paths, memory, work_bytes, split
+        self.total = cupy.zeros((order, order), DOUBLE)
+        self.order, self.padded = order, round_up(order, ALIGNMENT)
+        # Where there is room, int32 sums stay in tiles of their own from one block to the next.
+        self._held: list[tuple[Tile, Array]] | None = None
+        self._held_terms = 0
+
+    def add(self, terms: Array, negate: bool = False) -> None:
+        if not len(terms):
+            return
+        if terms.dtype == DOUBLE or negate or self.order <= LARGEST_DOUBLE_ORDER:
+            self._add_double(terms, -1 if negate else 1)
+        elif self.split:
+            self._add_digits(terms)
+        else:
+            self._add_single(terms)
+
+    def add_bytes(self, values: Array, gram: bool) -> Array:
+        lines = values if gram else values.T
+        sums = cupy.zeros(values.shape[1], np.int64)
+        buffer, runs = self._operand_buffer(lines.shape[1], 1, INT32_TERMS)
+        if self._held is None:
+            self._held = self._tiles_to_hold()
+        tiles = self._held or self._scratch_tiles()
+        for run in runs:
+            count = run.stop - run.start
+            packed = carve(buffer, self.padded, round_up(count, ALIGNMENT))
+            self.paths.kernels.pack_bytes(lines[:, run], packed, sums[run] if gram else sums, gram)
+            if self._held_terms + count > INT32_TERMS:
+                self._widen_held()
+            for (rows, columns), tile in tiles:
+                self.paths.byte_product(packed[rows], packed[columns], tile, int(self._held_terms > 0))
+                if not self._held:
+                    self.paths.kernels.widen(tile, self.total, rows.start, columns.start)
+            if self._held:
+                self._held_terms += count
+        return sums.astype(DOUBLE)
+
+    def result(self) -> Array:
+        self._widen_held()
+        total, self.total, self._held = self.total, None, None
+        self.paths.kernels.mirror(total)
+        return total
+
+    def _add_double(self, terms: Array, sign: int) -> None:
+        step = len(terms) if terms.dtype == DOUBLE else self.work_bytes // (16 * self.order)
+        for run in spans(len(terms), step):
+            wide = terms[run].astype(DOUBLE, copy=False)
+            for rows in even_spans(self.order, FLOAT_TILE_HEIGHT):
+                self._float_panel(wide, rows, self.total[rows, : rows.stop], 1, sign)
+
+    def _add_single(self, terms: Array) -> None:
+        buffer, height = scratch(self._scratch_height(FLOAT_TILE_HEIGHT, self.order), self.order, SINGLE)
+        for rows in spans(self.order, height):
+            panel = carve(buffer, rows.stop - rows.start, rows.stop)
+            for group in spans(len(terms), SINGLE_TERMS * SINGLE_RUNS):
+                for run in spans(group.stop - group.start, SINGLE_TERMS):
+                    self._float_panel(terms[group][run], rows, panel, int(run.start > 0), 1)
+                self.paths.kernels.widen(panel, self.total, rows.start, 0)
+
+    def _float_panel(self, terms: Array, rows: slice, out: Array, beta: int, alpha: int) -> None:
+        """Some rows of the product, as far as the diagonal."""
+        own = terms[:, rows]
+        if rows.start:
+            self.paths.floats.gemm(own.T, terms[:, : rows.start], out[:, : rows.start], beta, alpha)
+        self.paths.floats.syrk(own, out[:, rows], beta, alpha)
+
+    def _add_digits(self, terms: Array) -> None:
+        """The exact product, on int8 tensor cores, of the values rounded to 22 bits of each column's peak."""
+        peaks = self.paths.kernels.column_peaks(terms).astype(DOUBLE)
+        # Powers of two, so that short mantissas stay exact; not so small that an inverse overflows float32.
+        # A NaN or an infinity passes through its unit into the sum.
+        units = cupy.exp2(cupy.ceil(cupy.log2(cupy.maximum(peaks / DIGITS_RANGE, 2.0**-126))))
+        inverse_units = (1 / units).astype(SINGLE)
+        buffer, runs = self._operand_buffer(len(terms), DIGITS, INT32_TERMS // DIGITS)
+        tiles = self._scratch_tiles()
+        for run in runs:
+            digits = carve(buffer, DIGITS, self.padded, round_up(run.stop - run.start, ALIGNMENT))
+            self.paths.kernels.pack_digits(terms[run].T, digits, inverse_units)
+            for (rows, columns), tile in tiles:
+                for power in range(2 * DIGITS - 1):
+                    places = [place for place in range(DIGITS) if 0 <= power - place < DIGITS]
+                    for place in places:
+                        left, right = digits[place, rows], digits[power - place, columns]
+                        self.paths.byte_product(left, right, tile, int(place != places[0]))
+                    self.paths.kernels.widen(tile, self.total, rows.start, columns.start, units, 256.0**power)
+
+    def _operand_buffer(self, terms: int, planes: int, most: int) -> tuple[Array, list[slice]]:
+        """Room for packed int8 operands, and the runs of terms that fit it."""
+        most = min(most, self.work_bytes // (planes * self.padded)) // ALIGNMENT * ALIGNMENT
+        wanted = even_spans(terms, max(ALIGNMENT, most))[0].stop if terms else 1
+        buffer, length = scratch(wanted, planes * self.padded, INT8, ALIGNMENT)
+        return buffer, spans(terms, length)
+
+    def _int8_tiles(self, height: int) -> Iterator[Tile]:
+        for rows in spans(self.padded, height):
+            for columns in spans(rows.stop, INT8_TILE_WIDTH):
+                yield rows, columns
+
+    def _tiles_to_hold(self) -> list[tuple[Tile, Array]]:
+        tiles = list(self._int8_tiles(INT8_TILE_HEIGHT))
+        shapes = [_shape(tile) for tile in tiles]
+        if 4 * sum(height * width for height, width in shapes) > self.memory.room // 4:
+            return []
+        try:
+            return [(tile, cupy.empty(shape, INT32)) for tile, shape in zip(tiles, shapes, strict=True)]
+        except MemoryError:
+            return []
+
+    def _scratch_tiles(self) -> list[tuple[Tile, Array]]:
+        """Tiles that share one buffer, so that each is widened before the next is computed."""
+        width = min(self.padded, INT8_TILE_WIDTH)
+        buffer, height = scratch(self._scratch_height(INT8_TILE_HEIGHT, width), width, INT32, ALIGNMENT)
+        return [(tile, carve(buffer, *_shape(tile))) for tile in self._int8_tiles(height)]
+
+    def _scratch_height(self, most: int, width: int) -> int:
+        """Halved to fit, so that the size stays the same from block to block and the buffer is reused."""
+        height, room = min(most, self.order), self.memory.room
+        while height > 1 and 4 * height * width > room // 2:
+            height //= 2
+        return height
+
+    def _widen_held(self) -> None:
+        if self._held and self._held_terms:
+            for (rows, columns), tile in self._held:
+                self.paths.kernels.widen(tile, self.total, rows.start, columns.start)
+        self._held_terms = 0
+
+
+def _shape(tile: Tile) -> tuple[int, int]:
+    rows, columns = tile
+    return rows.stop - rows.start, columns.stop - columns.start

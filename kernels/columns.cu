@@ -1,0 +1,57 @@
+// Column statistics. The rows are dealt out to `lanes` threads for each column, and each thread writes a
+// partial result of its own. Nothing depends on the order in which threads run.
+#include "common.cuh"
+
+#ifndef STORED
+#define STORED float32
+#define TOTAL float64  // int64 for 8-bit values, which spares cards with slow float64
+#endif
+
+struct Share {
+    int64 column, lane;
+};
+
+// Neighbouring threads take neighbouring addresses. A thread with nothing to do gets a column past the end.
+__device__ inline Share my_share(int64 columns, int64 lanes, int64 line_is_column) {
+    const int64 thread = (int64)blockIdx.x * THREADS + threadIdx.x;
+    if (thread >= columns * lanes) return {columns, 0};
+    return line_is_column ? Share{thread / lanes, thread % lanes} : Share{thread % columns, thread / columns};
+}
+
+// With D = values - first row: the first row, and partial[lane] = (column sums of D, column sums of D * D).
+extern "C" __global__ void column_sums(const STORED* __restrict__ values, int64 rows, int64 columns,
+                                       int64 row_stride, int64 column_stride, int64 lanes,
+                                       int64 line_is_column, float64* __restrict__ first,
+                                       float64* __restrict__ partial) {
+    const Share share = my_share(columns, lanes, line_is_column);
+    if (share.column == columns) return;
+    const STORED* column = values + share.column * column_stride;
+    const TOTAL origin = convert<TOTAL>(column[0]);
+    TOTAL sum = 0, squares = 0;
+#pragma unroll 8
+    for (int64 row = share.lane; row < rows; row += lanes) {
+        const TOTAL deviation = convert<TOTAL>(column[row * row_stride]) - origin;
+        sum += deviation;
+        squares += deviation * deviation;
+    }
+    if (share.lane == 0) first[share.column] = (float64)origin;
+    partial[2 * share.lane * columns + share.column] = (float64)sum;
+    partial[(2 * share.lane + 1) * columns + share.column] = (float64)squares;
+}
+
+// partial[lane] = the largest magnitude in each column, or NaN if there is one.
+extern "C" __global__ void column_peaks(const float32* __restrict__ values, int64 rows, int64 columns,
+                                        int64 row_stride, int64 column_stride, int64 lanes,
+                                        int64 line_is_column, float32* __restrict__ partial) {
+    const Share share = my_share(columns, lanes, line_is_column);
+    if (share.column == columns) return;
+    const float32* column = values + share.column * column_stride;
+    // Without its sign bit a float orders as an integer does, with NaN above infinity.
+    uint32 peak = 0;
+#pragma unroll 8
+    for (int64 row = share.lane; row < rows; row += lanes) {
+        const uint32 size = __float_as_uint(column[row * row_stride]) & 0x7fffffff;
+        peak = size > peak ? size : peak;
+    }
+    partial[share.lane * columns + share.column] = __uint_as_float(peak);
+}
