@@ -24,6 +24,7 @@ from gpu_pca.sources.reading import reading
 from gpu_pca.sources.streams import LoadedRows
 
 _BLOCK_BYTES = 32 * MIB
+_UNCHUNKED_BYTES = MIB // 16
 # What one call to the library is asked for, unless a chunk is larger. Both keep a record for each chunk.
 _TILE_BYTES, _TILE_CHUNKS = 4 * MIB, 256
 # A band of many chunks that is larger than this, as when each column is a chunk, goes through a scratch file.
@@ -37,21 +38,24 @@ class Stored(Protocol):
 
 
 class ChunkedSource(Source):
-    def __init__(self, stored: Stored, array: Any, name: str, compressed: bool) -> None:
-        self.stored, self.name, self.costly = stored, name, compressed
+    def __init__(self, stored: Stored, array: Any, chunks: tuple[int, ...] | None, name: str) -> None:
+        """`chunks` is None where any rows can be read without their neighbours."""
+        self.stored, self.name = stored, name
         self.sample_shape = checked_shape(array.shape or (), name)
         self.dtype = checked_dtype(np.dtype(array.dtype), name)
         self.shape: tuple[int, ...] = tuple(array.shape)
         self.n_rows = self.shape[0]
-        self.chunks: tuple[int, ...] = tuple(array.chunks or (1, *self.sample_shape))
+        self.chunks = chunks or (max(1, _UNCHUNKED_BYTES // self.row_bytes), *self.sample_shape)
         chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
         self.tile_chunks = max(1, min(_TILE_CHUNKS, _TILE_BYTES // chunk_bytes))
         self.band_rows = max(1, min(self.chunks[0], self.n_rows))
         band_bytes = self.band_rows * self.row_bytes
         self.sequential = band_bytes > max(_BAND_BYTES, chunk_bytes)
-        self.costly |= self.sequential
+        self.costly = self.sequential
         # A tile is held as stored, unpacked and assembled.
-        self.read_overhead = 3 * self.tile_chunks * chunk_bytes + (0 if self.sequential else band_bytes)
+        self.read_overhead = 3 * self.tile_chunks * chunk_bytes
+        if not self.sequential and band_bytes > chunk_bytes:
+            self.read_overhead += band_bytes
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         step = max(1, min(max_rows, max(self.band_rows, _BLOCK_BYTES // self.row_bytes)))
@@ -117,7 +121,10 @@ class _Band:
     def _read(self) -> Array:
         values = np.empty((self.rows.stop - self.rows.start, *self.source.sample_shape), self.source.dtype)
         for place, tile in self.source.tiles(self.rows):
-            values[place] = tile
+            if tile.shape == values.shape:
+                values = np.ascontiguousarray(tile, values.dtype)
+            else:
+                values[place] = tile
         return values.reshape(len(values), -1)
 
 

@@ -98,6 +98,8 @@ def _source(item: Any, stored: _Dataset, name: str) -> Source:
     # Read directly, plain values need no turn at h5py's one lock, and can be read by columns.
     if path and offset is not None and item.id.get_type() == _h5py().h5t.py_create(item.dtype):
         return RawSource(Layout(path, offset, item.shape, item.dtype), name)
-    source = ChunkedSource(stored, item, name, compressed=item.id.get_create_plist().get_nfilters() > 0)
+    filtered = item.id.get_create_plist().get_nfilters() > 0
+    source = ChunkedSource(stored, item, item.chunks if filtered else None, name)
+    source.costly |= filtered
     source.files = tuple(dict.fromkeys(file for file in (stored.path, path) if file))
     return source

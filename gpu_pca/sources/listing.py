@@ -87,8 +87,7 @@ def list_input(given: str | os.PathLike[str]) -> Listing:
         if paths.is_pattern(text):
             return _of_one_kind(name, *paths.match(text))
         raise InputError(f"{name} does not exist. Check the path; the current folder is {os.getcwd()}.")
-    # abspath would drop `link/..` without following the link.
-    path = os.path.realpath(text) if ".." in text.split(os.sep) else os.path.abspath(text)
+    path = paths.absolute(text)
     root, file = os.path.split(path)
     if os.path.isfile(path):
         return Listing(name, root, [file], _kind_of(root, file), is_file=True)

@@ -173,6 +173,11 @@ def _open_tables(listings: list[Listing], options: ReadOptions) -> Source:
 
 def _open_one(item: Any, options: ReadOptions) -> Source:
     if isinstance(item, Source):
+        if item.is_image and options.pixel_type not in (None, item.dtype.name):
+            raise InputError(
+                f"{item.name} has {item.dtype} pixels, but the model was fitted on {options.pixel_type} "
+                "pixels, on another scale. Convert the images to that depth."
+            )
         return item
     if not isinstance(item, Listing):
         source = open_frame(item, options) if is_frame(item) else open_object(item, options.dataset)

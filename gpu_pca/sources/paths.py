@@ -84,6 +84,11 @@ def _walk_unless_store(folder: str, name: str, above: tuple[str, ...] = ()) -> I
     return iter([f"{name}/"]) if is_zarr_store(folder) else walk(folder, f"{name}/", above)
 
 
+def absolute(path: str) -> str:
+    # abspath would drop `link/..` without following the link.
+    return os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path)
+
+
 def is_pattern(text: str) -> bool:
     return any(sign in text for sign in "*?[")
 
@@ -94,7 +99,7 @@ def match(pattern: str) -> tuple[str, list[str]]:
     while is_pattern(root) and not os.path.isdir(root):
         root, last = os.path.split(root)
         rest = os.path.join(last, rest)
-    root = os.path.abspath(root)
+    root = absolute(root)
     found = glob.glob(rest + "/" * pattern.endswith("/"), root_dir=root, recursive=True)
     names: dict[str, None] = {}  # `**` matches a folder and also what is in it
     covered: set[str] = set()

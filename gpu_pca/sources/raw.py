@@ -6,10 +6,9 @@ Files are read, never mapped: mapped pages would count towards the process's res
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from io import BufferedIOBase
 from itertools import pairwise
 from pathlib import Path
-from typing import Literal
+from typing import IO, Literal
 
 import numpy as np
 
@@ -56,7 +55,7 @@ class Layout:
         with reading(str(self.path)), self.path.open("rb", buffering=1024) as file:
             return self.read_from(file, rows, columns)
 
-    def read_from(self, file: BufferedIOBase, rows: slice, columns: slice) -> Array:
+    def read_from(self, file: IO[bytes], rows: slice, columns: slice) -> Array:
         count, row_step = rows.stop - rows.start, self.steps[0]
         start = self.offset + rows.start * row_step
         if (step := self.column_step) is None:
@@ -77,7 +76,7 @@ def fortran_strides(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
     return c_strides(shape[::-1], dtype)[::-1]
 
 
-def _gather(file: BufferedIOBase, start: int, strides: tuple[int, ...], out: Array) -> None:
+def _gather(file: IO[bytes], start: int, strides: tuple[int, ...], out: Array) -> None:
     """Fill `out` from items that lie `strides` apart in the file, holding at most a slab beside it."""
     if out.size == 0:
         return
@@ -110,9 +109,9 @@ def _lies_as_stored(out: Array, strides: tuple[int, ...]) -> bool:
     return bool(out.flags.c_contiguous) and all(length == 1 or own == stored for length, own, stored in pairs)
 
 
-def _fill(file: BufferedIOBase, start: int, out: Array) -> None:
+def _fill(file: IO[bytes], start: int, out: Array) -> None:
     file.seek(start)
-    if file.readinto(out.reshape(-1).view(np.uint8)) != out.nbytes:
+    if file.readinto(out.reshape(-1).view(np.uint8)) != out.nbytes:  # type: ignore[attr-defined]
         raise EOFError("it has become shorter since it was opened")
 
 

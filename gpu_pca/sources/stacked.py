@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpu_pca.arrays import DType, to_host
+from gpu_pca.arrays import DType, is_sparse, module_of, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.sources.base import Batch, Block, Source, concatenate
 
@@ -59,7 +59,8 @@ class StackedSource(Source):
                 yield self._conformed(block)
 
     def panel(self, columns: slice) -> Block:
-        return _Column([self._conformed(part.panel(columns)) for part in self.parts if part.n_rows])
+        panels = [self._conformed(part.panel(columns)) for part in self.parts if part.n_rows]
+        return _Column(panels, self.estimated_rows)
 
     def fingerprint(self) -> dict[str, str]:
         return {
@@ -111,8 +112,17 @@ class _Conformed(Block):
 class _Column(Block):
     """The same panel of each part."""
 
-    def __init__(self, panels: list[Block]) -> None:
-        self.panels, self.size = panels, panels[0].size
+    def __init__(self, panels: list[Block], n_rows: int) -> None:
+        self.panels, self.n_rows, self.size = panels, n_rows, panels[0].size
 
     def read(self) -> Batch:
-        return concatenate([panel.read() for panel in self.panels])
+        values, row = None, 0
+        batches = (panel.read() for panel in self.panels)
+        for batch in batches:
+            if is_sparse(batch.values):
+                return concatenate([batch, *batches])
+            if values is None:  # filled part by part, so that the parts are not all held beside it
+                values = module_of(batch.values).empty((self.n_rows, self.size), batch.values.dtype)
+            values[row : row + len(batch.values)] = batch.values
+            row += len(batch.values)
+        return Batch(values)

@@ -57,7 +57,8 @@ def from_zarr(item: Any, dataset: str | None, name: str | None = None) -> Source
         item, name = item[dataset], f"{name}:{dataset}"
     if root and not root.is_absolute():  # workers may have another current folder
         item = zarr.open_array(str(root.absolute()), path=item.path, mode="r")
-    source = _ZarrSource(_Array(item), item, name, compressed=bool(item.compressors) or root is None)
+    source = _ZarrSource(_Array(item), item, item.chunks, name)
+    source.costly |= bool(item.compressors) or root is None
     if isinstance(item.store, zarr.storage.ZipStore):
         source.files = (item.store.path.absolute(),)
     elif root:

@@ -3,7 +3,7 @@
 import struct
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, cast
 
 from gpu_pca.errors import InputError
@@ -28,10 +28,11 @@ def members_of(path: str, name: str) -> list[zipfile.ZipInfo]:
 
 
 def name_of(member: zipfile.ZipInfo) -> str:
-    """macOS and Linux write UTF-8 names without saying so, which zipfile then takes for code page 437."""
-    name = member.filename
+    name = member.filename.replace("\\", "/")
     if not member.flag_bits & _UTF8_NAME:
-        name = member.orig_filename.encode("cp437").decode(errors="backslashreplace")
+        # macOS and Linux write UTF-8 without saying so, which zipfile takes for code page 437.
+        with suppress(UnicodeError):
+            return name.encode("cp437").decode()
     return name
 
 

@@ -25,6 +25,7 @@ class Header:
     colour: bool
     alpha: bool
     working_bytes: int  # what decoding and converting hold at their peak
+    animated: bool = False
 
 
 class Picture(ABC):
@@ -76,7 +77,8 @@ class PillowPicture(Picture):
         needed = working_bytes(image.width * image.height, dtype, colour or alpha)
         if image.info.get("progressive") or plugin == "WebP":  # these hold whole-image buffers of their own
             needed += 8 * pixels
-        self.header = Header(size, dtype, colour, alpha, needed)
+        animated = plugin != "Jpeg" and getattr(image, "is_animated", False)
+        self.header = Header(size, dtype, colour, alpha, needed, animated)
 
     def decode(self) -> Image.Image | Array:
         image: Image.Image = self.image

@@ -47,7 +47,8 @@ class ImageSource(Source):
         loose_peeks = [store.peek(math.ceil(share * len(store.names))) for store in loose]
         archive_peeks = [store.peek(FILES_FOR_COLOUR // len(chosen)) for store in chosen]
         peeks = loose_peeks + archive_peeks
-        self.notes = tuple(dict.fromkeys(note for one in (*listings, *peeks) for note in one.notes))
+        notes = [listing.notes for listing in listings] + [peek.notes for peek in peeks]
+        self.notes = tuple(dict.fromkeys(chain.from_iterable(notes)))
         sample = [file for peek in peeks for file in peek.sample]
         if not sample:
             raise InputError(
@@ -74,9 +75,10 @@ class ImageSource(Source):
 
         pixels = max(width * height, *(header.size[0] * header.size[1] for header in found.headers))
         self._block_rows = max(1, int(_BLOCK_SECONDS / (_SECONDS_PER_FILE + _SECONDS_PER_PIXEL * pixels)))
+        members = (file.member_bytes for file in sample)
         self.read_overhead = (
             max(header.working_bytes for header in found.headers)
-            + 2 * max(file.member_bytes for file in sample)
+            + 2 * max((size for size in members if size <= formats.MAX_MEMBER_BYTES), default=0)
             + 4 * self.row_bytes
             + self.sequential * _BLOCK_MEMBER_BYTES
         )

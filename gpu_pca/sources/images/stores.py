@@ -9,7 +9,7 @@ import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple, Self, TypeVar
 
 from gpu_pca.errors import InputError
 from gpu_pca.sizes import format_size
@@ -219,22 +219,30 @@ class Tar(Archive):
         return ImageFile(self.prefix + name, self.path, where)
 
 
+class _StrictHeader(tarfile.TarInfo):
+    """tarfile takes a missing or damaged header for the end, which would drop the later images unnoticed."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.EOFHeaderError:  # type: ignore[attr-defined]
+            raise
+        except tarfile.HeaderError as error:
+            raise ValueError(f"it breaks off after {archive.offset:,} bytes") from error
+
+
 def _open_tar(disk: IO[bytes]) -> tarfile.TarFile:
     try:
-        return tarfile.open(fileobj=disk)
+        return tarfile.open(fileobj=disk, tarinfo=_StrictHeader)
     except tarfile.ReadError as error:  # whose text lists every method that was tried
         raise ValueError("it does not begin like a tar archive") from error
 
 
 def _check_end(archive: tarfile.TarFile) -> None:
-    """tarfile takes a missing or damaged header for the end, which would drop the later images unnoticed."""
-    stream = archive.fileobj
-    assert stream is not None
-    stream.seek(archive.offset)
-    if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-        raise ValueError(f"it breaks off after {archive.offset:,} bytes")
-    # A compressed stream checks its CRC at the end; archives joined by `cat` go on after the first one's.
-    while rest := stream.read(1 << 20):
+    """A compressed stream checks its CRC at the end, and archives joined by `cat` go on past the first's."""
+    assert archive.fileobj is not None
+    while rest := archive.fileobj.read(1 << 20):
         if rest.strip(b"\0"):
             raise ValueError(f"there is more data after the end of the archive, at {archive.offset:,} bytes")
 

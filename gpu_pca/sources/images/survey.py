@@ -92,9 +92,9 @@ def _headers(entries: list[Entry], where: str, options: ReadOptions) -> list[tup
 def _notes(headers: list[Header], recipe: Recipe, options: ReadOptions) -> tuple[str, ...]:
     colours = {header.colour for header in headers}
     notes = {
-        "transparency is ignored; the colours stored under it are read": any(h.alpha for h in headers),
-        "grey images are read as colour, with three equal channels": recipe.channels == 3
-        and False in colours,
+        "transparency is ignored; the colours stored under it are read": any(one.alpha for one in headers),
+        "only the first frame of an animation is read": any(one.animated for one in headers),
+        "grey images are read as colour, with equal channels": recipe.channels == 3 and False in colours,
         "colour images are read as grey, as the model was fitted on grey": (
             recipe.channels == 1 and True in colours and not options.gray
         ),

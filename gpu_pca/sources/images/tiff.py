@@ -1,5 +1,6 @@
 """TIFF pages through tifffile, which keeps every sample type that Pillow would cut down or refuse."""
 
+import logging
 import struct
 from typing import IO, Any, NamedTuple
 
@@ -14,6 +15,9 @@ _WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
 _CHANNELS = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _RGB: 3, _PALETTE: 1, _CMYK: 4, _YCBCR: 3}
 _JPEG = (6, 7)
 _ORIENTATION_TAG = 274
+
+# What tifffile logs of a damaged file is raised here, so it need not be printed too.
+logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
 class Page(NamedTuple):
