@@ -21,7 +21,9 @@ _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 def natural_key(name: str) -> str:
     """Sorts folder by folder, ignoring case, with numbers by value: `a_2` before `A_10`."""
     pieces = _NUMBER.split(name.casefold().replace("/", "\x01"))
-    pieces[1::2] = [digits.zfill(20) for digits in pieces[1::2]]
+    for place in range(1, len(pieces), 2):
+        digits = pieces[place].lstrip("0")
+        pieces[place] = f"0{chr(len(digits))}{digits}"  # a longer number is a larger one
     # The name itself settles ties such as 1 and 01.
     return f"{''.join(pieces)}\x00{name}"
 

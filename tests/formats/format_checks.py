@@ -3,6 +3,8 @@
 import io
 import pickle
 import struct
+import tarfile
+import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -61,6 +63,23 @@ def write(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content if isinstance(content, bytes) else encoded(content))
     return folder
+
+
+def pack(path, files):
+    if path.suffix == ".zip":
+        method = zipfile.ZIP_STORED if "stored" in path.name else zipfile.ZIP_DEFLATED
+        with zipfile.ZipFile(path, "w", method) as archive:
+            for name in reversed(files):
+                archive.writestr(name, files[name])
+        return path
+    with tarfile.open(
+        path, {".tar": "w", ".tgz": "w:gz"}.get(path.suffix, f"w:{path.suffix[1:]}")
+    ) as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(f"./{name}")
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return path
 
 
 def deep_png(pixels, claimed_size=None):

@@ -1,16 +1,14 @@
 """Folders and archives of images: their order, their names, and what happens to bad ones."""
 
-import io
 import os
 import pickle
 import sys
 import tarfile
 import tracemalloc
-import zipfile
 
 import numpy as np
 import pytest
-from format_checks import assert_holds, deep_png, encoded, noise, read_all, write
+from format_checks import assert_holds, deep_png, encoded, noise, pack, read_all, write
 from PIL import Image
 
 from gpu_pca import InputError, open_data
@@ -28,23 +26,6 @@ CAPTIONS = {f"dogs/{n}.txt": b"a dog" for n in range(12)} | {
     "labels.csv": b"a,b\n1,2\n",
 }
 ARCHIVES = ["zip", "stored.zip", "tar", "tar.gz", "tar.bz2", "tar.xz", "tgz"]
-
-
-def pack(path, files):
-    if path.suffix == ".zip":
-        method = zipfile.ZIP_STORED if "stored" in path.name else zipfile.ZIP_DEFLATED
-        with zipfile.ZipFile(path, "w", method) as archive:
-            for name in reversed(files):
-                archive.writestr(name, files[name])
-        return path
-    with tarfile.open(
-        path, {".tar": "w", ".tgz": "w:gz"}.get(path.suffix, f"w:{path.suffix[1:]}")
-    ) as archive:
-        for name, data in files.items():
-            member = tarfile.TarInfo(f"./{name}")
-            member.size = len(data)
-            archive.addfile(member, io.BytesIO(data))
-    return path
 
 
 def kept_as(kind, tmp_path, files):

@@ -25,7 +25,8 @@ def npy(tmp_path):
 
 def test_natural_order():
     names = ["01", "1", "2", "10", "a/2", "a/10/x", "a 1/x", "a.png", "a1.png", "A2.png", "a10.png", "b", "é"]
-    assert sorted(names[::-1], key=natural_key) == names
+    shuffled = np.random.default_rng(0).permutation(names).tolist()
+    assert sorted(shuffled, key=natural_key) == names
 
 
 def test_inputs_of_any_kind_stack_in_the_order_given(npy):

@@ -13,7 +13,7 @@ from gpu_pca.sources.base import Batch, Block
 from gpu_pca.sources.images import formats
 from gpu_pca.sources.images.pictures import Header, Picture, PillowPicture, Size
 from gpu_pca.sources.images.pixels import render
-from gpu_pca.sources.images.stores import ImageFile
+from gpu_pca.sources.images.stores import ImageFile, Loose
 from gpu_pca.sources.images.tiff import Page, Tiff
 
 
@@ -66,13 +66,26 @@ class Opener(ExitStack):
         return self._tiff.picture(page)
 
 
-def entries_of(files: Iterable[ImageFile]) -> Iterator[Entry]:
-    for file in files:
-        pages = _pages_of(file) if formats.may_have_pages(file.label) else []
+class PageIndex:
+    """Turns files into entries. Listing a stack's pages means reading through it, so that is done once."""
+
+    def __init__(self) -> None:
+        self._stacks: dict[tuple[str, int], list[Page]] = {}
+
+    def entries(self, files: Iterable[ImageFile]) -> Iterator[Entry]:
+        for file in files:
+            pages = self._pages(file) if formats.may_have_pages(file.label) else []
+            if len(pages) > 1:
+                yield from (Entry(file, page, number) for number, page in enumerate(pages, 1))
+            else:
+                yield Entry(file, pages[0] if pages else None)
+
+    def _pages(self, file: ImageFile) -> list[Page]:
+        key = (file.path, file.position)
+        pages = self._stacks.get(key) or _pages_of(file)
         if len(pages) > 1:
-            yield from (Entry(file, page, number) for number, page in enumerate(pages, 1))
-        else:
-            yield Entry(file, pages[0] if pages else None)
+            self._stacks[key] = pages
+        return pages
 
 
 def _pages_of(file: ImageFile) -> list[Page]:
@@ -143,8 +156,21 @@ class Recipe:
         return None
 
 
+class LooseEntries:
+    """Files of one page each. Only their names are held, since a job may keep all its blocks."""
+
+    def __init__(self, files: Loose) -> None:
+        self.files = files
+
+    def __len__(self) -> int:
+        return len(self.files.names)
+
+    def __iter__(self) -> Iterator[Entry]:
+        return map(Entry, self.files)
+
+
 class ImageBlock(Block):
-    def __init__(self, entries: list[Entry], recipe: Recipe) -> None:
+    def __init__(self, entries: list[Entry] | LooseEntries, recipe: Recipe) -> None:
         self.entries, self.recipe, self.size = entries, recipe, len(entries)
 
     def read(self) -> Batch:

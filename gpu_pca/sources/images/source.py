@@ -7,13 +7,14 @@ from dataclasses import replace
 from itertools import chain, groupby
 from pathlib import Path
 
+from gpu_pca.arrays import spans
 from gpu_pca.errors import InputError
 from gpu_pca.sizes import MIB
 from gpu_pca.sources.base import Block, ReadOptions, Source
 from gpu_pca.sources.images import formats
-from gpu_pca.sources.images.decoding import Entry, ImageBlock, entries_of
+from gpu_pca.sources.images.decoding import Entry, ImageBlock, LooseEntries, PageIndex
 from gpu_pca.sources.images.stores import Loose, Store, open_archive, spread
-from gpu_pca.sources.images.survey import FILES_FOR_COLOUR, survey
+from gpu_pca.sources.images.survey import FILES_FOR_COLOUR, PAGES_TO_LIST, survey
 from gpu_pca.sources.listing import Kind, Listing
 from gpu_pca.sources.paths import digest_of_files
 from gpu_pca.sources.stacked import joint_name
@@ -36,6 +37,7 @@ class ImageSource(Source):
         if options.resize and options.resize[0] * options.resize[1] > formats.MAX_PIXELS:
             raise InputError(f"resize={options.resize} is past the limit of {formats.MAX_PIXELS:,} pixels.")
         self.stores = _stores(listings)
+        self.index = PageIndex()
         self.sequential = any(store.sequential for store in self.stores)
         self.files = tuple(Path(one.root, *one.files[: one.is_file]) for one in listings)
 
@@ -55,7 +57,7 @@ class ImageSource(Source):
                 " ".join([f"{self.name} holds no images.", *self.notes, "Unpack it to read other files."])
             )
         listed = len(chosen) == len(archives) and all(peek.exact for peek in peeks)
-        found = survey(sample, self.name, options, any(peek.has_folders for peek in peeks))
+        found = survey(sample, self.index, self.name, options, any(peek.has_folders for peek in peeks))
 
         self.recipe = recipe = found.recipe
         width, height = recipe.size
@@ -69,8 +71,12 @@ class ImageSource(Source):
         n_files += sum(peek.n_files for peek in archive_peeks) * len(archives) // max(1, len(chosen))
         paged = any(peek.may_have_pages for peek in peeks)
         self._estimate = round(n_files * found.pages_per_file)
-        if listed and paged and n_files <= _FILES_TO_COUNT_PAGES_IN:
-            self._estimate, paged = sum(1 for _ in self._entries()), False
+        few = n_files == 1 or (n_files <= _FILES_TO_COUNT_PAGES_IN and self._estimate <= PAGES_TO_LIST)
+        if listed and paged and few:
+            self._estimate, paged = (
+                sum(1 for _ in self.index.entries(chain.from_iterable(self.stores))),
+                False,
+            )
         self.n_rows = self._estimate if listed and not paged and not options.skip_bad else None
 
         pixels = max(width * height, *(header.size[0] * header.size[1] for header in found.headers))
@@ -88,23 +94,31 @@ class ImageSource(Source):
         return self._estimate
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        run: list[Entry] = []
-        held = 0
-        for entry in self._entries():
-            run.append(entry)
-            held += entry.file.member_bytes if entry.page_number in (None, 1) else 0
-            if len(run) >= min(max_rows, self._block_rows) or held >= _BLOCK_MEMBER_BYTES:
-                yield ImageBlock(run, self.recipe)
-                run, held = [], 0
-        if run:
-            yield ImageBlock(run, self.recipe)
+        step = min(max_rows, self._block_rows)
+        for store in self.stores:
+            if isinstance(store, Loose) and not store.may_have_pages:
+                for part in spans(len(store.names), step):
+                    files = Loose(store.root, store.names[part], store.prefix)
+                    yield ImageBlock(LooseEntries(files), self.recipe)
+            else:
+                yield from (ImageBlock(run, self.recipe) for run in _runs(self.index.entries(store), step))
 
     def fingerprint(self) -> dict[str, str]:
         digest = digest_of_files(chain.from_iterable(store.paths() for store in self.stores))
         return {f"the names, sizes or times of the images in {self.name}": digest}
 
-    def _entries(self) -> Iterator[Entry]:
-        return entries_of(chain.from_iterable(self.stores))
+
+def _runs(entries: Iterator[Entry], most: int) -> Iterator[list[Entry]]:
+    run: list[Entry] = []
+    held = 0
+    for entry in entries:
+        run.append(entry)
+        held += entry.file.member_bytes if entry.page_number in (None, 1) else 0
+        if len(run) >= most or held >= _BLOCK_MEMBER_BYTES:
+            yield run
+            run, held = [], 0
+    if run:
+        yield run
 
 
 def _stores(listings: Sequence[Listing]) -> list[Store]:

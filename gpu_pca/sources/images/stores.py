@@ -8,7 +8,7 @@ import tarfile
 import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import IO, NamedTuple, Self, TypeVar
 
 from gpu_pca.errors import InputError
@@ -35,6 +35,7 @@ class ImageFile(NamedTuple):
     path: str  # absolute: the file itself, or its archive
     # Within an archive: where to find it, or its bytes if the archive can only be read in order.
     member: zipfile.ZipInfo | Extent | bytes | None = None
+    position: int = 0  # within the archive, where names may repeat
 
     @property
     def member_bytes(self) -> int:
@@ -91,11 +92,6 @@ def spread(items: Sequence[T], wanted: int) -> list[T]:
     return [items[number * (len(items) - 1) // max(1, count - 1)] for number in range(count)]
 
 
-def _peek_at(sample: list[ImageFile], labels: Sequence[str], notes: tuple[str, ...] = ()) -> Peek:
-    may_have_pages = any(map(formats.may_have_pages, labels))
-    return Peek(sample, len(labels), True, may_have_pages, any("/" in label for label in labels), notes)
-
-
 class Loose(Store):
     def __init__(self, root: str, names: list[str], prefix: str) -> None:
         self.root, self.names, self.prefix = root.rstrip(os.sep), names, prefix
@@ -103,9 +99,14 @@ class Loose(Store):
     def __iter__(self) -> Iterator[ImageFile]:
         return map(self._file, self.names)
 
+    @cached_property
+    def may_have_pages(self) -> bool:
+        return any(map(formats.may_have_pages, self.names))
+
     def peek(self, wanted: int) -> Peek:
-        peek = _peek_at([self._file(name) for name in spread(self.names, wanted)], self.names)
-        return peek._replace(has_folders=peek.has_folders or bool(self.prefix))
+        sample = [self._file(name) for name in spread(self.names, wanted)]
+        has_folders = bool(self.prefix) or any("/" in name for name in self.names)
+        return Peek(sample, len(self.names), True, self.may_have_pages, has_folders)
 
     def paths(self) -> Iterator[str]:
         return (file.path for file in self)
@@ -123,7 +124,9 @@ class Archive(Store):
 
     def _peek_at(self, files: list[ImageFile], others: list[str], wanted: int) -> Peek:
         notes = (f"{self.name}: read the images and passed over {tally(others)}.",) if others else ()
-        return _peek_at(spread(files, wanted), [file.label for file in files], notes)
+        may_have_pages = any(formats.may_have_pages(file.label) for file in files)
+        has_folders = any("/" in file.label for file in files)
+        return Peek(spread(files, wanted), len(files), True, may_have_pages, has_folders, notes)
 
 
 def _is_image(name: str, start: Callable[[], bytes]) -> bool:
@@ -149,7 +152,7 @@ class Zip(Archive):
                 if is_hidden(name := zips.name_of(member)):
                     continue
                 if _is_image(name, partial(self._start_of, member)):
-                    files.append(ImageFile(self.prefix + name, self.path, member))
+                    files.append(ImageFile(self.prefix + name, self.path, member, member.header_offset))
                 else:
                     others.append(name)
         return sorted(files, key=lambda file: natural_key(file.label)), others
@@ -216,7 +219,7 @@ class Tar(Archive):
         where: Extent | bytes = Extent(member.offset_data, member.size)
         if self.sequential and member.size <= formats.MAX_MEMBER_BYTES:
             where = start() + stream.read(member.size - len(start()))
-        return ImageFile(self.prefix + name, self.path, where)
+        return ImageFile(self.prefix + name, self.path, where, member.offset)
 
 
 class _StrictHeader(tarfile.TarInfo):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from gpu_pca.sources.images.decoding import (
     Entry,
     ImageBlock,
     Opener,
+    PageIndex,
     Recipe,
     damage,
-    entries_of,
     refusal,
 )
 from gpu_pca.sources.images.pictures import Header
@@ -23,6 +24,9 @@ from gpu_pca.sources.images.stores import ImageFile, spread
 # A colour image settles the channels at once; to call a set grey, many more are looked at.
 FILES_FOR_COLOUR = 10_000
 _FILES_FOR_SIZE = 200
+# The sample is cut short where it would take more than a few seconds.
+PAGES_TO_LIST = 20_000
+_MEMBER_BYTES_TO_READ = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -33,23 +37,24 @@ class Survey:
     notes: tuple[str, ...]
 
 
-def survey(sample: list[ImageFile], where: str, options: ReadOptions, with_folders: bool) -> Survey:
-    first = spread(sample, _FILES_FOR_SIZE)
-    seen: list[tuple[Entry, Header]] = []
-    pages = 0
-    for file in first:
-        entries = list(entries_of([file]))
-        pages += len(entries)
-        seen += _headers(spread(entries, _FILES_FOR_SIZE // len(first)), where, options)
+def survey(
+    sample: list[ImageFile], index: PageIndex, where: str, options: ReadOptions, with_folders: bool
+) -> Survey:
     channels = 1 if options.gray else options.channels
-    colour = any(header.colour for _, header in seen)
-    if not seen or not (channels or colour):
-        done = {file.label for file in first}
-        for entry in entries_of(file for file in sample if file.label not in done):
-            if entry.page_number in (None, 1):
-                seen += _headers([entry], where, options)
-            if colour := bool(seen and seen[-1][1].colour):
-                break
+    first = spread(sample, _FILES_FOR_SIZE)
+    done = {id(file) for file in first}
+    seen: list[tuple[Entry, Header]] = []
+    colour = False
+    files = pages = member_bytes = 0
+    for file in chain(first, (file for file in sample if id(file) not in done)):
+        settled = files >= len(first) and (channels or colour)
+        if seen and (settled or pages > PAGES_TO_LIST or member_bytes > _MEMBER_BYTES_TO_READ):
+            break
+        entries = list(index.entries([file]))
+        found = _headers(spread(entries, _FILES_FOR_SIZE // len(first)), where, options)
+        seen += found
+        colour = colour or any(header.colour for _, header in found)
+        files, pages, member_bytes = files + 1, pages + len(entries), member_bytes + file.member_bytes
     if not seen:
         raise InputError(f"None of the images in {where} can be read. Run without --skip-bad to see why.")
 
@@ -73,7 +78,7 @@ def survey(sample: list[ImageFile], where: str, options: ReadOptions, with_folde
         if recipe.objection(entry.label, header):
             ImageBlock([entry], recipe).read()  # raises now what a pass would raise later
     headers = [header for _, header in seen]
-    return Survey(recipe, headers, pages / len(first), _notes(headers, recipe, options))
+    return Survey(recipe, headers, pages / files, _notes(headers, recipe, options))
 
 
 def _headers(entries: list[Entry], where: str, options: ReadOptions) -> list[tuple[Entry, Header]]:
