@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip", ".zst")
 _TEXT = (".csv", ".tsv", ".tab", ".txt", ".dat", ".data")
 
 

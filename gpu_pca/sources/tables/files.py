@@ -1,0 +1,88 @@
+"""Several table files, one below the other, with their columns matched by name."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gpu_pca.errors import InputError
+from gpu_pca.sources.base import Block, ReadOptions, Source
+from gpu_pca.sources.stacked import stack
+from gpu_pca.sources.tables.cells import listed
+from gpu_pca.sources.tables.columns import TableSource
+from gpu_pca.sources.tables.formats import format_of
+
+# Studying a text file takes tens of milliseconds, so those past this many wait until they are read.
+_OPENED_AT_ONCE = 20
+
+
+def open_files(paths: Sequence[Path], options: ReadOptions) -> Source:
+    if (options.skip_rows or 0) < 0:
+        raise InputError(
+            f"--skip-rows {options.skip_rows} is negative. Give the number of lines to pass over."
+        )
+    # Spark and Dask leave parts without rows, which may not tell the length of a list.
+    paths = [path for path in paths if len(paths) == 1 or not _is_empty_part(path)] or paths
+    first = _open(paths[0], options)
+    parts: list[Source] = [first]
+    for path in paths[1:]:
+        waits = len(parts) >= _OPENED_AT_ONCE and format_of(path) == format_of(paths[0]) == "text"
+        parts.append(_Waiting(path, first) if waits else _open_like(path, first))
+    return stack(parts)
+
+
+def _is_empty_part(path: Path) -> bool:
+    if format_of(path) != "parquet":
+        return False
+    from gpu_pca.sources.tables.parquet import count_rows
+
+    return count_rows(path) == 0
+
+
+def _open(path: Path, options: ReadOptions) -> TableSource:
+    if format_of(path) == "parquet":
+        from gpu_pca.sources.tables.parquet import ParquetSource
+
+        return ParquetSource(path, options)
+    if format_of(path) == "workbook":
+        from gpu_pca.sources.tables.workbook import SheetSource
+
+        return SheetSource(path, options)
+    from gpu_pca.sources.tables.text import TextSource
+
+    return TextSource(path, options)
+
+
+def _open_like(path: Path, first: TableSource) -> TableSource:
+    part = _open(path, replace(first.options, columns=first.feature_names or first.options.columns))
+    if first.options.columns is None and first.feature_names and part.unused:
+        raise InputError(
+            f"{part.name} has columns of numbers that {first.name} lacks: {listed(part.unused)}. "
+            "Name the ones to use with --columns."
+        )
+    if part.n_features != first.n_features:
+        raise InputError(
+            f"The rows of {part.name} have {part.n_features} numbers, but those of {first.name} have "
+            f"{first.n_features}. Stack only tables with the same columns."
+        )
+    return part
+
+
+class _Waiting(Source):
+    """A text file that is taken to be like the first until its turn comes."""
+
+    costly = sequential = True
+    n_rows = None
+
+    def __init__(self, path: Path, first: TableSource) -> None:
+        self.name, self.files, self.first = str(path), (path.absolute(),), first
+        self.dtype, self.sample_shape = first.dtype, first.sample_shape
+        growth = path.stat().st_size / first.files[0].stat().st_size
+        self.rows_by_size = max(1, round(first.estimated_rows * growth))
+        self.read_overhead = first.read_overhead
+
+    @property
+    def estimated_rows(self) -> int:
+        return self.rows_by_size
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return _open_like(self.files[0], self.first).blocks(max_rows)

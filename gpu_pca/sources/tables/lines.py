@@ -1,0 +1,173 @@
+"""From a file, compressed or not, to lines, and from lines to cells."""
+
+import bz2
+import csv
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+import chardet
+
+from gpu_pca.errors import InputError, require
+from gpu_pca.sizes import MIB
+from gpu_pca.sources.tables.cells import is_number
+from gpu_pca.sources.tables.header import Record, usual_width
+
+MAX_LINE = 32 * MIB  # characters
+MAX_COLUMNS = 2_000_000
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+# A tie goes to the earlier one, as commas and spaces also occur inside values.
+_DELIMITERS = ("\t", ";", "|", ",", " ")
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    suffix = path.suffix.lower()
+    try:
+        with path.open("rb") as file:
+            if suffix == ".zst":
+                yield require("pyarrow", "tables", f"Reading {path}").CompressedInputStream(file, "zstd")
+            else:
+                unpackers: dict[str, Any] = {
+                    ".gz": gzip.open,
+                    ".bz2": bz2.open,
+                    ".xz": lzma.open,
+                    ".zip": _only_member,
+                }
+                yield unpackers[suffix](file) if suffix in unpackers else file
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"Cannot read {path}: {error}. If it is cut short or damaged, copy it again."
+        ) from error
+
+
+def _only_member(file: Any) -> Any:
+    archive = zipfile.ZipFile(file)
+    members = [m for m in archive.infolist() if not m.is_dir() and not m.filename.startswith("__MACOSX/")]
+    if len(members) != 1:
+        raise InputError(f"{file.name} holds {len(members)} files, not one table. Unpack it first.")
+    try:
+        return archive.open(members[0])
+    except RuntimeError as error:
+        raise InputError(
+            f"Cannot read {file.name}: it is encrypted, or packed in a rare way. Unpack it first."
+        ) from error
+
+
+def encoding_of(path: Path) -> str:
+    with _opened(path) as file:
+        return (
+            chardet.detect(file.read(MIB), max_bytes=MIB, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        )
+
+
+class Lines:
+    """The lines of a text, counted, and none longer than the limit."""
+
+    def __init__(self, file: TextIO, name: str) -> None:
+        self.file, self.name = file, name
+        self.count = 0
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(lambda: self.read(0), "")
+
+    def read(self, characters: int) -> str:
+        """Whole lines of a little more than this length. The last one ends in a newline too."""
+        text, rest = self.file.read(characters), self.file.readline(MAX_LINE + 1)
+        if len(rest) > MAX_LINE:
+            line = self.count + text.count("\n") + 1
+            raise InputError(
+                f"Line {line} of {self.name} is longer than the limit of {MAX_LINE:,} characters. "
+                "If it is a table at all, save it as .npy or Parquet."
+            )
+        text += rest
+        if text and not text.endswith("\n"):
+            text += "\n"
+        self.count += text.count("\n")
+        return text
+
+    def skip(self, count: int) -> None:
+        while self.count < count and self.read(0):
+            pass
+
+    def records(self, taken: Sequence[str], delimiter: str) -> Iterator[Record]:
+        """Split the lines just read, and those after them that an open quote runs into."""
+        before = self.count - len(taken)
+        reader = _reader(chain(taken, self), delimiter, strict=True)
+        while reader.line_num < len(taken):
+            line = before + reader.line_num + 1
+            try:
+                yield Record(line, next(reader))
+            except csv.Error as error:
+                raise InputError(
+                    f"The quotes that open at line {line} of {self.name} do not close at the end of a field "
+                    f'({error}). The file may be cut short; otherwise write a quote inside a value as "".'
+                ) from error
+
+
+@contextmanager
+def open_lines(path: Path, name: str, encoding: str) -> Iterator[Lines]:
+    with _opened(path) as file:
+        try:
+            text = io.TextIOWrapper(file, encoding=encoding)
+        except LookupError as error:
+            raise InputError(f"--encoding {encoding} is not known. Try utf-8, utf-16 or cp1252.") from error
+        try:
+            with text:
+                yield Lines(text, name)
+        except UnicodeError as error:
+            raise InputError(
+                f"{name} is not {encoding} text throughout. Name its encoding, as in --encoding cp1252."
+            ) from error
+
+
+def checked_delimiter(delimiter: str) -> str:
+    delimiter = _DELIMITER_NAMES.get(delimiter.lower(), delimiter)
+    if len(delimiter) != 1 or delimiter in '"\r\n':
+        raise InputError(
+            f"--delimiter {delimiter!r} cannot separate fields. Give one character, tab or space."
+        )
+    return delimiter
+
+
+def find_delimiter(lines: Sequence[str], decimal: str | None) -> str:
+    """The separator that gives rows of equal length and leaves most numbers whole."""
+    sample = [line for line in lines if not line.isspace()][-50:]
+    scores = {d: _score(sample, d) for d in _DELIMITERS if any(d in line for line in sample)}
+    if decimal == "," and not any(scores.get(d, (0, 0))[0] for d in scores if d != ","):
+        # Unless they are quoted, these commas are the decimal marks of a single column.
+        scores = scores if any('"' in line for line in sample[1:]) else {";": (0, 0)}
+    return max(scores, key=scores.__getitem__, default=",")
+
+
+def _score(lines: Sequence[str], delimiter: str) -> tuple[float, float]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        rows.extend(row for row in _reader(lines, delimiter, strict=False) if row)
+    width = usual_width(rows[len(rows) // 2 :]) if rows else 0
+    even = [row for row in rows if len(row) == width > 1]
+    share = len(even) / max(1, len(rows))
+    # The start of a long row is enough. Its digits are weighed against the length of that start.
+    starts = [[cell.strip() for cell in row[:100]] for row in even]
+    digits = sum(sum(map(str.isdigit, cell)) for row in starts for cell in row if is_number(cell))
+    all_digits = sum(sum(map(str.isdigit, cell[:100])) for row in starts for cell in row)
+    # Spaces also part the words and numbers of a sentence, so they must do clearly better.
+    handicap = 0.8 if delimiter == " " else 1
+    return handicap * share * digits / max(1, all_digits), handicap * share
+
+
+def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    if delimiter == " ":
+        lines = (line.strip() + "\n" for line in lines)
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
