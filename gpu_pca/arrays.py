@@ -1,6 +1,8 @@
 """Telling kinds of array apart without importing their libraries."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,13 +22,17 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _is_sparse_in(module: str, value: object) -> bool:
+    issparse = getattr(sys.modules.get(module), "issparse", None)
+    return issparse is not None and bool(issparse(value))
+
+
 def is_sparse(value: object) -> bool:
-    modules = (sys.modules.get(name) for name in ("scipy.sparse", "cupyx.scipy.sparse"))
-    return any(module is not None and module.issparse(value) for module in modules)
+    return _is_sparse_in("scipy.sparse", value) or _is_sparse_in("cupyx.scipy.sparse", value)
 
 
 def is_on_gpu(value: object) -> bool:
-    return is_instance(value, "cupy", "ndarray") or is_instance(value, "cupyx.scipy.sparse", "spmatrix")
+    return is_instance(value, "cupy", "ndarray") or _is_sparse_in("cupyx.scipy.sparse", value)
 
 
 def module_of(array: Array) -> Any:
@@ -35,6 +41,17 @@ def module_of(array: Array) -> Any:
 
 def to_host(array: Array) -> Array:
     return array.get() if is_on_gpu(array) else array
+
+
+@contextmanager
+def beside(array: Array) -> Iterator[Any]:
+    """Work on the device that holds `array`, with its module. What is made there is the caller's, not a job's."""
+    xp = module_of(array)
+    if xp is np:
+        yield xp
+    else:
+        with array.device, xp.cuda.using_allocator(xp.get_default_memory_pool().malloc):
+            yield xp
 
 
 def result_dtype(stored: DType) -> DType:

@@ -15,6 +15,10 @@ SOLVER_NAMES = ("auto", "covariance_eigh", "gram_eigh", "randomized", "full", "a
 PRECISIONS = ("auto", "single", "double")
 
 
+class AtMost(int):
+    """A number of components that gives way to small data."""
+
+
 @dataclass(frozen=True)
 class Options:
     """Named as the arguments of `PCA`. After checking, numbers are plain Python ones and sizes are bytes."""
@@ -39,12 +43,7 @@ class Options:
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
-        return cls(
-            **{
-                name: _CHECKS[name](name, value) if name in _CHECKS else value
-                for name, value in given.items()
-            }
-        )
+        return cls(**{name: _CHECKS[name](name, value) if name in _CHECKS else value for name, value in given.items()})
 
 
 def _refuse(name: str, value: object, allowed: str) -> InputError:
@@ -115,9 +114,7 @@ _CHECKS: dict[str, Any] = {
         ("memory_limit", "device_memory_limit"),
         lambda name, size: None if size is None else parse_size(size, name),
     ),
-    "iterated_power": lambda name, value: (
-        value if isinstance(value, str) and value == "auto" else _count(name, value)
-    ),
+    "iterated_power": lambda name, value: value if isinstance(value, str) and value == "auto" else _count(name, value),
     "random_state": _seed,
     "device": _device,
 }

@@ -168,9 +168,7 @@ class _TiledSum:
 
     def _update(self, tile: Array, combine: Callable[..., None], left: Array, right: Array) -> None:
         product = np.matmul(left, right, out=self.backend.buffer("tile", tile.shape, left.dtype))
-        self.backend.each(
-            lambda s: combine(tile[s], product[s], out=tile[s]), spans(len(tile), 512), tile.size
-        )
+        self.backend.each(lambda s: combine(tile[s], product[s], out=tile[s]), spans(len(tile), 512), tile.size)
 
     def add_bytes(self, values: Array, gram: bool) -> Array:
         sums = np.zeros(values.shape[1])

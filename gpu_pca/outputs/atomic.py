@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -22,9 +22,15 @@ def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not an ordinary file. Give the name of a file to write.")
     if path.exists() and any(other.exists() and path.samefile(other) for other in inputs):
-        raise InputError(
-            f"{path} is an input of this job, and inputs are never written to. Use another name."
-        )
+        raise InputError(f"{path} is an input of this job, and inputs are never written to. Use another name.")
+
+
+def check_outputs(paths: Iterable[Path | None], inputs: Sequence[Path]) -> None:
+    given = [path for path in paths if path is not None]
+    if len({path.resolve() for path in given}) < len(given):
+        raise InputError("Two outputs have the same name. Give each a file of its own.")
+    for path in given:
+        check_output(path, inputs)
 
 
 @contextmanager

@@ -66,9 +66,7 @@ class ExactGramPass(_GramSum):
         means, row_sums = [], xp.zeros(self.order)
         for batch in batches:
             values = dense(batch.values)
-            means.append(
-                (gram.add_bytes(values, gram=True) + byte_shift(values.dtype) * self.order) / self.order
-            )
+            means.append((gram.add_bytes(values, gram=True) + byte_shift(values.dtype) * self.order) / self.order)
             if self.with_row_sums:
                 row_sums += values.sum(axis=1, dtype=xp.int64)
         yield {"gram": gram.result(), "mean": xp.concatenate(means), "row_sums": row_sums}

@@ -72,7 +72,7 @@ def _weighted_sums(backend: Backend, values: Array, weights: Array) -> tuple[Arr
     # About the heaviest row: a light outlier as origin would cancel the digits of the rest.
     origin = values[int(weights.argmax())].astype(DOUBLE)
     sums, squares = backend.xp.zeros((2, values.shape[1]))
-    for rows in runs(backend, *values.shape, DOUBLE):
+    for rows in runs(backend, len(values), values.shape[1], DOUBLE):
         deviations = backend.shifted(values[rows], origin, DOUBLE)
         sums += weights[rows] @ deviations
         deviations *= deviations
@@ -89,9 +89,7 @@ def _sparse_sums(backend: Backend, values: Array, weights: Array | None) -> tupl
     deviations = values.data - origin[values.indices]
     weighted = deviations
     if weights is not None:
-        weighted = (
-            deviations * weights[xp.searchsorted(values.indptr, xp.arange(values.nnz), side="right") - 1]
-        )
+        weighted = deviations * weights[xp.searchsorted(values.indptr, xp.arange(values.nnz), side="right") - 1]
     sums, squares = (xp.bincount(values.indices, w, width) for w in (weighted, weighted * deviations))
     return origin, sums, squares
 

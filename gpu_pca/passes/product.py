@@ -24,9 +24,7 @@ class ProductPass(Pass):
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Sums]:
         product = backend.xp.zeros(self.vectors.shape)
         vectors = self.vectors.astype(self.dtype, copy=False)
-        centring = BlockCentring(
-            backend, self.dtype, lambda rows, negate: self.correct(product, rows, negate)
-        )
+        centring = BlockCentring(backend, self.dtype, lambda rows, negate: self.correct(product, rows, negate))
         count = 0
         for batch in batches:
             shift = centring.shift_for(batch.values, batch.weights) if self.shift is None else self.shift

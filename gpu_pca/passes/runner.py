@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpu_pca.arrays import spans
 from gpu_pca.backends.base import Allowance, Backend
@@ -13,6 +13,8 @@ from gpu_pca.passes.segments import Outcome, Segment, Watch, fold_segment, group
 from gpu_pca.passes.threads import run_in_order
 from gpu_pca.progress import Progress
 from gpu_pca.sources.base import Block, Source
+
+SAMPLING = "sampling"
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Runner:
         blocks = self.source.blocks(max(1, self.pacing.block // 4))
         chosen = [block for number, block in enumerate(blocks) if number % every == every // 2]
         try:
-            return self._total(work, iter(chosen), sum(block.size for block in chosen), "sampling")
+            return self._total(work, iter(chosen), sum(block.size for block in chosen), SAMPLING)
         except NoRowsError:
             return None
 
@@ -92,7 +94,7 @@ class Runner:
                 segments, count, emit = _segments(blocks, size, block), -(-length // size), None
 
             def fold(segment: Segment) -> Outcome:
-                return fold_segment(work, segment, self.backend, watch, emit)
+                return fold_segment(work, replace(segment, sampled=title == SAMPLING), self.backend, watch, emit)
 
             try:
                 if tasks == 1 and length <= block:  # not worth a thread
@@ -102,7 +104,7 @@ class Runner:
                     run_in_order(segments, fold, finish, tasks, count, watch.stop)
             except NonFiniteError:
                 raise explain_non_finite(self.source.original, 0 if work.by_columns else done) from None
-        stage = title if title == "sampling" else work.title
+        stage = title if title == SAMPLING else work.title
         self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - began
 
     def _segment_size(self, work: Pass, length: int) -> int:

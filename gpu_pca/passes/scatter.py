@@ -26,7 +26,7 @@ class ScatterPass(Pass):
         for batch in batches:
             values = dense(batch.values)
             shift = centring.shift_for(values, batch.weights)
-            for rows in runs(backend, *values.shape, self.dtype):
+            for rows in runs(backend, len(values), self.width, self.dtype):
                 shifted = backend.shifted(values[rows], shift, self.dtype)
                 scatter.add(weigh(backend, shifted, batch.weights, rows))
         if centring.moments is not None:

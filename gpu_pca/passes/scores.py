@@ -69,9 +69,7 @@ class ScoresPass(Pass):
         errors = backend.xp.zeros(len(scores))
         step = backend.allowance.work_bytes // (8 * values.shape[1]) if is_sparse(values) else len(scores)
         for rows in spans(len(scores), step):
-            for columns, residual in standardised(
-                backend, dense(values[rows]), self.mean, self.scale, DOUBLE
-            ):
+            for columns, residual in standardised(backend, dense(values[rows]), self.mean, self.scale, DOUBLE):
                 residual -= scores[rows] @ self.components[:, columns].astype(DOUBLE, copy=False)
                 if self.errors == "original" and self.scale is not None:
                     residual *= self.scale[columns]

@@ -1,6 +1,7 @@
 """Cutting a pass into tasks, and the work of one task."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Segment:
     first: int  # the number of its first block
     start: int  # the rows, or columns, before it
     join: int  # short blocks are joined up to this size
+    sampled: bool = False  # its blocks are not consecutive, so `start` does not name them
 
 
 @dataclass
@@ -65,18 +67,21 @@ def fold_segment(
 ) -> Outcome:
     """Run one task. With `emit`, parts are handed on as they come and not collected."""
     outcome = Outcome()
+    due: deque[_Joined] = deque()
 
     def joined() -> Iterator[Block]:
         start = segment.start
         for group in grouped(segment.blocks, 0 if work.by_columns else segment.join):
             block = _Joined(group, watch)
-            block.key = (work.by_columns, start, block.size)
+            block.key = None if segment.sampled else (work.by_columns, start, block.size)
             start += block.size
+            due.append(block)
             yield block
 
     def filled(batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
             watch.check()
+            due.popleft().arrived()
             outcome.skipped.update(batch.skipped)
             if batch.values.shape[0]:
                 yield batch
@@ -93,11 +98,17 @@ class _Joined(Block):
     def __init__(self, blocks: list[Block], watch: Watch) -> None:
         self.blocks, self.watch = blocks, watch
         self.size = sum(block.size for block in blocks)
+        self.counted = 0
 
     def read(self) -> Batch:
         batches = []
         for block in self.blocks:
             self.watch.check()
             batches.append(block.read())
-            self.watch.advance(block.size)
+            if len(batches) < len(self.blocks):  # slow decoders show progress before their batch is whole
+                self.counted += block.size
+                self.watch.advance(block.size)
         return concatenate(batches)
+
+    def arrived(self) -> None:
+        self.watch.advance(self.size - self.counted)

@@ -25,7 +25,9 @@ class ReadOptions:
     columns: tuple[str, ...] | None = None  # also gives their order
     exclude: tuple[str, ...] | None = None
     dataset: str | None = None  # an array in a container, or a workbook's sheet
-    channels: int | None = None  # 1 or 3: set from a model, so that new images are read as its own were
+    # Filled in by an image source, so that new images are read as a model's own were.
+    channels: int | None = None
+    pixel_type: str | None = None
     # These settle what a table leaves ambiguous.
     delimiter: str | None = None
     decimal: str | None = None
@@ -135,12 +137,11 @@ class Source(ABC):
     def fingerprint(self) -> dict[str, str]:
         """What must be unchanged for a checkpoint to be resumed, under names that a message can quote."""
         stats = ((path, path.stat()) for path in self.files)
-        return {
-            str(path.resolve()): f"{s.st_size} bytes, modified at {s.st_mtime_ns} ns" for path, s in stats
-        }
+        return {str(path.resolve()): f"{s.st_size} bytes, modified at {s.st_mtime_ns} ns" for path, s in stats}
 
-    def describe(self) -> str:
-        rows = f"about {self.estimated_rows:,}" if self.n_rows is None else f"{self.n_rows:,}"
+    def describe(self, counted: int | None = None) -> str:
+        known = counted if self.n_rows is None else self.n_rows
+        rows = f"about {self.estimated_rows:,}" if known is None else f"{known:,}"
         shape = f" ({'×'.join(map(str, self.sample_shape))})" if len(self.sample_shape) > 1 else ""
         return f"{self.name}: {rows} rows × {self.n_features:,} features{shape}, {self.dtype}"
 

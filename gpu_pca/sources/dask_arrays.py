@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from dask.base import tokenize
 from dask.core import flatten, get_dependencies
+from dask.task_spec import DataNode
 from dask.threaded import get
 
 from gpu_pca.arrays import Array, is_on_gpu, is_sparse, module_of, spans
@@ -44,14 +45,12 @@ class DaskSource(Source):
         array = self._in_bands(max_rows)
         bands = array.__dask_keys__()
         graph = dict(array.__dask_optimize__(array.__dask_graph__(), bands))
-        shared = _shared_results(graph, bands)
+        graph.update(_shared_results(graph, bands))
         position, count = 0, 1
         while position < len(bands):
             chosen = bands[position : position + count]
-            needed = _ancestors(graph, list(flatten(chosen)), shared)
-            computed = get(
-                {key: graph[key] for key in needed}, chosen, cache=dict(shared), num_workers=_threads()
-            )
+            needed = {key: graph[key] for key in _ancestors(graph, list(flatten(chosen)))}
+            computed = get(needed, chosen, num_workers=_threads())
             position += len(chosen)
             tallest = 1
             for chunks in computed:
@@ -87,9 +86,7 @@ class DaskSource(Source):
                 f"{self.name} claims to hold {self.array.dtype}, but a chunk holds {band.dtype}. "
                 "Correct the dtype that was given to Dask."
             )
-        return (
-            module_of(band).asarray(band).reshape(len(band), self.n_features).astype(self.dtype, copy=False)
-        )
+        return module_of(band).asarray(band).reshape(len(band), self.n_features).astype(self.dtype, copy=False)
 
 
 def _threads() -> int:
@@ -107,12 +104,12 @@ def _joined(chunks: Any, axis: int, ndim: int) -> Array:
     return (np.ma if masked else module_of(parts[0])).concatenate(parts, axis=axis)
 
 
-def _ancestors(graph: Graph, keys: list[Hashable], known: Graph) -> set[Hashable]:
-    """The keys and all that they need, short of what is `known`."""
+def _ancestors(graph: Graph, keys: list[Hashable]) -> set[Hashable]:
+    """The keys and all that they need."""
     found: set[Hashable] = set()
     pending = list(keys)
     while pending:
-        if (key := pending.pop()) not in found and key not in known:
+        if (key := pending.pop()) not in found:
             found.add(key)
             pending.extend(get_dependencies(graph, key))
     return found
@@ -126,7 +123,7 @@ def _shared_results(graph: Graph, bands: list[Any]) -> Graph:
     """
     if len(bands) < 3:
         return {}
-    first, last = (_ancestors(graph, list(flatten(band)), {}) for band in (bands[0], bands[-1]))
+    first, last = (_ancestors(graph, list(flatten(band))) for band in (bands[0], bands[-1]))
     common = first & last
 
     def used_by(own: set[Hashable]) -> set[Hashable]:
@@ -135,5 +132,5 @@ def _shared_results(graph: Graph, bands: list[Any]) -> Graph:
     keys = list(used_by(first) & used_by(last))
     if not keys:
         return {}
-    results = get({key: graph[key] for key in _ancestors(graph, keys, {})}, keys, num_workers=_threads())
-    return dict(zip(keys, results, strict=True))
+    results = get({key: graph[key] for key in _ancestors(graph, keys)}, keys, num_workers=_threads())
+    return {key: DataNode(key, result) for key, result in zip(keys, results, strict=True)}

@@ -18,13 +18,9 @@ def checked_weights(sample_weight: Any, n_rows: int) -> Array:
     if weights.ndim == 0:
         weights = np.full(n_rows, weights)
     if weights.shape != (n_rows,):
-        raise InputError(
-            f"sample_weight has shape {weights.shape}. Give one weight for each of the {n_rows} rows."
-        )
+        raise InputError(f"sample_weight has shape {weights.shape}. Give one weight for each of the {n_rows} rows.")
     if (bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
-        raise InputError(
-            f"sample_weight[{bad[0]}] is {weights[bad[0]]}. Weights must be finite and not negative."
-        )
+        raise InputError(f"sample_weight[{bad[0]}] is {weights[bad[0]]}. Weights must be finite and not negative.")
     if not weights.any():
         raise InputError("Every sample_weight is zero. Give at least some rows a non-zero weight.")
     return weights
@@ -55,8 +51,6 @@ class _Weighted(Block):
     def read(self) -> Batch:
         values = self.block.read().values
         if values.shape[0] != len(self.weights):
-            raise InputError(
-                "sample_weight cannot be matched to rows once files are skipped. Remove those files."
-            )
+            raise InputError("sample_weight cannot be matched to rows once files are skipped. Remove those files.")
         kept = np.flatnonzero(self.weights)
         return Batch(values if len(kept) == len(self.weights) else values[kept], weights=self.weights[kept])

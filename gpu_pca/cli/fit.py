@@ -1,0 +1,107 @@
+"""gpu-pca fit"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpu_pca.cli.flags import FILE, READ_FLAGS, feature_flags, file_flags, machine_flags, take
+from gpu_pca.cli.running import supervised
+
+# Without -k, data with no more features than this keeps every component, and wider data this many.
+DEFAULT_COMPONENTS = 20
+
+
+def _count_or_share(context: click.Context, flag: click.Parameter, text: str | None) -> int | float | None:
+    if text is None:
+        return None
+    try:
+        number = int(text) if text.strip().isdigit() else float(text)
+    except ValueError:
+        number = 0
+    if not (0 < number < 1 or (isinstance(number, int) and number > 0)):
+        raise click.BadParameter(f"{text!r} is neither a number of components (50) nor a share of the variance (0.95).")
+    return number
+
+
+@click.command()
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@click.option(
+    "-k",
+    "--n-components",
+    metavar="N|FRACTION",
+    callback=_count_or_share,
+    help=f"How many components, or the share of the variance to keep. Default: up to {DEFAULT_COMPONENTS}.",
+)
+@click.option("-o", "--output", type=FILE, metavar="MODEL.npz", help="Save the model.")
+@click.option("--scores", type=FILE, metavar="FILE", help="Write the scores: .npy, .csv or .parquet.")
+@click.option("--json", "as_json", is_flag=True, help="Print the result and the run's record as JSON.")
+@click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
+@click.option("--scale", is_flag=True, help="Divide each column by its standard deviation.")
+@click.option("--center/--no-center", default=True, help="Subtract each column's mean (the default).")
+@click.option("--whiten", is_flag=True, help="Give the scores unit variance.")
+@click.option("--ddof", type=int, default=1, metavar="N", help="Variances divide by n − N. Default: 1.")
+@click.option(
+    "--solver",
+    "svd_solver",
+    type=click.Choice(["auto", "covariance_eigh", "gram_eigh", "randomized", "full", "arpack"]),
+    default="auto",
+)
+@click.option("--tol", type=float, default=0.0, metavar="T", help="The randomized solver's residual. Default: 1e-5.")
+@feature_flags
+@file_flags
+@machine_flags
+@supervised
+def fit(
+    inputs: tuple[str, ...],
+    output: Path | None,
+    scores: Path | None,
+    as_json: bool,
+    dry_run: bool,
+    quiet: bool,
+    **flags: Any,
+) -> None:
+    """Find the principal components of files and folders, stacked in the order given."""
+    import json
+    from dataclasses import replace
+
+    from gpu_pca.cli.printing import hint_at_scale, plain, print_json, print_model
+    from gpu_pca.engine.fitting import Fit, open_fit
+    from gpu_pca.engine.scoring import write_scores
+    from gpu_pca.model_file import save_model
+    from gpu_pca.options import AtMost, Options
+    from gpu_pca.outputs.atomic import check_outputs
+    from gpu_pca.outputs.rows import check_rows_path
+    from gpu_pca.progress import make_progress
+    from gpu_pca.sources.opening import open_data
+
+    reading = take(flags, READ_FLAGS)
+    options = Options.checked(**flags)
+    if scores:
+        check_rows_path(scores)
+    source = open_data(*inputs, **reading)
+    check_outputs([output, scores], source.files)
+    if options.n_components is None:
+        options = replace(options, n_components=AtMost(DEFAULT_COMPONENTS))
+    progress = make_progress(not quiet and not dry_run)
+    progress.say(plain(f"Reading {source.describe()}"))
+
+    with open_fit(source, options, progress) as job:
+        work = Fit(job, later_reads=bool(scores))
+        if dry_run:
+            plan = work.preview()
+            record = {"input": source.describe(), **plan.to_json()}
+            lines = [source.describe(), *source.notes, *job.backend.notes, plan.describe()]
+            click.echo(json.dumps(record, indent=2) if as_json else plain("\n".join(lines)))
+            return
+        model = work.run()
+        # The model first: it is the costly part, and must not be lost to a failure in what follows.
+        if output:
+            save_model(model, output)
+        if scores:
+            write_scores(job, model, scores)
+    if as_json:
+        print_json(model, inputs=inputs)
+    else:
+        print_model(model)
+    hint_at_scale(model)

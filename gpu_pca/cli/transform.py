@@ -1,0 +1,56 @@
+"""gpu-pca transform"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpu_pca.cli.flags import FILE, READ_FLAGS, file_flags, machine_flags, take
+from gpu_pca.cli.running import say, supervised
+
+if TYPE_CHECKING:
+    from gpu_pca.engine.job import Job
+    from gpu_pca.model import Model
+
+
+@click.command()
+@click.argument("model_path", metavar="MODEL", type=FILE)
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@click.option("-o", "--output", type=FILE, required=True, metavar="FILE", help=".npy, .csv or .parquet.")
+@file_flags
+@machine_flags
+@supervised
+def transform(model_path: Path, inputs: tuple[str, ...], output: Path, **flags: Any) -> None:
+    """Write the scores of new data, in input order. It is read as the fit read its own."""
+    from gpu_pca.engine.scoring import write_scores
+    from gpu_pca.outputs.atomic import check_outputs
+    from gpu_pca.outputs.rows import check_rows_path
+
+    check_rows_path(output)
+    with applying(model_path, inputs, flags) as (model, job):
+        check_outputs([output], [model_path, *job.source.files])
+        write_scores(job, model, output)
+
+
+@contextmanager
+def applying(model_path: Path, inputs: tuple[str, ...], flags: dict[str, Any]) -> Iterator[tuple["Model", "Job"]]:
+    """A saved model and a job over new inputs, from the file and machine flags. It tells what was passed over."""
+    from dataclasses import replace
+
+    from gpu_pca.cli.printing import plain, skipped_lines
+    from gpu_pca.engine.scoring import open_like, open_scoring
+    from gpu_pca.model_file import load_model
+    from gpu_pca.options import Options
+    from gpu_pca.progress import make_progress
+
+    reading, progress = take(flags, READ_FLAGS), make_progress(not flags.pop("quiet"))
+    options = Options.checked(**flags)
+    model = load_model(model_path)
+    source = open_like(replace(model, read_options=replace(model.read_options, **reading)), list(inputs))
+    progress.say(plain(f"Reading {source.describe()}"))
+    with open_scoring(model, source, options, progress) as job:
+        yield model, job
+        for line in (*source.notes, *skipped_lines(job.runner.skipped if job.runner else {})):
+            say(plain(line))

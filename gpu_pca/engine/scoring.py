@@ -1,0 +1,173 @@
+"""Applying a model to a source, in order and in bounded memory."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, result_dtype, to_host
+from gpu_pca.engine.job import Job
+from gpu_pca.engine.pacing import Reading, first_fitting
+from gpu_pca.engine.plan import MIN_WORKING_MEMORY
+from gpu_pca.errors import InputError
+from gpu_pca.model import Model
+from gpu_pca.options import Options
+from gpu_pca.outputs.rows import open_rows
+from gpu_pca.passes.base import Sums
+from gpu_pca.passes.runner import Pacing
+from gpu_pca.passes.scores import ErrorUnits, PanelScoresPass, ScoresPass
+from gpu_pca.progress import Progress
+from gpu_pca.sizes import format_size
+from gpu_pca.solvers.cost import Cost
+from gpu_pca.sources.base import Source
+from gpu_pca.sources.opening import as_source
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Consecutive rows. The arrays are on the GPU if the source's are."""
+
+    scores: Array
+    labels: dict[str, list[str]]
+    errors: Array | None
+
+
+def open_like(model: Model, data: Any) -> Source:
+    """Open data as the fit read its own, and check that it has the model's features."""
+    options = model.read_options
+    source = as_source(data, replace(options, columns=model.feature_names) if model.feature_names else options)
+    if source.n_features != model.n_features:
+        remedy = "Bring the images to that size." if source.is_image else "Pass the features that it was fitted on."
+        raise InputError(
+            f"X has {source.n_features} features, but PCA is expecting {model.n_features} features as input: "
+            f"{source.name} has samples of shape {source.sample_shape}, the model {model.sample_shape}. {remedy}"
+        )
+    if min(len(source.sample_shape), len(model.sample_shape)) > 1 and _axes(source) != _axes(model):
+        raise InputError(
+            f"{source.name} has samples of shape {source.sample_shape}, but the model was fitted on "
+            f"{model.sample_shape}. Rotate or transpose them to match."
+        )
+    if source.feature_names and model.feature_names and source.feature_names != model.feature_names:
+        raise InputError(
+            f"The columns of {source.name} are not the model's, in the model's order. "
+            "Pass the path itself, so that they are matched by name."
+        )
+    return source
+
+
+def _axes(shaped: Source | Model) -> list[int]:
+    return [length for length in shaped.sample_shape if length > 1]
+
+
+def open_scoring(model: Model, source: Source, options: Options, progress: Progress) -> Job:
+    # A GPU wins little here, since it has to be sent every value: count the flops at a discount.
+    return Job(source, options, progress, flops=0.5 * source.estimated_rows * model.components.size)
+
+
+def stream_scores(
+    job: Job, model: Model, consume: Callable[[Scored], None], errors: ErrorUnits | None = None
+) -> dict[str, str]:
+    """Hand the scores of the job's source to `consume`. Returns the inputs that were skipped, with reasons."""
+    source = job.source
+    result = result_dtype(source.dtype)
+    single = result == SINGLE and job.options.precision != "double" and not errors and _in_single_range(model)
+    work = ScoresPass(model.components, model.mean, model.scale, SINGLE if single else DOUBLE, errors)
+
+    def finish(part: Sums) -> None:
+        scores, squares = model.whitened(part["scores"]).astype(result, copy=False), part.get("errors")
+        consume(
+            Scored(
+                _returned(source, scores),
+                part["labels"],
+                squares if squares is None else _returned(source, squares),
+            )
+        )
+
+    fitted = job.runner if job.runner and job.runner.source is source else None
+    if fitted and fitted.pacing.allowance.resident_bytes:  # go by the blocks that the GPU still holds
+        if model.report.solver != "gram_eigh":
+            fitted.stream(work, finish)
+            return fitted.skipped
+        if not errors and not source.label_names:
+            with job.backend.activate():
+                finish(fitted.total(PanelScoresPass(**vars(work)), counted=False))
+            return fitted.skipped
+    runner = job.pace(_pacing(job, model, work.dtype, bool(errors)))
+    runner.stream(work, finish)
+    return runner.skipped
+
+
+def write_scores(job: Job, model: Model, path: Path) -> None:
+    source = job.source
+    with open_rows(path, model.score_names, result_dtype(source.dtype), source.label_names) as writer:
+        stream_scores(job, model, lambda scored: writer.write(to_host(scored.scores), scored.labels))
+
+
+def collect(job: Job, model: Model, pick: Callable[[Scored], Array], errors: ErrorUnits | None = None) -> Array:
+    """`pick` of every batch, as one array."""
+    rows, parts, filled = job.source.n_rows, [], 0
+
+    def keep(scored: Scored) -> None:
+        nonlocal filled
+        part = pick(scored)
+        if rows is None or len(part) == rows:
+            parts.append(part)
+            return
+        with beside(part) as xp:
+            if not parts:
+                parts.append(xp.empty((rows, *part.shape[1:]), part.dtype))
+            parts[0][filled : filled + len(part)] = part
+        filled += len(part)
+
+    stream_scores(job, model, keep, errors)
+    if not parts:
+        raise InputError(f"{job.source.name} has 0 sample(s), and a minimum of 1 is required.")
+    if filled not in (0, rows):
+        raise InputError(f"{job.source.name} gave {filled} rows where it promised {rows}. Did it change meanwhile?")
+    with beside(parts[0]) as xp:
+        return parts[0] if len(parts) == 1 else xp.concatenate(parts)
+
+
+def _returned(source: Source, array: Array) -> Array:
+    """`array` on the device that holds the source."""
+    if source.gpu is None:
+        return to_host(array)
+    cupy = sys.modules["cupy"]
+    with cupy.cuda.Device(source.gpu):
+        return cupy.asarray(array)
+
+
+def _in_single_range(model: Model) -> bool:
+    return model.spread_range is None or (model.spread_range[1][1] < 1e30 and not 0 < model.spread_range[0][1] < 1e-30)
+
+
+def _pacing(job: Job, model: Model, dtype: DType, errors: bool) -> Pacing:
+    source, machine, (k, d) = job.source, job.machine, model.components.shape
+    stored = source.row_bytes if source.density is None else 32 * d * source.density
+    cost = Cost(
+        passes=1,
+        flops=0,
+        seconds=0,
+        sum_bytes=0,
+        task_bytes=8 * (4 * d + (k * d if source.density is not None else 0)),
+        held_bytes=model.components.nbytes if machine.hardware.memory else 0,
+        solve_bytes=0,
+        line_bytes=stored + 16 * k,
+        work_line_bytes=d * dtype.itemsize,
+        efficient_lines=256,
+        # Room for the errors' own temporaries, and for a strip of components in another dtype.
+        work_copies=1 + errors + (dtype != model.components.dtype),
+    )
+    on_device = machine.hardware.device == f"cuda:{source.gpu}"
+    reading = Reading(source.estimated_rows, source.in_memory, source.costly, source.read_overhead, on_device)
+    limit = min(machine.memory_limit, machine.free_memory)
+    for budget in (min(limit, max(limit - model.components.nbytes, MIN_WORKING_MEMORY)), limit):
+        footprint, fits = first_fitting(cost, reading, machine, budget)
+        if fits:
+            return footprint.pacing
+    on_gpu = footprint.device_bytes > (machine.hardware.memory or 0)
+    needed, argument = (
+        (footprint.device_bytes, "device_memory_limit") if on_gpu else (footprint.host_bytes, "memory_limit")
+    )
+    raise InputError(f"The job cannot fit: scoring {source.name} needs {format_size(needed)}. Raise {argument}.")

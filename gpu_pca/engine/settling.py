@@ -1,0 +1,125 @@
+"""From a solver's eigenpairs to a model: null directions, signs and the report are settled here, once."""
+
+import platform
+import sys
+import time
+import warnings
+
+import numpy as np
+
+from gpu_pca.arrays import Array, result_dtype, spans, to_host
+from gpu_pca.engine.plan import Plan
+from gpu_pca.errors import AccuracyWarning
+from gpu_pca.model import Model
+from gpu_pca.options import AtMost, Options
+from gpu_pca.passes.runner import Runner
+from gpu_pca.record import FitReport
+from gpu_pca.resources import peak_memory
+from gpu_pca.solvers.orthonormal import complete
+from gpu_pca.solvers.task import Solution
+from gpu_pca.version import VERSION
+
+# A float64 solver that squares the data resolves variances down to this share of the largest.
+SQUARED_RANGE = 1e-9
+# Loadings this close to the largest are tied with it, or rounding would decide a sign on symmetric data.
+TIED = 1e-3
+# These belong to one run on one machine, so a model does not keep them.
+_TRANSIENT = ("device", "memory_limit", "device_memory_limit", "client", "checkpoint", "checkpoint_every")
+
+
+def conditioning_doubt(solution: Solution) -> str | None:
+    values, columns = solution.values, solution.columns
+    if not len(values):
+        return None
+    remedy = 'Use svd_solver="full", ask for fewer components, or use scale=True if the columns have different units.'
+    if (weak := np.flatnonzero(values < SQUARED_RANGE * values[0])).size:
+        return (
+            f"Variances {weak[0] + 1} to {len(values)} are below {SQUARED_RANGE:g} of the largest, and may be off "
+            f"by more than 1e-5. {remedy}"
+        )
+    zeros = len(values) < min(len(solution.components), columns.rank)
+    if zeros and columns.least_decomposed < SQUARED_RANGE * values[0]:
+        return f"Variances from {len(values) + 1} on are lost beside the largest, and are reported as 0. {remedy}"
+    return None
+
+
+def settle(
+    solution: Solution,
+    doubts: list[str],
+    plan: Plan,
+    runner: Runner,
+    options: Options,
+    notes: list[str],
+    began: float,
+) -> Model:
+    columns, source, known = solution.columns, runner.source.original, len(solution.values)
+    with runner.backend.activate():
+        components, mean, scale, ends = map(
+            to_host, (solution.components, columns.mean, columns.scale, columns.spread_range)
+        )
+    complete(components, known)
+    fix_signs(components)
+    variances, residuals = np.zeros((2, len(components)))
+    variances[:known], residuals[:known] = solution.values / columns.divisor, solution.residuals
+
+    parameters = {name: value for name, value in vars(options).items() if name not in _TRANSIENT}
+    if isinstance(options.n_components, AtMost):
+        parameters["n_components"] = len(components)
+    total = time.perf_counter() - began
+    report = FitReport(
+        solver=plan.solver,
+        device=plan.device,
+        passes=runner.passes,
+        residuals=residuals,
+        converged=solution.converged,
+        precision=solution.precision,
+        plan=plan.describe(),
+        input=source.describe(int(columns.n_samples)),
+        skipped=dict(runner.skipped),
+        notes=[*dict.fromkeys([*notes, *source.notes, *runner.backend.notes])],
+        warnings=doubts,
+        seconds={**runner.seconds, "solving": total - sum(runner.seconds.values()), "total": total},
+        peak_memory=peak_memory(),
+        versions=versions(),
+    )
+    for doubt in doubts:
+        warnings.warn(doubt, AccuracyWarning, stacklevel=5)
+    return Model(
+        components=_owned(components, result_dtype(source.dtype)),
+        variances=variances,
+        total_variance=float(columns.trace / columns.divisor),
+        mean=mean if options.center else np.zeros(len(mean)),
+        scale=scale,
+        n_samples=int(columns.n_samples),
+        divisor=float(columns.divisor),
+        whiten=options.whiten,
+        sample_shape=source.sample_shape,
+        feature_names=source.feature_names,
+        is_image=source.is_image,
+        stored_dtype=source.dtype.name,
+        read_options=source.options,
+        parameters=parameters,
+        report=report,
+        spread_range=None if ends is None else ((int(ends[0]), float(ends[2])), (int(ends[1]), float(ends[3]))),
+    )
+
+
+def fix_signs(components: Array) -> None:
+    """Make each row's first loading of largest magnitude positive."""
+    for rows in spans(len(components), (1 << 18) // components.shape[1]):
+        block = components[rows]
+        sizes = np.abs(block)
+        first = (sizes >= (1 - TIED) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
+        block *= np.sign(block[np.arange(len(block)), first])[:, None]
+
+
+def versions() -> dict[str, str]:
+    libraries = {name: sys.modules.get(name) for name in ("numpy", "scipy", "dask", "distributed", "cupy")}
+    loaded = {name: str(module.__version__) for name, module in libraries.items() if module}
+    return {"gpu-pca": VERSION, "python": platform.python_version(), **loaded}
+
+
+def _owned(components: Array, dtype: np.dtype[np.floating]) -> Array:
+    """In C order, and no view that keeps a larger array alive."""
+    is_part = components.base is not None and components.base.size > components.size
+    return np.array(components, dtype, order="C", copy=True if is_part else None)

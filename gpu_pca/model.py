@@ -1,0 +1,95 @@
+"""The result of a fit. It does not know how it was found."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpu_pca.arrays import Array, beside, module_of, result_dtype, spans
+from gpu_pca.errors import InputError
+from gpu_pca.record import FitReport
+from gpu_pca.sources.base import ReadOptions
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """scores = (X − mean) / scale · componentsᵀ, divided by each component's spread if `whiten`."""
+
+    components: Array
+    variances: Array
+    total_variance: float
+    mean: Array  # zeros if the data was not centred
+    scale: Array | None
+    n_samples: int
+    divisor: float  # n − ddof
+    whiten: bool
+    sample_shape: tuple[int, ...]
+    feature_names: tuple[str, ...] | None
+    is_image: bool
+    stored_dtype: str
+    read_options: ReadOptions
+    parameters: dict[str, Any]  # the arguments of `PCA` that a file can hold
+    report: FitReport
+    # The columns with the least and the greatest standard deviation, as (index, value); constant ones apart.
+    spread_range: tuple[tuple[int, float], tuple[int, float]] | None = None
+
+    @property
+    def n_components(self) -> int:
+        return len(self.components)
+
+    @property
+    def n_features(self) -> int:
+        return len(self.mean)
+
+    @property
+    def ratios(self) -> Array:
+        return self.variances / self.total_variance if self.total_variance else np.zeros(self.n_components)
+
+    @property
+    def score_names(self) -> list[str]:
+        return [f"PC{number}" for number in range(1, self.n_components + 1)]
+
+    def truncated(self, count: int) -> "Model":
+        report = replace(self.report, residuals=self.report.residuals[:count].copy())
+        return replace(
+            self,
+            components=self.components[:count].copy(),
+            variances=self.variances[:count].copy(),
+            parameters={**self.parameters, "n_components": count},
+            report=report,
+        )
+
+    def whitened(self, scores: Array) -> Array:
+        """In place. A direction of no variance whitens to 0."""
+        if self.whiten:
+            spreads = np.sqrt(self.variances)
+            scores *= module_of(scores).asarray(np.divide(1, spreads, np.zeros_like(spreads), where=spreads > 0))
+        return scores
+
+    def restore(self, scores: Array) -> Array:
+        """Rows in the original units, from their scores, on the device that holds those."""
+        with beside(scores) as xp:
+            return self._restore(xp, scores)
+
+    def _restore(self, xp: Any, scores: Array) -> Array:
+        if scores.ndim != 2 or scores.shape[1] != self.n_components:
+            raise InputError(
+                f"The scores have shape {scores.shape}, but this model has {self.n_components} components. "
+                f"Pass a 2-D array with {self.n_components} columns, as `transform` returns."
+            )
+        rows = xp.empty((len(scores), self.n_features), result_dtype(scores.dtype))
+        scores = scores.astype(np.float64)
+        if not bool(xp.isfinite(scores).all()):
+            row = int(xp.isfinite(scores).all(axis=1).argmin())
+            raise InputError(f"Row {row} of the scores contains NaN or infinity. Drop it or fill it in.")
+        if self.whiten:
+            scores *= xp.asarray(np.sqrt(self.variances))
+        for columns in spans(self.n_features, 4096):
+            components, mean = (xp.asarray(a[..., columns]).astype(np.float64) for a in (self.components, self.mean))
+            if self.scale is not None:
+                components *= xp.asarray(self.scale[columns])
+            for part in spans(len(rows), (1 << (19 if xp is np else 25)) // len(mean)):
+                block = scores[part] @ components
+                block += mean
+                rows[part, columns] = block
+        return rows

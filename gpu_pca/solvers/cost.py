@@ -1,0 +1,62 @@
+"""What a solver tells the planner."""
+
+from dataclasses import dataclass
+
+from gpu_pca.arrays import DType
+from gpu_pca.backends.base import Hardware
+
+
+@dataclass(frozen=True)
+class Problem:
+    n: int
+    d: int
+    k: int  # a guess, where a share of the variance is asked for
+    dtype: DType
+    density: float | None = None
+    scale: bool = False
+    weighted: bool = False
+    oversamples: int = 10
+    on_device: bool = False  # the rows are on the GPU that does the work
+
+    @property
+    def has_exact_sums(self) -> bool:
+        return self.dtype.itemsize == 1 and not self.weighted
+
+    def feed_seconds(self, hardware: Hardware) -> float:
+        """To bring every value to the arithmetic once."""
+        copied = max(1.0, self.dtype.itemsize / 2) if hardware.memory else 1.0
+        return self.n * self.d * copied / hardware.feed_rate / (20 if self.on_device else 1)
+
+    def statistics_seconds(self, hardware: Hardware) -> float:
+        """Column sums in float64, which a GPU does while it waits for the next block."""
+        return 0.0 if hardware.memory else 2.5 * self.feed_seconds(hardware)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Bytes are those on the device that does the arithmetic. A line is a row, or a column if `by_columns`."""
+
+    passes: int
+    flops: float
+    seconds: float
+    sum_bytes: int  # one task's sums
+    task_bytes: int  # a task's other arrays, beside its block and its work buffer
+    held_bytes: int  # what the solver keeps while a pass runs
+    solve_bytes: int  # its peak between passes
+    line_bytes: float  # as stored
+    work_line_bytes: int  # in the work buffer
+    efficient_lines: int  # a block shorter than this slows the products down
+    # The work buffer must hold whole lines, and cannot take them a strip at a time.
+    whole_lines: bool = False
+    work_copies: int = 1  # arrays of the work buffer's size
+    by_columns: bool = False
+    exact: bool = False
+
+
+def rate(hardware: Hardware, double: bool) -> float:
+    return hardware.double_rate if double else hardware.single_rate
+
+
+def tile_bytes(order: int, hardware: Hardware, double: bool) -> int:
+    """The scratch for one tile of a symmetric product."""
+    return min(order, 2048) ** 2 * (8 if double else 4)

@@ -1,0 +1,102 @@
+"""Making rows orthonormal, in float64. Small factorisations are done on the host, whose LAPACK reports failure."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpu_pca.arrays import DOUBLE, Array, module_of, spans, to_host
+
+NEGLIGIBLE = 1e-13
+
+
+def gaussian(xp: Any, rng: np.random.Generator, rows: int, width: int) -> Array:
+    """Drawn on the host, so that every device starts from the same numbers."""
+    return xp.asarray(rng.standard_normal((rows, width), dtype=np.float32)).astype(DOUBLE)
+
+
+def row_norms(rows: Array) -> Array:
+    xp = module_of(rows)
+    return xp.sqrt(np.einsum("ij,ij->i", rows, rows) if xp is np else (rows * rows).sum(axis=1))
+
+
+def extend_basis(block: Array, basis: Array, rng: np.random.Generator) -> Array:
+    """Orthonormal rows, orthogonal to `basis`, that span `block`'s part outside it. `block` is overwritten.
+
+    Directions that vanish are replaced by random ones, so low rank neither fails nor shrinks the block.
+    """
+    xp, width = module_of(block), block.shape[1]
+    block = block[: width - len(basis)]
+    for turn in range(6):
+        largest = xp.maximum(block.max(axis=1), -block.min(axis=1))
+        block /= xp.where(largest > 0, largest, 1.0)[:, None]  # keeps the squares below in range
+        before = to_host(row_norms(block))
+        if len(basis):
+            block -= (block @ basis.T) @ basis
+        products = to_host(block @ block.T)
+        after = np.sqrt(products.diagonal())
+        kept = after > NEGLIGIBLE * before
+        unit = np.where(kept, 1 / np.where(kept, after, 1), 0)
+        values, vectors = np.linalg.eigh(products * unit * unit[:, None])
+        sound = values > NEGLIGIBLE
+        mix = (vectors[:, sound] / np.sqrt(values[sound])).T * unit
+        if sound.all():
+            # The nearest orthonormal rows: each stays close to the Ritz vector or residual it came from.
+            block = xp.asarray(vectors @ mix) @ block
+        else:
+            block = xp.concatenate([xp.asarray(mix) @ block, gaussian(xp, rng, int((~sound).sum()), width)])
+        if turn and (after > 0.7 * before).all() and values[0] > 0.5:
+            return block
+    raise np.linalg.LinAlgError("the Krylov basis could not be made orthonormal")
+
+
+def strips(rows: Array) -> Iterator[tuple[slice, Array]]:
+    """Column strips in float64, so that image-sized rows are never copied whole."""
+    small = 1 << (19 if module_of(rows) is np else 24)
+    for columns in spans(rows.shape[1], max(256, small // max(1, len(rows)))):
+        yield columns, rows[:, columns].astype(DOUBLE, copy=False)
+
+
+def mix_rows(mix: Array, rows: Array) -> None:
+    """rows[:len(mix)] = mix · rows, in place."""
+    mix = module_of(rows).asarray(mix)
+    for columns, strip in strips(rows):
+        rows[: len(mix), columns] = mix @ strip
+
+
+def orthonormalise(rows: Array) -> Array:
+    """Make rows orthonormal in place, each against those before it. Returns L with old rows = L · new rows.
+
+    Cholesky QR, shifted so that it cannot break down, and repeated until it has seen well-conditioned rows.
+    """
+    factor = np.eye(len(rows))
+    for _ in range(6):
+        products = to_host(sum(strip @ strip.T for _, strip in strips(rows)))
+        norms = np.sqrt(products.diagonal())
+        cosines = products / norms / norms[:, None]
+        settled = np.abs(cosines).sum(axis=1).max() < 1.5  # by Gershgorin, no eigenvalue is below 0.5
+        lower = np.linalg.cholesky(cosines + (0 if settled else NEGLIGIBLE * len(rows)) * np.eye(len(rows)))
+        mix_rows(np.linalg.inv(lower) / norms, rows)
+        factor = factor @ (norms[:, None] * lower)
+        if settled:
+            return factor
+    raise np.linalg.LinAlgError("the components could not be made orthonormal")
+
+
+def complete(components: Array, known: int) -> None:
+    """Fill the rows past `known`, which belong to variances of zero and so are arbitrary.
+
+    They are drawn from a fixed seed, and so come out the same from every solver.
+    """
+    basis, rest = components[:known], components[known:]
+    if not len(rest):
+        return
+    rng = np.random.default_rng(0)
+    for row in rest:
+        row[:] = rng.standard_normal(len(row))
+    for _ in range(2):
+        if known:
+            along = sum(rest[:, columns] @ strip.T for columns, strip in strips(basis))
+            for columns, strip in strips(rest):
+                rest[:, columns] = strip - along @ basis[:, columns]
+        orthonormalise(rest)

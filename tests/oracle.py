@@ -1,0 +1,78 @@
+"""The float64 SVD that results are judged by, and data with known spectra."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+SOLVERS = ["covariance_eigh", "gram_eigh", "randomized", "full"]
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def svd_pca(X, k=None, center=True, scale=False, ddof=1):
+    X = np.asarray(X, dtype=np.float64).reshape(len(X), -1)
+    # Subtracting a row first is exact for data far from zero, so the oracle itself loses nothing to an offset.
+    deviations = X - X[0]
+    mean = X[0] + deviations.mean(axis=0)
+    deviations -= deviations.mean(axis=0)
+    spreads = np.sqrt((deviations**2).sum(axis=0) / (len(X) - ddof)) if scale else np.ones(X.shape[1])
+    spreads[spreads == 0] = 1
+    Z = (deviations if center else X) / spreads
+    _, singular, components = np.linalg.svd(Z, full_matrices=False)
+    sizes = np.abs(components)
+    first = (sizes >= 0.999 * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
+    components *= np.sign(components[np.arange(len(components)), first])[:, None]
+    variances = singular**2 / (len(X) - ddof)
+    return SimpleNamespace(
+        variances=variances[:k],
+        ratios=variances[:k] / (variances.sum() or 1),
+        components=components[:k],
+        scores=Z @ components[:k].T,
+        mean=mean if center else np.zeros_like(mean),
+        scale=spreads,
+        all_variances=variances,
+    )
+
+
+def planted(n, d, variances, seed=0, offset=0.0, dtype=np.float64):
+    """n×d data whose principal variances, before rounding to `dtype`, are exactly these."""
+    rng = np.random.default_rng(seed)
+    variances = np.asarray(variances, dtype=float)
+    left = rng.standard_normal((n, len(variances)))
+    left = np.linalg.qr(left - left.mean(axis=0))[0]
+    right = np.linalg.qr(rng.standard_normal((d, len(variances))))[0]
+    return ((left * np.sqrt(variances * (n - 1))) @ right.T + offset).astype(dtype)
+
+
+def planted_bytes(n, d, seed=0):
+    X = planted(n, d, 1 / np.arange(1, min(n - 1, d) + 1) ** 1.5, seed)
+    return np.clip(np.rint(120 + 35 * X / X.std()), 0, 255).astype(np.uint8)
+
+
+def assert_matches(pca, X, rtol=1e-5, **settings):
+    """Variances within `rtol`; components, signs included, within rtol ÷ gap."""
+    k = pca.n_components_
+    expected = svd_pca(X, k, **settings)
+    every = expected.all_variances
+    real = expected.variances > 1e-13 * every[0]
+    np.testing.assert_allclose(pca.explained_variance_[real], expected.variances[real], rtol=rtol)
+    np.testing.assert_allclose(pca.explained_variance_ratio_[real], expected.ratios[real], rtol=rtol)
+    assert (pca.explained_variance_[~real] <= 2e-13 * every[0]).all()
+    np.testing.assert_allclose(pca.mean_, expected.mean, rtol=1e-12, atol=1e-9 * np.sqrt(every[0]))
+    np.testing.assert_allclose(pca.scale_, expected.scale, rtol=1e-9)
+    components = pca.components_.astype(np.float64)
+    np.testing.assert_allclose(
+        components @ components.T, np.eye(k), atol=50 * np.finfo(pca.components_.dtype).eps + 1e-12
+    )
+    for i in np.flatnonzero(real):
+        gap = min(np.abs(np.delete(every, i) / every[i] - 1).min(initial=1), 1)
+        if gap > 1e-2:
+            assert np.linalg.norm(components[i] - expected.components[i]) < 2e-5 / gap, f"component {i}"
+
+
+def run_cli(*arguments, **settings):
+    """`gpu-pca` in a process of its own."""
+    command = [sys.executable, "-m", "gpu_pca", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, **{"cwd": ROOT, "timeout": 240, **settings})
