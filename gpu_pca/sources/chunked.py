@@ -93,9 +93,7 @@ class ChunkedSource(Source):
                 values = np.empty((part.stop - part.start, *self.sample_shape), self.dtype)
                 for place, layout in kept:
                     target = values[(slice(None), *place)]
-                    target[...] = layout.read_from(scratch, part, slice(0, target[0].size)).reshape(
-                        target.shape
-                    )
+                    target[...] = layout.read_from(scratch, part, slice(0, target[0].size)).reshape(target.shape)
                 yield LoadedRows(values.reshape(len(values), -1), band.start + part.start, self.name)
 
 

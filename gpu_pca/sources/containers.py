@@ -21,8 +21,7 @@ def choose(arrays: Mapping[str, tuple[tuple[int, ...], DType]], wanted: str | No
         listed += f" and {len(keys) - _MOST_LISTED:,} more"
     if not candidates:
         raise InputError(
-            f"{name} has no array of numbers with two or more axes; it holds {listed}. "
-            "Store one row for each sample."
+            f"{name} has no array of numbers with two or more axes; it holds {listed}. Store one row for each sample."
         )
     problem = "holds several arrays" if wanted is None else f"has no array named {wanted!r}; it holds"
     raise InputError(f"{name} {problem}: {listed}. Choose one with --dataset NAME (dataset=).")

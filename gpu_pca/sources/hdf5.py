@@ -38,9 +38,7 @@ class _Dataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.path is None:
-            raise InputError(
-                "Workers cannot read an HDF5 dataset that is not in a file on disk. Save it to one."
-            )
+            raise InputError("Workers cannot read an HDF5 dataset that is not in a file on disk. Save it to one.")
         return _Dataset, (self.path, self.key)
 
     @contextmanager

@@ -32,8 +32,7 @@ class Kind(Enum):
 
 
 KNOWN_FORMATS = (
-    "gpu-pca reads images (also in zip and tar archives), .npy, .npz, HDF5, zarr, IDX, CSV, TSV, xlsx and "
-    "Parquet."
+    "gpu-pca reads images (also in zip and tar archives), .npy, .npz, HDF5, zarr, IDX, CSV, TSV, xlsx and Parquet."
 )
 
 _BY_SUFFIX = {
@@ -45,7 +44,7 @@ _BY_SUFFIX = {
 }
 _BY_ENDING = (
     (re.compile(r"(/|\.zarr\.zip)$"), Kind.ZARR),
-    (re.compile(r"\.(zip|tar\.(gz|bz2|xz))$"), Kind.ARCHIVE),
+    (re.compile(r"((?<!\.[ct]sv)\.zip|\.tar\.(gz|bz2|xz))$"), Kind.ARCHIVE),
     (re.compile(r"[-.]idx(\d[-.]\w+)?(\.gz)?$"), Kind.IDX),
 )
 _BY_CONTENT = (
@@ -71,8 +70,7 @@ class Listing:
         """Each file's absolute path, and its name for messages."""
         shown = self.name if os.path.isdir(self.name) else self.root
         return [
-            (Path(self.root, file), self.name if self.is_file else os.path.join(shown, file))
-            for file in self.files
+            (Path(self.root, file), self.name if self.is_file else os.path.join(shown, file)) for file in self.files
         ]
 
 
@@ -81,9 +79,7 @@ def list_input(given: str | os.PathLike[str]) -> Listing:
     text = name if os.path.exists(name) else os.path.expanduser(name)
     if not os.path.exists(text):
         if "://" in text:
-            raise InputError(
-                f"{name} is a URL. Download it, or open it with zarr or Dask and pass the array."
-            )
+            raise InputError(f"{name} is a URL. Download it, or open it with zarr or Dask and pass the array.")
         if paths.is_pattern(text):
             return _of_one_kind(name, *paths.match(text))
         raise InputError(f"{name} does not exist. Check the path; the current folder is {os.getcwd()}.")
@@ -92,9 +88,7 @@ def list_input(given: str | os.PathLike[str]) -> Listing:
     if os.path.isfile(path):
         return Listing(name, root, [file], _kind_of(root, file), is_file=True)
     if not os.path.isdir(path):
-        raise InputError(
-            f"{name} is a pipe or a device, which cannot be read twice. Save it to a file first."
-        )
+        raise InputError(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file first.")
     if paths.is_zarr_store(path):
         return Listing(name, root, [file], Kind.ZARR, is_file=True)
     return _of_one_kind(name, path, paths.walk(path))

@@ -57,9 +57,7 @@ def open_object(data: Any, dataset: str | None) -> Source:
     try:
         array = np.asanyarray(data)
     except ValueError as error:
-        raise InputError(
-            f"The input is not a rectangular array ({error}). Give rows of one length."
-        ) from error
+        raise InputError(f"The input is not a rectangular array ({error}). Give rows of one length.") from error
     return _from_numpy(array)
 
 
@@ -70,9 +68,7 @@ def _from_numpy(array: Array) -> Source:
         try:
             array = array.astype(np.float64)
         except (TypeError, ValueError) as error:
-            raise _NotNumbersError(
-                f"The array holds more than numbers: {error}. Remove or encode those."
-            ) from error
+            raise _NotNumbersError(f"The array holds more than numbers: {error}. Remove or encode those.") from error
     return ArraySource(array)
 
 

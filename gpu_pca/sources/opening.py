@@ -24,11 +24,9 @@ _CONTAINERS = frozenset({Kind.NPZ, Kind.HDF5, Kind.ZARR, Kind.WORKBOOK})
 # The inputs that each option is for.
 _SCOPES: dict[str, tuple[str, frozenset[Kind]]] = {
     **dict.fromkeys(("resize", "gray", "skip_bad"), ("image files", _IMAGES)),
-    **dict.fromkeys(("columns", "exclude"), ("tables", _TABLES)),
+    **dict.fromkeys(("columns", "exclude", "decimal"), ("tables", _TABLES)),
     **dict.fromkeys(("delimiter", "encoding"), ("CSV and TSV files", _TEXTS)),
-    **dict.fromkeys(
-        ("decimal", "header", "skip_rows"), ("CSV, TSV and xlsx files", _TEXTS | {Kind.WORKBOOK})
-    ),
+    **dict.fromkeys(("header", "skip_rows"), ("CSV, TSV and xlsx files", _TEXTS | {Kind.WORKBOOK})),
     "dataset": (".npz, HDF5, zarr and xlsx files", _CONTAINERS),
 }
 
@@ -147,9 +145,7 @@ def _without_strays(items: list[Any]) -> tuple[list[Any], tuple[str, ...]]:
     """Where a shell has expanded `photos/*`, pass over what the folder's own listing would."""
     if len(items) > 1 and all(isinstance(item, Listing) for item in items):
         strays = [
-            item
-            for item in items
-            if item.is_file and (item.kind in (None, Kind.TEXT) or is_hidden(item.files[0]))
+            item for item in items if item.is_file and (item.kind in (None, Kind.TEXT) or is_hidden(item.files[0]))
         ]
         names = {item.name for item in strays}
         kept = [item for item in items if item.name not in names]

@@ -12,13 +12,9 @@ from gpu_pca.sources.base import ReadOptions
 
 
 def checked_options(**given: Any) -> ReadOptions:
-    options = ReadOptions(
-        **{name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
-    )
+    options = ReadOptions(**{name: _CHECKS[name](name, value) for name, value in given.items() if value is not None})
     if options.columns is not None and options.exclude is not None:
-        raise InputError(
-            "--columns and --exclude cannot be combined. Name the columns to use, or those to leave."
-        )
+        raise InputError("--columns and --exclude cannot be combined. Name the columns to use, or those to leave.")
     return options
 
 
@@ -31,9 +27,7 @@ def _size(name: str, value: Any) -> tuple[int, int]:
     if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d+)\s*[xX×]\s*(\d+)\s*", value)):
         pair = [int(side) for side in found.groups()]
     if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(_is_count(side, 1) for side in pair)):
-        raise InputError(
-            f"{name}={value!r} is not a size. Give (width, height) in pixels, such as (640, 480)."
-        )
+        raise InputError(f"{name}={value!r} is not a size. Give (width, height) in pixels, such as (640, 480).")
     return int(pair[0]), int(pair[1])
 
 

@@ -38,9 +38,7 @@ class Layout:
     @property
     def column_step(self) -> int | None:
         """Bytes from one feature to the next, where that is the same for all of them."""
-        axes = [
-            (length, step) for length, step in zip(self.shape[1:], self.steps[1:], strict=True) if length > 1
-        ]
+        axes = [(length, step) for length, step in zip(self.shape[1:], self.steps[1:], strict=True) if length > 1]
         if any(outer != length * step for (_, outer), (length, step) in pairwise(axes)):
             return None
         return axes[-1][1] if axes else self.dtype.itemsize
@@ -88,9 +86,7 @@ def _gather(file: IO[bytes], start: int, strides: tuple[int, ...], out: Array) -
     far_apart = len(out) > 1 and abs(strides[0]) - (span - abs(reaches[0])) > _SMALL_GAP
     if _lies_as_stored(out, strides):
         _fill(file, start, out)
-    elif (
-        out.ndim > 1 and (far_apart or abs(strides[0]) > _SLAB_BYTES) and _lies_as_stored(out[0], strides[1:])
-    ):
+    elif out.ndim > 1 and (far_apart or abs(strides[0]) > _SLAB_BYTES) and _lies_as_stored(out[0], strides[1:]):
         for number, line in enumerate(out):
             _fill(file, start + number * strides[0], line)
     elif far_apart or span > _SLAB_BYTES:

@@ -34,9 +34,7 @@ class StackedSource(Source):
         self.name = name or joint_name([part.name for part in parts])
         self.dtype = np.result_type(*{part.dtype for part in parts})
         self.sample_shape = max((part.sample_shape for part in parts), key=len)
-        self.n_rows = (
-            None if any(part.n_rows is None for part in parts) else sum(p.n_rows or 0 for p in parts)
-        )
+        self.n_rows = None if any(part.n_rows is None for part in parts) else sum(p.n_rows or 0 for p in parts)
         self.feature_names = next((part.feature_names for part in parts if part.feature_names), None)
         self.label_names = tuple(dict.fromkeys(label for part in parts for label in part.label_names))
         self.notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))

@@ -23,9 +23,7 @@ class StreamSource(Source):
     sequential = True
     read_overhead = 4 * _PIECE_BYTES
 
-    def __init__(
-        self, layout: Layout, unpack: Callable[[], AbstractContextManager[IO[bytes]]], name: str
-    ) -> None:
+    def __init__(self, layout: Layout, unpack: Callable[[], AbstractContextManager[IO[bytes]]], name: str) -> None:
         """`layout` describes the unpacked bytes."""
         self.layout, self.unpack, self.name = layout, unpack, name
         self.files = (layout.path,)
@@ -48,9 +46,7 @@ class StreamSource(Source):
             for piece in spans(target.size, _PIECE_BYTES):
                 data = stream.read(piece.stop - piece.start)
                 if len(data) < piece.stop - piece.start:
-                    raise EOFError(
-                        f"it ends before the {self.layout.shape[0]:,} rows that its header calls for"
-                    )
+                    raise EOFError(f"it ends before the {self.layout.shape[0]:,} rows that its header calls for")
                 target[piece] = np.frombuffer(data, np.uint8)
             yield values
         stream.read(1)  # reaching the end makes it check its CRC

@@ -18,9 +18,7 @@ def members_of(path: str, name: str) -> list[zipfile.ZipInfo]:
         with zipfile.ZipFile(path) as archive:
             members = [member for member in archive.infolist() if not member.is_dir()]
     except zipfile.BadZipFile as error:
-        raise InputError(
-            f"{name} is cut short or is no zip file ({error}). Copy or write it again."
-        ) from error
+        raise InputError(f"{name} is cut short or is no zip file ({error}). Copy or write it again.") from error
     for member in members:
         if member.flag_bits & _ENCRYPTED or member.compress_type not in _METHODS:
             raise InputError(f"{name} is encrypted, or compressed in an unusual way. Unpack it first.")

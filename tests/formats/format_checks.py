@@ -72,9 +72,7 @@ def pack(path, files):
             for name in reversed(files):
                 archive.writestr(name, files[name])
         return path
-    with tarfile.open(
-        path, {".tar": "w", ".tgz": "w:gz"}.get(path.suffix, f"w:{path.suffix[1:]}")
-    ) as archive:
+    with tarfile.open(path, {".tar": "w", ".tgz": "w:gz"}.get(path.suffix, f"w:{path.suffix[1:]}")) as archive:
         for name, data in files.items():
             member = tarfile.TarInfo(f"./{name}")
             member.size = len(data)

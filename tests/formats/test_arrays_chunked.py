@@ -85,9 +85,7 @@ def test_hdf5_being_written_in_memory_or_closed(tmp_path):
 
 def test_hdf5_locked_by_another_process(tmp_path):
     path = write_hdf5(tmp_path / "a.h5", chunks=True)
-    hold = (
-        "import fcntl, sys; f = open(sys.argv[1]); fcntl.flock(f, fcntl.LOCK_EX); print(flush=True); input()"
-    )
+    hold = "import fcntl, sys; f = open(sys.argv[1]); fcntl.flock(f, fcntl.LOCK_EX); print(flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", hold, path], stdin=-1, stdout=-1) as holder:
         holder.stdout.readline()
         try:
@@ -164,8 +162,7 @@ def test_each_chunk_is_unpacked_once(tmp_path, monkeypatch, chunks, max_rows, ba
 
     def counted(dataset, place):
         reads.extend(
-            tuple(s.start // c for s, c in zip(one, chunks, strict=True))
-            for one in dataset.iter_chunks(place)
+            tuple(s.start // c for s, c in zip(one, chunks, strict=True)) for one in dataset.iter_chunks(place)
         )
         return plain_read(dataset, place)
 

@@ -122,9 +122,7 @@ def test_several_arrays_are_listed_until_one_is_chosen(tmp_path):
     assert_holds(open_data(tmp_path / "a.npz", dataset="test"), VALUES[:2])
 
 
-@pytest.mark.parametrize(
-    ("code", "dtype"), [(8, "u1"), (9, "i1"), (11, ">i2"), (12, ">i4"), (13, ">f4"), (14, ">f8")]
-)
+@pytest.mark.parametrize(("code", "dtype"), [(8, "u1"), (9, "i1"), (11, ">i2"), (12, ">i4"), (13, ">f4"), (14, ">f8")])
 @pytest.mark.parametrize("name", ["a-idx3-ubyte", "a.idx3-ubyte.gz", "unpacked-idx3-ubyte.gz", "images"])
 def test_idx(tmp_path, code, dtype, name):
     values = noise(11, 3, 5, dtype=dtype)

@@ -111,9 +111,7 @@ def test_an_animation_gives_its_first_frame_and_a_note(tmp_path, format):
 def test_gray_is_luma(tmp_path):
     source = open_data(write(tmp_path, {"a.png": COLOUR[0]}), gray=True)
     assert source.sample_shape == (6, 8)
-    np.testing.assert_allclose(
-        read_all(source).values[0], (COLOUR[0] @ [0.299, 0.587, 0.114]).ravel(), atol=0.51
-    )
+    np.testing.assert_allclose(read_all(source).values[0], (COLOUR[0] @ [0.299, 0.587, 0.114]).ravel(), atol=0.51)
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
@@ -192,9 +190,7 @@ def test_mixed_sizes_name_the_odd_one_and_resize_settles_it(tmp_path):
     write(tmp_path, {f"{n}.png": image for n, image in enumerate(images)})
     with pytest.raises(InputError, match=r"0\.png is 5×9 and 1\.png is 8×6.*--resize 8x6"):
         open_data(tmp_path, skip_bad=True)
-    assert_holds(
-        open_data(tmp_path, resize=(4, 3)), [Image.fromarray(image).resize((4, 3)) for image in images]
-    )
+    assert_holds(open_data(tmp_path, resize=(4, 3)), [Image.fromarray(image).resize((4, 3)) for image in images])
 
 
 @pytest.mark.parametrize("orientation", [1, 6])

@@ -82,9 +82,7 @@ def test_stacks_among_single_images_and_in_a_zip(tmp_path, monkeypatch):
     assert_holds(source, STACK)
 
 
-@pytest.mark.parametrize(
-    "settings", [{}, {"compression": "zlib"}, {"imagej": True, "truncate": True}], ids=str
-)
+@pytest.mark.parametrize("settings", [{}, {"compression": "zlib"}, {"imagej": True, "truncate": True}], ids=str)
 @pytest.mark.parametrize("share", [0.2, 0.5, 0.9])
 def test_a_cut_stack_never_loses_pages_silently(tmp_path, settings, share):
     path = tmp_path / "cut.tif"

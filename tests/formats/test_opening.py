@@ -68,9 +68,9 @@ def test_tables_and_frames_reach_their_readers(tmp_path):
     frame = pytest.importorskip("pandas").DataFrame(VALUES, columns=list("abcd"))
     pytest.importorskip("pyarrow")
     frame[:2].to_csv(tmp_path / "part-2.csv", index=False)
-    frame[2:].to_csv(tmp_path / "part-10.csv", index=False)
+    frame[2:].to_csv(tmp_path / "part-10.csv.zip", index=False)
     for data in (tmp_path, frame):
-        source = open_data(data, columns=["c", "a"])
+        source = open_data(data, columns=["c", "a"], decimal=".")
         assert source.feature_names == source.options.columns == ("c", "a")
         rows = np.concatenate([block.read().values for block in source.blocks(4)])
         np.testing.assert_array_equal(rows, VALUES[:, [2, 0]])

@@ -51,9 +51,7 @@ class Opener(ExitStack):
             stream = self.enter_context(entry.file.open())
             start = stream.read(formats.SIGNATURE_BYTES)
             if (plugin := formats.format_of(start)) is None:
-                raise ValueError(
-                    "it is not JPEG, PNG, TIFF, BMP, WebP, GIF or PNM" if start else "it is empty"
-                )
+                raise ValueError("it is not JPEG, PNG, TIFF, BMP, WebP, GIF or PNM" if start else "it is empty")
             if plugin != "Tiff":
                 stream.seek(0)
                 return PillowPicture(stream, plugin, self.resize)
@@ -199,7 +197,5 @@ class ImageBlock(Block):
         return Batch(rows.reshape(self.size, -1)[: len(names)], labels, skipped)
 
     def locate(self, row: int) -> str:
-        names = (
-            self.read().labels["file"] if self.recipe.skip_bad else [entry.label for entry in self.entries]
-        )
+        names = self.read().labels["file"] if self.recipe.skip_bad else [entry.label for entry in self.entries]
         return f"the image {names[row]} in {self.recipe.where}"

@@ -53,9 +53,7 @@ class ImageSource(Source):
         self.notes = tuple(dict.fromkeys(chain.from_iterable(notes)))
         sample = [file for peek in peeks for file in peek.sample]
         if not sample:
-            raise InputError(
-                " ".join([f"{self.name} holds no images.", *self.notes, "Unpack it to read other files."])
-            )
+            raise InputError(" ".join([f"{self.name} holds no images.", *self.notes, "Unpack it to read other files."]))
         listed = len(chosen) == len(archives) and all(peek.exact for peek in peeks)
         found = survey(sample, self.index, self.name, options, any(peek.has_folders for peek in peeks))
 

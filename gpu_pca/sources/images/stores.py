@@ -131,9 +131,7 @@ class Archive(Store):
 
 def _is_image(name: str, start: Callable[[], bytes]) -> bool:
     suffix = suffix_of(name)
-    return suffix in formats.SUFFIXES or (
-        suffix not in formats.NEVER_IMAGES and formats.format_of(start()) is not None
-    )
+    return suffix in formats.SUFFIXES or (suffix not in formats.NEVER_IMAGES and formats.format_of(start()) is not None)
 
 
 class Zip(Archive):

@@ -37,9 +37,7 @@ class Survey:
     notes: tuple[str, ...]
 
 
-def survey(
-    sample: list[ImageFile], index: PageIndex, where: str, options: ReadOptions, with_folders: bool
-) -> Survey:
+def survey(sample: list[ImageFile], index: PageIndex, where: str, options: ReadOptions, with_folders: bool) -> Survey:
     channels = 1 if options.gray else options.channels
     first = spread(sample, _FILES_FOR_SIZE)
     done = {id(file) for file in first}

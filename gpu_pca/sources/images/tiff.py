@@ -77,9 +77,7 @@ class TiffPicture(pictures.Picture):
         dtype = pictures.BYTE if page.photometric == _PALETTE or page.dtype == bool else page.dtype
         self.orientation = pictures.checked_orientation(page.tags.valueof(_ORIENTATION_TAG))
         needed = pictures.working_bytes(pixels, dtype, colour) + 2 * page.nbytes
-        self.header = pictures.Header(
-            pictures.upright_size(size, self.orientation), dtype, colour, extra > 0, needed
-        )
+        self.header = pictures.Header(pictures.upright_size(size, self.orientation), dtype, colour, extra > 0, needed)
 
     def decode(self) -> Image.Image | Array:
         page = self.page
