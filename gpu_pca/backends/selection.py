@@ -41,22 +41,20 @@ def select_backend(
         if data_gpu is None and cpu_seconds < (WARM_START_SECONDS if warm else COLD_START_SECONDS):
             # Even loading the driver would take longer than many such jobs.
             if os.path.exists(DRIVER_NODE):
-                note = (
-                    'The CPU was used: the job is too small to pay for starting a GPU. device="cuda" insists.'
-                )
+                note = 'The CPU was used: the job is too small to pay for starting a GPU. device="cuda" insists.'
         elif data_gpu is not None or driver.card_count():
             try:
                 return open_gpu(data_gpu, device_memory_limit, data_gpu)
             except GpuUnavailable as problem:
                 note = f"There is a GPU, but the CPU was used, because {problem}"
+    if data_gpu is not None:  # tasks copy it from other threads, which know nothing of the caller's stream
+        sys.modules["cupy"].cuda.Device(data_gpu).synchronize()
     backend = CpuBackend(threads)
     backend.notes += [note] if note else []
     return backend
 
 
-def open_gpu(
-    number: int | None, memory_limit: int | None = None, data_gpu: int | None = None
-) -> "CudaBackend":
+def open_gpu(number: int | None, memory_limit: int | None = None, data_gpu: int | None = None) -> "CudaBackend":
     """The backend on a GPU, or on the current one, once it has passed its self-checks."""
     try:
         import cupy

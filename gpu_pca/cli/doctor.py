@@ -49,8 +49,7 @@ def _host() -> Iterator[Finding]:
     others = f"NumPy {numpy.__version__}, SciPy {version('scipy')}, Dask {version('dask')}"
     yield "gpu-pca", f"{VERSION} (Python {platform.python_version()}, {others})", True
     loaded = [
-        f"{found['internal_api']} {found['version']}, {found['num_threads']} threads"
-        for found in libraries().info()
+        f"{found['internal_api']} {found['version']}, {found['num_threads']} threads" for found in libraries().info()
     ]
     yield "BLAS", "; ".join(loaded) or "none whose threads can be controlled", True
     yield "Threads", str(available_threads()), True
@@ -104,9 +103,7 @@ def _card(number: int) -> Iterator[Finding]:
     )
     for name, title in TITLES.items():
         fault = backend.paths.faults.get(name)
-        verdict = (
-            f"FAILED ({fault}); plain CuPy takes over. Newer CUDA libraries may help." if fault else "passed"
-        )
+        verdict = f"FAILED ({fault}); plain CuPy takes over. Newer CUDA libraries may help." if fault else "passed"
         yield "  self-check", f"{title}: {verdict}", not fault
 
 

@@ -18,7 +18,6 @@ from gpu_pca.backends.cuda.checks import checked_paths
 from gpu_pca.backends.cuda.feed import Feed, placed
 from gpu_pca.backends.cuda.layout import carve_like
 from gpu_pca.backends.cuda.memory import DeviceMemory
-from gpu_pca.backends.cuda.paths import splits_floats
 from gpu_pca.backends.cuda.plain import strips
 from gpu_pca.backends.cuda.sums import TriangleSum
 from gpu_pca.backends.cuda.upload import mark
@@ -96,9 +95,7 @@ class CudaBackend(Backend):
             cupy.cuda.Stream.null.synchronize()
 
     def _note_faults(self) -> None:
-        self.notes += [
-            note for note in map(self.paths.note, list(self.paths.faults)) if note not in self.notes
-        ]
+        self.notes += [note for note in map(self.paths.note, list(self.paths.faults)) if note not in self.notes]
 
     def running_tasks(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -143,8 +140,7 @@ class CudaBackend(Backend):
         return out
 
     def symmetric_sum(self, order: int) -> TriangleSum:
-        split = splits_floats() and "integers" not in self.paths.faults
-        return TriangleSum(order, self.paths, self.memory, self.allowance.work_bytes, split)
+        return TriangleSum(order, self.paths, self.memory, self.allowance.work_bytes)
 
     def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
         values, vectors = cupy.linalg.eigh(matrix)

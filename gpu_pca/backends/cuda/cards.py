@@ -3,7 +3,7 @@
 import cupy
 
 from gpu_pca.backends.base import Hardware
-from gpu_pca.backends.cuda.paths import Paths, splits_floats
+from gpu_pca.backends.cuda.paths import Paths
 from gpu_pca.sizes import MIB, format_size
 
 TYPICAL_CLOCK = 1.5e9
@@ -38,7 +38,7 @@ def card_hardware(device: int, paths: Paths, memory: int) -> Hardware:
     exact = single / 2 if "integers" in paths.faults else single * (24 if capability in FAST_INT8 else 8)
     if "floats" in paths.faults:
         single = double = double / 2
-    if splits_floats():
+    if paths.split:
         single = max(single, exact / SPLIT_COST)
     block_bytes = max(1, min(256 * MIB, memory // 16))
     return Hardware(f"cuda:{device}", single, double, exact, 10e9, block_bytes, memory)

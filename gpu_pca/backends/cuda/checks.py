@@ -1,5 +1,6 @@
 """Small products with known answers, run once on each device before a process relies on it."""
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -13,21 +14,23 @@ from gpu_pca.backends.cuda.blas import LARGEST_GEMM_ORDER, CublasProducts
 from gpu_pca.backends.cuda.driver import first_line
 from gpu_pca.backends.cuda.kernels import FusedKernels
 from gpu_pca.backends.cuda.layout import carve_like
-from gpu_pca.backends.cuda.paths import Paths, splits_floats
+from gpu_pca.backends.cuda.paths import Paths
 from gpu_pca.backends.cuda.plain import DIGITS, PlainKernels, PlainProducts
 
 _lock = threading.Lock()
-_checked: dict[int, Paths] = {}
+_checked: dict[tuple[int, bool], Paths] = {}
 
 
 def checked_paths(device: int) -> Paths:
     """For the current device. It raises if even plain CuPy does not work there."""
+    # Off by default, until a card has shown that it pays.
+    split = os.environ.get("GPU_PCA_SPLIT_PRODUCTS") == "1"
     with _lock:
-        if device not in _checked:
+        if (device, split) not in _checked:
             _check_libraries()
-            paths, products = Paths(), CublasProducts()
+            paths, products = Paths(split=split), CublasProducts()
             candidates: list[tuple[str, Any, Callable[[Any], None]]] = [
-                ("kernels", FusedKernels(), check_kernels),
+                ("kernels", FusedKernels(), check_digit_kernels if split else check_kernels),
                 ("floats", products, check_float_products),
                 ("integers", products, check_byte_products),
             ]
@@ -40,8 +43,8 @@ def checked_paths(device: int) -> Paths:
                     paths.give_up(name, first_line(error))
                 else:
                     setattr(paths, name, fast)
-            _checked[device] = paths
-        return _checked[device]
+            _checked[device, split] = paths
+        return _checked[device, split]
 
 
 def _check_libraries() -> None:
@@ -73,11 +76,10 @@ def check_kernels(kernels: PlainKernels) -> None:
     kernels.widen(packed[:, :80].astype(np.int32), total, 0, 0)
     kernels.mirror(total)
     _expect("widening", total, np.tril(shifted.T[:, :70]) + np.tril(shifted.T[:, :70], -1).T)
-    if splits_floats():
-        _check_digits(kernels)
 
 
-def _check_digits(kernels: PlainKernels) -> None:
+def check_digit_kernels(kernels: PlainKernels) -> None:
+    check_kernels(kernels)
     host = np.random.default_rng(0).integers(-(1 << 22), 1 << 22, (300, 70))
     values, digits = cupy.asarray(host.astype(SINGLE)), cupy.empty((DIGITS, 80, 304), np.int8)
     _expect("column peaks", kernels.column_peaks(values), abs(host).max(axis=0))

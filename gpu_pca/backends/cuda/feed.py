@@ -113,7 +113,7 @@ def _from_host(array: Array) -> Array:
 
 def _from_other_gpu(array: Array) -> Array:
     """CuPy would read it in place, over the bus, and would not wait for the other card's queue."""
-    with array.device, cupy.cuda.using_allocator(cupy.get_default_memory_pool().malloc):
+    with array.device:
         source = cupy.ascontiguousarray(array)
         array.device.synchronize()
     copy = source.copy()

@@ -40,9 +40,7 @@ class FusedKernels(PlainKernels):
         lines = values.T if by_columns else values
         width = min(THREADS, 1 << (lines.shape[1] - 1).bit_length())
         height = THREADS // width
-        kernel = _kernel(
-            "shift", "shift", STORED=values.dtype.name, EXACT=shift.dtype.name, WORKING=out.dtype.name
-        )
+        kernel = _kernel("shift", "shift", STORED=values.dtype.name, EXACT=shift.dtype.name, WORKING=out.dtype.name)
         arguments = (lines, *lines.shape, *strides(lines), shift, int(by_columns), out)
         kernel(_grid(lines.shape, 8 * height, width), (width, height), arguments)
 
@@ -53,15 +51,11 @@ class FusedKernels(PlainKernels):
     def pack_digits(self, lines: Array, out: Array, inverse_units: Array) -> None:
         _pack("pack_digits", 64, lines, out, inverse_units)
 
-    def widen(
-        self, tile: Array, total: Array, top: int, left: int, units: Array = None, weight: float = 1.0
-    ) -> None:
+    def widen(self, tile: Array, total: Array, top: int, left: int, units: Array = None, weight: float = 1.0) -> None:
         order = len(total)
         tile = tile[: order - top, : order - left]
         arguments = (tile, *tile.shape, strides(tile)[0], total, order, top, left, units, float(weight))
-        _kernel("widen", "widen", NARROW=tile.dtype.name)(
-            _grid(tile.shape, 8, THREADS), (THREADS,), arguments
-        )
+        _kernel("widen", "widen", NARROW=tile.dtype.name)(_grid(tile.shape, 8, THREADS), (THREADS,), arguments)
 
     def mirror(self, matrix: Array) -> None:
         _kernel("mirror", "mirror")(_grid(matrix.shape, 32, 32), (THREADS,), (matrix, len(matrix)))

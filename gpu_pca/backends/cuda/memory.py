@@ -4,6 +4,7 @@ CuPy's own pool is not used. Its limit is one for the whole process, and it spli
 a small array can keep gigabytes from being released.
 """
 
+import gc
 import threading
 from collections import defaultdict
 from collections.abc import Hashable
@@ -29,12 +30,12 @@ class DeviceMemory:
         self.peak = 0
         self._lock = threading.RLock()  # the garbage collector may free an array in the middle of `allocate`
         self._spare: defaultdict[int, list[Any]] = defaultdict(list)
-        self._keeps_spares = False
+        self._keeps_spares = self._collected = False
         self._resident: dict[Hashable, tuple[Batch, int]] = {}
         self._resident_room = 0
 
     def open(self, resident_bytes: int) -> None:
-        self._keeps_spares, self._resident_room = True, resident_bytes
+        self._keeps_spares, self._collected, self._resident_room = True, False, resident_bytes
 
     def close(self) -> None:
         """Release all that is unused. Arrays that live on go back to the driver when they die."""
@@ -62,13 +63,13 @@ class DeviceMemory:
 
     def allocate(self, size: int) -> Any:
         """For `cupy.cuda.using_allocator`."""
-        if not size:
-            return cupy.cuda.MemoryPointer(cupy.cuda.Memory(0), 0)
+        if not size or cupy.cuda.get_device_id() != self.device:
+            return cupy.get_default_memory_pool().malloc(size)
         # Near sizes share a class, at a waste of 3% at most.
         size = round_up(size, min(2 * MIB, max(512, 1 << size.bit_length() >> 6)))
         with self._lock:
             while (memory := self._take(size)) is None:
-                if not (self._release_spares(self._shortfall(size)) or self._drop_resident()):
+                if not (self._release_spares(self._shortfall(size)) or self._collect() or self._drop_resident()):
                     raise MemoryError(
                         f"The GPU has no room for {format_size(size)} more: the job holds "
                         f"{format_size(self.held)} and may use {format_size(self.limit)}."
@@ -109,6 +110,14 @@ class DeviceMemory:
                 self._spare[size].pop()
                 self.held -= size
         return self.held < before
+
+    def _collect(self) -> bool:
+        """An abandoned attempt's traceback may still hold its sums. This is slow, so it is done once."""
+        if self._collected:
+            return False
+        self._collected = True
+        gc.collect()
+        return True
 
     def _drop_resident(self) -> bool:
         self._resident_room = 0

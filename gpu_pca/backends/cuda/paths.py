@@ -1,6 +1,5 @@
 """Which implementation of each operation a device uses."""
 
-import os
 import warnings
 from dataclasses import dataclass, field
 
@@ -16,16 +15,12 @@ TITLES = {
 }
 
 
-def splits_floats() -> bool:
-    """Whether float32 products go to the int8 tensor cores. Off until a card has shown that it pays."""
-    return os.environ.get("GPU_PCA_SPLIT_PRODUCTS") == "1"
-
-
 @dataclass
 class Paths:
     kernels: PlainKernels = field(default_factory=PlainKernels)
     floats: PlainProducts = field(default_factory=PlainProducts)
     integers: PlainProducts = field(default_factory=PlainProducts)
+    split: bool = False  # float32 products are made of int8 ones
     # Why a fast path is not in use, by the name of its field.
     faults: dict[str, str] = field(default_factory=dict)
 
@@ -42,6 +37,7 @@ class Paths:
 
     def give_up(self, name: str, reason: str) -> None:
         self.faults[name] = reason
+        self.split &= name != "integers"
         warnings.warn(self.note(name), RuntimeWarning, stacklevel=2)
 
     def note(self, name: str) -> str:

@@ -56,9 +56,7 @@ class PlainKernels:
                 out[place, rows, : lines.shape[1]] = digit
                 rest = (rest - digit) >> 8
 
-    def widen(
-        self, tile: Array, total: Array, top: int, left: int, units: Array = None, weight: float = 1.0
-    ) -> None:
+    def widen(self, tile: Array, total: Array, top: int, left: int, units: Array = None, weight: float = 1.0) -> None:
         """Add a tile to the lower triangle of `total`, times weight·units[i]·units[j] if there are units.
 
         What reaches past the edge of `total` is padding. The upper triangle may be left in any state.
@@ -94,9 +92,7 @@ class PlainProducts:
         for run in spans(len(right), EXACT_TERMS):
             factor = alpha * right[run].astype(dtype, copy=False)
             for rows in strips(out if out.shape[1] > len(factor) else left[:, run]):
-                out[rows] += (left[rows, run].astype(dtype, copy=False) @ factor).astype(
-                    out.dtype, copy=False
-                )
+                out[rows] += (left[rows, run].astype(dtype, copy=False) @ factor).astype(out.dtype, copy=False)
 
     def syrk(self, terms: Array, out: Array, beta: int, alpha: int = 1) -> None:
         """At least the lower triangle of termsᵀ @ terms."""

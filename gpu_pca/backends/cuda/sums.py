@@ -36,8 +36,8 @@ Tile = tuple[slice, slice]
 class TriangleSum:
     """Each method takes the memory it needs before it changes the sum."""
 
-    def __init__(self, order: int, paths: Paths, memory: DeviceMemory, work_bytes: int, split: bool) -> None:
-        self.paths, self.memory, self.work_bytes, self.split = paths, memory, work_bytes, split
+    def __init__(self, order: int, paths: Paths, memory: DeviceMemory, work_bytes: int) -> None:
+        self.paths, self.memory, self.work_bytes = paths, memory, work_bytes
         self.total = cupy.zeros((order, order), DOUBLE)
         self.order, self.padded = order, round_up(order, ALIGNMENT)
         # Where there is room, int32 sums stay in tiles of their own from one block to the next.
@@ -49,7 +49,7 @@ class TriangleSum:
             return
         if terms.dtype == DOUBLE or negate or self.order <= LARGEST_DOUBLE_ORDER:
             self._add_double(terms, -1 if negate else 1)
-        elif self.split:
+        elif self.paths.split:
             self._add_digits(terms)
         else:
             self._add_single(terms)

@@ -5,24 +5,19 @@ that CuPy has; test_cuda_standin.py compares the two where CuPy is installed.
 """
 
 import numpy as _np
-from numpy import bool_, dtype, finfo, float16, float32, float64, inf, int8, int32, int64, nan, uint8
 
-from cupy import _array, _card, cuda, linalg
+from cupy import _array, _card, cuda, linalg, random
 from cupy._array import matmul, ndarray
 from cupy._raw import RawKernel
 
-__all__ = [
-    *("RawKernel", "bool_", "cuda", "dtype", "finfo", "float16", "float32", "float64", "inf", "int8"),
-    *("int32", "int64", "linalg", "matmul", "nan", "ndarray", "uint8"),
-]
+__all__ = ["RawKernel", "cuda", "linalg", "matmul", "ndarray", "random"]
 __version__ = "0 (stand-in)"
 
 # Names, and the keywords that they take.
 _FUNCTIONS = {
-    "abs absolute add ceil copysign divide exp exp2 floor frexp greater greater_equal isfinite isnan ldexp less "
-    "less_equal log log2 maximum minimum multiply negative not_equal equal rint sign sqrt square subtract": (
-        _array.UFUNC_KEYWORDS
-    ),
+    "abs absolute add ceil copysign divide exp exp2 floor frexp ldexp log log2": _array.UFUNC_KEYWORDS,
+    "maximum minimum multiply negative power rint sign sqrt square subtract": _array.UFUNC_KEYWORDS,
+    "equal greater greater_equal isfinite isnan less less_equal not_equal": _array.UFUNC_KEYWORDS,
     "sum mean": "axis dtype out keepdims",
     "max min any all argmax argmin": "axis out keepdims",
     "concatenate stack cumsum": "axis out",
@@ -37,6 +32,8 @@ _WAITING = {"bincount": "weights minlength", "nonzero": "", "flatnonzero": ""}
 for _names, _keywords in {**_FUNCTIONS, **_WAITING}.items():
     for _name in _names.split():
         globals()[_name] = _array.lifted(getattr(_np, _name), _keywords, _name, _name in _WAITING)
+for _name in ("bool_", "dtype", "finfo", "float32", "float64", "inf", "int32", "int64", "nan", "uint8"):
+    globals()[_name] = getattr(_np, _name)
 
 
 def empty(shape, dtype=float, order="C"):

@@ -15,7 +15,7 @@ METHODS = {
     **dict.fromkeys(["max", "min", "any", "all", "argmax", "argmin"], "axis out keepdims"),
     **dict.fromkeys(["var", "std"], "axis dtype out ddof keepdims"),
     **dict.fromkeys(["diagonal", "trace"], "offset axis1 axis2"),
-    **dict.fromkeys(["reshape", "transpose", "fill", "view"], ""),
+    "fill": "",
     **dict.fromkeys(["copy", "ravel", "flatten"], "order"),
     "argsort": "axis",
     "astype": "dtype order copy",
@@ -60,10 +60,27 @@ class ndarray:
     def T(self):
         return self._view(self._host.T)
 
-    def get(self):
+    def view(self, dtype):
+        return self._view(self._host.view(dtype))
+
+    def reshape(self, *shape):
+        return self._derived(self._host.reshape(*shape))
+
+    def _derived(self, host):
+        """A view costs the device nothing; a copy is an operation."""
+        if np.may_share_memory(host, self._host) or not host.size:
+            return self._view(host)
+        self._allocation.use()
+        return stored(host)
+
+    def get(self, out=None):
         card.wait()
         card.counts["downloaded"] += self.nbytes
-        return self._host.copy()
+        if out is None:
+            return self._host.copy()
+        assert out.shape == self.shape and out.flags.forc
+        np.copyto(out, self._host, casting="no")
+        return out
 
     def set(self, arr, stream=None):
         if type(arr) is not np.ndarray or arr.dtype != self.dtype:
@@ -97,11 +114,7 @@ class ndarray:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, index):
-        host = self._host[_index(index)]
-        if np.may_share_memory(host, self._host) or not host.size:
-            return self._view(host)
-        self._allocation.use()
-        return stored(host)
+        return self._derived(self._host[_index(index)])
 
     def __setitem__(self, index, value):
         self._allocation.use()
@@ -186,9 +199,7 @@ def lifted(function, keywords, name=None, waits=False):
 
 def _product(left, right, out=None):
     if os.environ.get("CUPY_TF32") == "1" and np.result_type(left, right) == np.float32:
-        left, right = (
-            (x.astype(np.float32).view(np.int32) >> 13 << 13).view(np.float32) for x in (left, right)
-        )
+        left, right = ((x.astype(np.float32).view(np.int32) >> 13 << 13).view(np.float32) for x in (left, right))
     return np.matmul(left, right, out=out)
 
 

@@ -21,7 +21,7 @@ from cupy._card import card
 
 HEADER = Path(__file__).with_name("host_cuda.h")
 FLAGS = {
-    None: ["-O1", "-shared", "-fPIC"],
+    None: ["-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE"],
     "address": ["-g1", "-DPROGRAM", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"],
     "thread": ["-g1", "-DPROGRAM", "-pthread", "-fsanitize=thread"],
 }
@@ -71,9 +71,7 @@ def _built(code, name, options, parameters, sanitizer):
     binary = folder / f"{name}-{hashlib.sha256(repr((source, command)).encode()).hexdigest()[:20]}"
     if not binary.exists():
         with tempfile.TemporaryDirectory(dir=folder) as private:
-            subprocess.run(
-                [*command, "-x", "c++", "-", "-o", f"{private}/a"], input=source.encode(), check=True
-            )
+            subprocess.run([*command, "-x", "c++", "-", "-o", f"{private}/a"], input=source.encode(), check=True)
             os.replace(f"{private}/a", binary)
     return str(binary)
 
@@ -97,9 +95,7 @@ def _run_program(binary, shape, arguments, words):
     # Older sanitizers cannot cope with the address randomisation of newer kernels.
     fixed = ["setarch", platform.machine(), "-R"] if _can_fix_addresses() else []
     environment = {**os.environ, "ASAN_OPTIONS": "detect_leaks=0", "TSAN_OPTIONS": "halt_on_error=1"}
-    done = subprocess.run(
-        [*fixed, binary], input=b"".join(request), capture_output=True, env=environment, timeout=120
-    )
+    done = subprocess.run([*fixed, binary], input=b"".join(request), capture_output=True, env=environment, timeout=120)
     if done.returncode:
         raise RuntimeError(done.stderr.decode())
     reply = np.frombuffer(done.stdout, np.uint8)

@@ -85,36 +85,45 @@ int main() {
 }
 
 #else
+#include <setjmp.h>
 #include <ucontext.h>
 
 static Index threadIdx, blockIdx;
-static ucontext_t scheduler, fibers[BARRIERS ? 1024 : 1];
-static unsigned running;
+static jmp_buf scheduler, fibers[BARRIERS ? 1024 : 1];
+static unsigned running, started;
 static bool block_ended;
-static inline void __syncthreads() { swapcontext(fibers + running, &scheduler); }
+
+// swapcontext would do, but makes a system call each time.
+__attribute__((noinline)) static void pass_on(jmp_buf from, jmp_buf to) {
+    if (!_setjmp(from)) _longjmp(to, 1);
+}
+static inline void __syncthreads() { pass_on(fibers[running], scheduler); }
 
 static void run_fiber() {
-    for (;;) {
-        run_thread();
-        block_ended = true;
+    for (;; block_ended = true) {
         __syncthreads();
+        run_thread();
     }
 }
 
-extern "C" void launch(unsigned blocks, unsigned width, unsigned height, const char* words) {
+static void start_fiber() {
     static char stacks[BARRIERS ? 1024 : 1][1 << 14];
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack.ss_sp = stacks[running = started++], context.uc_stack.ss_size = sizeof *stacks;
+    makecontext(&context, run_fiber, 0);
+    if (!_setjmp(scheduler)) setcontext(&context);
+}
+
+extern "C" void launch(unsigned blocks, unsigned width, unsigned height, const char* words) {
     gridDim.x = blocks, blockDim = {width, height, 1}, arguments = words;
-    for (unsigned thread = 0; BARRIERS && thread < width * height; ++thread) {
-        getcontext(fibers + thread);
-        fibers[thread].uc_stack.ss_sp = stacks[thread], fibers[thread].uc_stack.ss_size = sizeof *stacks;
-        makecontext(fibers + thread, run_fiber, 0);
-    }
+    while (BARRIERS && started < width * height) start_fiber();
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
         block_ended = !BARRIERS;
         do {  // each round takes every thread to its next barrier
             for (running = 0; running < width * height; ++running) {
                 threadIdx = {running % width, running / width, 0};
-                BARRIERS ? (void)swapcontext(&scheduler, fibers + running) : run_thread();
+                BARRIERS ? pass_on(scheduler, fibers[running]) : run_thread();
             }
         } while (!block_ended);
     }

@@ -4,13 +4,15 @@ The default stream runs at once. Any other holds its copies back until something
 missing wait shows as a wrong result.
 """
 
-import time
 from collections import deque
 from contextlib import contextmanager
 from types import SimpleNamespace
+from weakref import WeakSet
 
 from cupy._card import Address, Allocation, card, lock, thread
 from cupy.cuda import runtime
+
+_streams = WeakSet()
 
 
 def is_available():
@@ -39,7 +41,8 @@ class Device:
         return isinstance(other, Device) and other.id == self.id
 
     def synchronize(self):
-        card.wait()
+        for stream in list(_streams):
+            stream.synchronize()
 
     @property
     def compute_capability(self):
@@ -115,7 +118,7 @@ class Event:
         stream = stream or get_current_stream()
         if self._device != (stream._device if stream.ptr else thread.device):
             raise RuntimeError("cudaErrorInvalidResourceHandle: the event belongs to another device")
-        self._stream, self._position, self._time = stream, stream._queued, time.perf_counter()
+        self._stream, self._position = stream, stream._queued
         self._clock = stream._seen if stream.ptr else card.clock
 
     def synchronize(self):
@@ -129,6 +132,7 @@ class Stream:
         assert null or non_blocking, "a blocking stream would take turns with the default one"
         self.ptr, self._device = 0 if null else id(self), thread.device
         self._pending, self._queued = deque(), 0
+        _streams.add(self)
         self._seen = 0  # how much of the default stream's work this one waits for
 
     def __enter__(self):

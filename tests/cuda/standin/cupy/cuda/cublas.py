@@ -46,9 +46,7 @@ def gemmEx(
     if Atype != Btype or (Atype, Ctype, computeType) not in _COMBINATIONS or algo != -1:
         raise CUBLASError(NOT_SUPPORTED)
     # The rules for tensor cores, not the looser ones under which cuBLAS merely gives an answer.
-    if Atype == 3 and (
-        (transa, transb) != (1, 0) or any(x % 16 for x in (A, B, C, lda, ldb, m, k)) or ldc % 4
-    ):
+    if Atype == 3 and ((transa, transb) != (1, 0) or any(x % 16 for x in (A, B, C, lda, ldb, m, k)) or ldc % 4):
         raise CUBLASError(NOT_SUPPORTED)
     card.counts[f"gemm {np.dtype(_DATA_TYPES[Atype])}"] += m * n * k
     left = _matrix(A, _DATA_TYPES[Atype], m, k, lda, transa)
@@ -67,9 +65,7 @@ def dsyrk(handle, uplo, trans, n, k, alpha, A, lda, beta, C, ldc):
 def _syrk(dtype, handle, uplo, trans, n, k, alpha, A, lda, beta, C, ldc):
     card.counts[f"syrk {np.dtype(dtype)}"] += n * n * k // 2
     factor, lower = _matrix(A, dtype, n, k, lda, trans), np.tri(n, dtype=bool)
-    _update(
-        handle, factor, factor.T, _matrix(C, dtype, n, n, ldc, 0), alpha, beta, lower.T if uplo else lower
-    )
+    _update(handle, factor, factor.T, _matrix(C, dtype, n, n, ldc, 0), alpha, beta, lower.T if uplo else lower)
 
 
 def _matrix(address, dtype, rows, columns, leading, transposed):
@@ -81,9 +77,7 @@ def _matrix(address, dtype, rows, columns, leading, transposed):
     allocation, item = address.allocation, np.dtype(dtype).itemsize
     allocation.use()
     # NumPy refuses a matrix that reaches past the allocation.
-    return np.ndarray(
-        (rows, columns), dtype, allocation.bytes, address - allocation.address, (item, item * leading)
-    )
+    return np.ndarray((rows, columns), dtype, allocation.bytes, address - allocation.address, (item, item * leading))
 
 
 def _update(handle, left, right, out, alpha, beta, where):

@@ -19,7 +19,3 @@ def getDeviceProperties(device):
 
 def runtimeGetVersion():
     return 0
-
-
-def driverGetVersion():
-    return 0

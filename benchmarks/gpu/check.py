@@ -1,0 +1,107 @@
+"""Test the CUDA path on this machine's GPU, then benchmark it. Needs no network, and ends within 8 minutes.
+
+The exit status is 1 if a test fails or is skipped, a result is wrong, or time runs out. A missed speed target is
+reported, and is not a failure.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+TOTAL_SECONDS, TEST_SECONDS = 470, 220
+NEEDED = ("click", "cupy", "dask", "filelock", "numpy", "psutil", "rich", "scipy", "sklearn", "threadpoolctl")
+
+
+def main():
+    deadline = time.monotonic() + TOTAL_SECONDS
+    parser = argparse.ArgumentParser("scripts/gpu-check", description=__doc__)
+    parser.add_argument("folder", type=Path, help="where results are written as they come")
+    parser.add_argument("--wheels", type=Path, help="a folder of wheels for missing packages (default: wheels/)")
+    parser.add_argument("--only", action="append", metavar="STEP", help='"tests" or a workload; may be repeated')
+    parser.add_argument("--rehearse", action="store_true", help="with no GPU: tiny sizes, on the CuPy stand-in")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as site:
+        wheels = sorted((options.wheels or ROOT / "wheels").glob("*.whl"))
+        if options.wheels and not wheels:
+            parser.error(f"there is no wheel in {options.wheels}")
+        if wheels:
+            offline = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--disable-pip-version-check"]
+            if subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, *wheels]).returncode:
+                parser.error("the wheels could not be installed")
+        paths = [str(ROOT), site, *[str(ROOT / "tests/cuda/standin")] * options.rehearse]
+        sys.path[:0] = paths
+        needed = [*NEEDED, *["pytest"] * ("tests" in (options.only or ["tests"]))]
+        if missing := [name for name in needed if not find_spec(name)]:
+            parser.error(f"{sys.executable} lacks {', '.join(missing)}. Set PYTHON, or bring wheels: see docs/gpu.md")
+
+        from workloads import WORKLOADS
+
+        known = ["tests", *(workload.name for workload in WORKLOADS)]
+        if unknown := set(options.only or ()) - set(known):
+            parser.error(f"there is no step {min(unknown)!r}. Choose from {', '.join(known)}")
+        folder = options.folder.resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        os.environ.update(
+            PYTHONPATH=os.pathsep.join(filter(None, [*paths, str(HERE), os.environ.get("PYTHONPATH")])),
+            PYTHONUNBUFFERED="1",
+            CUPY_TF32="0",
+            GPU_PCA_REQUIRE_GPU="1",
+            GPU_CHECK_RESULTS=str(folder),
+            GPU_CHECK_REHEARSAL="1" * options.rehearse,
+        )
+        return check(options.only or known, folder, options.rehearse, deadline)
+
+
+def check(steps, folder, rehearsal, deadline):
+    if rehearsal:
+        print("A rehearsal on the CPU. Its times say nothing about a GPU.", flush=True)
+    passed = run("doctor", ["-m", "gpu_pca", "doctor"], 60)
+    if not run("finding a GPU", ["-c", "import cupy, sys; sys.exit(not cupy.cuda.is_available())"], 30):
+        print("There is no usable GPU here. To try this script without one, add --rehearse.", file=sys.stderr)
+        return 2
+    if "tests" in steps:
+        # Most of the time goes into CuPy's first compilation of each operation, which processes can share.
+        workers = min(8, (os.cpu_count() or 1) // 2)
+        parallel = ["-n", str(workers), "--dist", "loadgroup"] if workers > 1 and find_spec("xdist") else []
+        options = ["-q", "--tb=short", "-p", "on_card", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
+        seconds = deadline - time.monotonic() if steps == ["tests"] else TEST_SECONDS
+        threads = {"OPENBLAS_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"} if parallel else {}
+        passed &= run("tests", ["-m", "pytest", "tests", *options, *parallel], seconds, **threads)
+    if names := [step for step in steps if step != "tests"]:
+        arguments = [HERE / "measure.py", folder, "tiny" if rehearsal else "full", *names]
+        passed &= run("benchmarks", arguments, deadline - time.monotonic())
+    print(f"{'Passed' if passed else 'FAILED'}. The results are in {folder}.")
+    return int(not passed)
+
+
+def run(title, arguments, seconds, **environment):
+    """In a process group of its own, so that a step that is out of time can be stopped with its children."""
+    print(f"== {title}", flush=True)
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, cwd=ROOT, env={**os.environ, **environment}, process_group=0) as step:
+        try:
+            return step.wait(max(1, seconds)) == 0
+        except subprocess.TimeoutExpired:
+            print(f"\n{title}: stopped after {seconds:.0f} s. Run the rest with --only.", flush=True)
+            return False
+        finally:
+            if step.poll() is None:
+                step.send_signal(signal.SIGINT)  # pytest then prints the failures that it has
+                with suppress(subprocess.TimeoutExpired):
+                    step.wait(4)
+                with suppress(ProcessLookupError):
+                    os.killpg(step.pid, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

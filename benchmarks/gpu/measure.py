@@ -1,0 +1,145 @@
+"""Times whole fits on the current GPU. Run by check.py, as `measure.py FOLDER SIZE NAME...`."""
+
+import json
+import os
+import sys
+import traceback
+from dataclasses import asdict
+from pathlib import Path
+from statistics import median
+from unittest.mock import patch
+
+import cupy
+import psutil
+from references import baselines, card_rates, errors, timed
+from workloads import VARIANTS, WORKLOADS
+
+from gpu_pca import PCA
+from gpu_pca.backends.cuda.cards import describe_card
+from gpu_pca.backends.cuda.driver import cuda_version
+from gpu_pca.engine.settling import versions
+
+PROMISED_ERROR = 1e-5
+ARITHMETIC = {"exact": "int8", "single": "float32", "double": "float64"}
+
+
+def main(folder, rehearsal, names):
+    rates = card_rates(64 if rehearsal else 8192)
+    runtime = cupy.cuda.runtime.runtimeGetVersion()
+    setting = {
+        "card": describe_card(cupy.cuda.Device().id),
+        "rehearsal": rehearsal,
+        "versions": {**versions(), "cuda runtime": runtime, "cuda driver": cuda_version()},
+        "cores": os.cpu_count(),
+        "rates": rates,
+    }
+    right = True
+    for workload in (workload for workload in WORKLOADS if workload.name in names):
+        workload = workload.tiny() if rehearsal else workload
+        result = {**setting, "workload": asdict(workload), "finished": False}
+        path = folder / f"{workload.name}.json"
+        try:
+            for found in findings(workload, rates, 0 if rehearsal else 1 if workload.nbytes > 4e10 else 3):
+                result.update(found)
+                write(path, result)
+        except Exception:  # the other workloads are still worth their time
+            result["failure"] = traceback.format_exc()
+        write(path, {**result, "finished": True})
+        right &= "failure" not in result and all(fit["right"] for fit in result.get("fits", {}).values())
+        print(*summary(result), sep="\n", flush=True)
+    return right
+
+
+def write(path, result):
+    path.with_suffix(".part").write_text(json.dumps(result, indent=1) + "\n")
+    path.with_suffix(".part").replace(path)
+
+
+def findings(workload, rates, repeats):
+    """Yields parts of the result as they become known."""
+    release()
+    free = cupy.cuda.Device().mem_info[0] if workload.on_card else psutil.virtual_memory().available
+    if 1.2 * workload.nbytes > free:
+        yield {"left_out": f"the data takes {workload.nbytes / 1e9:.0f} GB, and {free / 1e9:.0f} GB is free"}
+        return
+    data, fits, others = workload.generate(), {}, {}
+    for variant in workload.variants:
+        fits[variant] = measure_fit(workload, data, variant, rates, repeats)
+        yield {"fits": fits}
+    for label, baseline in baselines().items() if workload.on_card else ():
+        others[label] = measure_baseline(baseline, data, workload.components, repeats)
+        yield {"baselines": others}
+    yield {"targets": verdicts(workload, fits["default"], others)}
+
+
+def release():
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+def measure_fit(workload, data, variant, rates, repeats):
+    release()
+    options, environment = VARIANTS[variant]
+    limit = workload.nbytes // 4 if workload.streamed else None
+    pca = PCA(workload.components, device="cuda", device_memory_limit=limit, **options)
+    with patch.dict(os.environ, environment):
+        times = [timed(lambda: pca.fit(data))[0] for _ in range(1 + repeats)]
+    seconds, report = median(times[1:] or times), pca.report_
+    accuracy = errors(data, pca.explained_variance_, pca.components_, pca.mean_)
+
+    # The least time for the solver's main products, and for bringing the data over once.
+    n, d = data.shape
+    operations = {"covariance_eigh": n * d * d, "gram_eigh": n * n * d}.get(
+        report.solver, 4 * n * d * workload.components * report.passes
+    )
+    gemm_share = operations / rates[ARITHMETIC[report.precision]] / seconds
+    copy_share = 0.0 if workload.on_card else data.nbytes / rates["copy"] / seconds
+    return {
+        "seconds": seconds,
+        "first_seconds": times[0],
+        "warm_seconds": times[1:],
+        "seconds_by_stage": report.seconds,
+        **accuracy,
+        "right": accuracy["error"] <= PROMISED_ERROR,
+        "share_of_gemm_rate": gemm_share,
+        "share_of_copy_rate": copy_share,
+        **{name: getattr(report, name) for name in ("solver", "precision", "passes", "plan", "notes")},
+        "variances": pca.explained_variance_.tolist(),
+    }
+
+
+def measure_baseline(baseline, data, count, repeats):
+    release()
+    try:
+        runs = [timed(lambda: baseline(data, count)) for _ in range(1 + min(repeats, 1))]
+    except (MemoryError, RuntimeError) as error:
+        return {"failure": str(error)}
+    release()
+    return {"seconds": min(seconds for seconds, _ in runs), **errors(data, *runs[-1][1])}
+
+
+def verdicts(workload, fit, others):
+    found = {}
+    if workload.target_seconds:
+        found["seconds"] = (fit["seconds"], workload.target_seconds, fit["seconds"] <= workload.target_seconds)
+    if workload.target_speedup and (times := [other["seconds"] for other in others.values() if "seconds" in other]):
+        speedup = min(times) / fit["seconds"]
+        found["speedup"] = (speedup, workload.target_speedup, speedup >= workload.target_speedup)
+    if workload.target_share:
+        share = max(fit["share_of_gemm_rate"], fit["share_of_copy_rate"])
+        found["share"] = (share, workload.target_share, share >= workload.target_share)
+    return {name: dict(zip(("measured", "target", "met"), row, strict=True)) for name, row in found.items()}
+
+
+def summary(result):
+    yield f"{result['workload']['name']} on {result['card']}"
+    for name, run in {**result.get("fits", {}), **result.get("baselines", {})}.items():
+        method = f", {run['solver']}, {run['precision']}" if "solver" in run else ""
+        outcome = run.get("failure") or f"{run['seconds']:.3f} s, error {run['error']:.1e}{method}"
+        yield f"  {name}: {outcome}{'' if run.get('right', True) else ' WRONG'}"
+    for name, row in ({} if result["rehearsal"] else result.get("targets", {})).items():
+        yield f"  target for {name}: {row['measured']:.3g} against {row['target']}, {'met' if row['met'] else 'MISSED'}"
+    yield from (f"  {name}: {result[name]}" for name in ("left_out", "failure") if name in result)
+
+
+if __name__ == "__main__":
+    sys.exit(not main(Path(sys.argv[1]), sys.argv[2] == "tiny", sys.argv[3:]))

@@ -1,0 +1,70 @@
+"""A pytest plugin for check.py: it keeps the tests that use a GPU, and fails the run if one is skipped."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+# The fixtures that choose a device, and their values for a GPU.
+PARAMETERS = (("device", "cuda"), ("cupy", "card"))
+
+outcomes = {"finished": False, "passed": 0, "failed": [], "skipped": [], "too_large_for_this_card": []}
+
+
+def pytest_ignore_collect(collection_path):
+    """The other files may need packages that a GPU machine does not have."""
+    if collection_path.match("test_*.py") and not re.search(r"\b(device|cupy)\b", collection_path.read_text("utf-8")):
+        return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    def uses_gpu(item):
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        return any(isinstance(value := parameters.get(name), str) and value == wanted for name, wanted in PARAMETERS)
+
+    rehearsal = os.environ.get("GPU_CHECK_REHEARSAL")
+    items[:] = [
+        item
+        for item in items
+        if (uses_gpu(item) or ("real_cupy" in item.fixturenames and not rehearsal))
+        and not (rehearsal and _is_large(item))
+    ]
+    for item in filter(_is_large, items if config.pluginmanager.hasplugin("xdist") else []):
+        item.add_marker(pytest.mark.xdist_group("one at a time"))
+
+
+def _is_large(item):
+    return item.path.name == "test_cuda_large.py"
+
+
+def pytest_collectreport(report):
+    if report.failed:
+        outcomes["failed"].append(report.nodeid)
+
+
+def pytest_runtest_logreport(report):
+    if report.skipped:
+        reason = str(report.longrepr[-1] if isinstance(report.longrepr, tuple) else report.longrepr)
+        kind = "too_large_for_this_card" if reason.endswith("of GPU memory") else "skipped"
+        outcomes[kind].append(f"{report.nodeid}: {reason}")
+    elif report.failed:
+        outcomes["failed"].append(report.nodeid)
+    elif report.when == "call":
+        outcomes["passed"] += 1
+    _write()
+
+
+def pytest_sessionfinish(session):
+    outcomes["finished"] = True
+    _write()
+    if outcomes["skipped"] and not session.exitstatus:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def _write():
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        Path(os.environ["GPU_CHECK_RESULTS"], "tests.json").write_text(json.dumps(outcomes, indent=1) + "\n")

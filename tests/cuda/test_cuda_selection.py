@@ -1,0 +1,170 @@
+"""Choosing a device, falling back from a fast path, and `doctor`."""
+
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+from numpy.testing import assert_allclose
+
+from gpu_pca import PCA, InputError
+from gpu_pca.backends import selection
+from gpu_pca.backends.cuda import driver
+from gpu_pca.cli.doctor import doctor
+
+LONG = 1e3
+
+
+def select(device, cpu_seconds=LONG, data_gpu=None, limit=None):
+    return selection.select_backend(device, 1, limit, data_gpu, cpu_seconds)
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Sets what the driver reports, and whether CuPy can be imported."""
+
+    def describe(version, cards, cupy=True):
+        monkeypatch.setattr(driver, "cuda_version", lambda: version)
+        monkeypatch.setattr(driver, "card_count", lambda: cards)
+        if not cupy:
+            monkeypatch.setitem(sys.modules, "cupy", None)
+
+    return describe
+
+
+def test_a_small_job_loads_neither_cupy_nor_the_driver():
+    script = (
+        "import sys; from gpu_pca.backends.selection import select_backend, driver\n"
+        "import gpu_pca.cli.doctor\n"
+        "assert select_backend('auto', 1, None, None, 0.5).hardware.device == 'cpu'\n"
+        "assert 'cupy' not in sys.modules and not driver._driver.cache_info().misses"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+
+
+def test_without_a_driver(machine):
+    machine(None, 0, cupy=False)
+    backend = select("auto")
+    assert backend.hardware.device == "cpu" and not backend.notes
+    with pytest.raises(InputError, match=r'no NVIDIA driver.*device="cpu"'):
+        select("cuda")
+    result = CliRunner().invoke(doctor)
+    assert result.exit_code == 0
+    assert all(word in result.output for word in ("BLAS", "Threads", "Memory", "CUDA driver", "on the CPU"))
+
+
+@pytest.mark.parametrize(
+    ("version", "advice"),
+    [((12, 4), "cupy-cuda12x[ctk]"), ((13, 0), "cupy-cuda13x[ctk]"), ((11, 8), "Update")],
+)
+def test_a_card_without_cupy(machine, version, advice):
+    machine(version, 1, cupy=False)
+    backend = select("auto")
+    assert backend.hardware.device == "cpu" and advice in backend.notes[0]
+    with pytest.raises(InputError) as refusal:
+        select("cuda")
+    result = CliRunner().invoke(doctor)
+    assert advice in str(refusal.value) and advice in result.output and result.exit_code == 1
+
+
+def test_a_card_without_cublas(unchecked, cuda, machine, monkeypatch):
+    def missing():
+        raise ImportError('Failure finding "libcublas.so.13"')
+
+    machine((13, 0), 1)
+    monkeypatch.setattr(cuda("blas").cublas, "create", missing)
+    assert "libcublas" in select("auto").notes[0]
+    with pytest.raises(InputError, match=r"libcublas.*pip install"):
+        select("cuda")
+    assert CliRunner().invoke(doctor).exit_code == 1
+
+
+def test_hidden_absent_and_full_cards(card, unchecked, machine, monkeypatch):
+    machine((13, 0), 0)
+    with pytest.raises(InputError, match=r"no such GPU\. Choose cuda:0"):
+        select("cuda:1")
+    card.capacity = card.allocated
+    with pytest.raises(InputError, match="memory is full"):
+        select("cuda")
+    card.count = 0
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):
+        select("cuda")
+    assert CliRunner().invoke(doctor).exit_code == 0
+
+
+def test_auto_takes_the_card_for_long_jobs_and_for_data_that_is_on_it(card, machine, monkeypatch):
+    machine((13, 0), 2)
+    card.count = 2
+    monkeypatch.setattr(selection, "DRIVER_NODE", __file__)
+    assert select("auto").hardware.device == "cuda:0"
+    assert select("auto", 1e-6, data_gpu=1).hardware.device == "cuda:1"
+    assert select("cuda:1", 1e-6, limit=12345).hardware.memory == 12345
+    assert select("cpu").hardware.device == "cpu" and not select("cpu").notes
+    small = select("auto", 1e-6)
+    assert small.hardware.device == "cpu" and "too small" in small.notes[0]
+
+
+def test_doctor_lists_each_card_and_check(cupy):
+    result = CliRunner().invoke(doctor)
+    assert result.exit_code == 0, result.output
+    assert result.output.count("passed") == 3 * cupy.cuda.runtime.getDeviceCount()
+
+
+def break_kernels(cuda, monkeypatch):
+    monkeypatch.setattr(cuda("kernels").FusedKernels, "mirror", lambda self, matrix: None)
+
+
+def refuse_int8(cuda, monkeypatch):
+    monkeypatch.setattr(cuda("blas").cublas, "_COMBINATIONS", {(0, 0, 68), (1, 1, 70)})
+
+
+def round_products(dtype, through):
+    def plant(cuda, monkeypatch):
+        cublas, update = cuda("blas").cublas, cuda("blas").cublas._update
+
+        def rounded(handle, left, right, out, *rest):
+            update(handle, left, right, out, *rest)
+            if out.dtype == dtype:
+                out[...] = through(out)
+
+        monkeypatch.setattr(cublas, "_update", rounded)
+
+    return plant
+
+
+@pytest.mark.parametrize(
+    ("plant", "title"),
+    [
+        (break_kernels, "fused kernels"),
+        (refuse_int8, "int8"),
+        (round_products(np.int32, lambda out: out.astype(np.float32)), "int8"),
+        (round_products(np.float32, lambda out: (out.view(np.int32) >> 13 << 13).view(np.float32)), "float"),
+    ],
+)
+def test_a_faulty_fast_path_gives_way_with_a_warning_and_a_note(unchecked, cuda, monkeypatch, plant, title):
+    plant(cuda, monkeypatch)
+    data = np.random.default_rng(0).integers(0, 256, (400, 140), np.uint8)
+    expected = np.linalg.svd(data - data.mean(axis=0), compute_uv=False)[:3] ** 2 / 399
+    with pytest.warns(RuntimeWarning, match=title):
+        PCA(3, device="cuda").fit(data)
+    with warnings.catch_warnings(action="error"):  # it warns once, and notes it every time
+        for values in (data, data.astype(np.float32)):
+            pca = PCA(3, device="cuda", svd_solver="covariance_eigh", precision="single").fit(values)
+            assert_allclose(pca.explained_variance_, expected, rtol=1e-6)
+            assert [note for note in pca.report_.notes if title in note and "Plain CuPy" in note]
+    result = CliRunner().invoke(doctor)
+    assert result.exit_code == 1 and result.output.count("FAILED") == 1
+
+
+def test_a_shape_that_cublas_refuses_after_the_check(unchecked, cuda, monkeypatch):
+    data = np.random.default_rng(0).integers(0, 256, (400, 40), np.uint8)
+    before = PCA(3, device="cuda").fit(data)
+    refuse_int8(cuda, monkeypatch)
+    with pytest.warns(RuntimeWarning, match="NOT_SUPPORTED"):
+        after = PCA(3, device="cuda").fit(data)
+    assert (after.explained_variance_ == before.explained_variance_).all()
+    assert not before.report_.notes and "int8" in after.report_.notes[0]
