@@ -36,9 +36,7 @@ def check_rows_path(path: Path) -> None:
     """Refuse, before any work is done, a format that cannot be written."""
     suffix = path.suffix.lower()
     if suffix not in (".npy", ".csv", ".parquet"):
-        raise InputError(
-            f"Cannot tell what format to write {path} in. End its name in .npy, .csv or .parquet."
-        )
+        raise InputError(f"Cannot tell what format to write {path} in. End its name in .npy, .csv or .parquet.")
     if suffix == ".parquet":
         require("pyarrow.parquet", "tables", f"Writing {path}")
 
@@ -88,9 +86,7 @@ class _NpyWriter(RowWriter):
 
 
 class _CsvWriter(RowWriter):
-    def __init__(
-        self, file: BinaryIO, dtype: DType, column_names: Sequence[str], label_names: Sequence[str]
-    ) -> None:
+    def __init__(self, file: BinaryIO, dtype: DType, column_names: Sequence[str], label_names: Sequence[str]) -> None:
         self.file, self.dtype, self.label_names = file, dtype, label_names
         # The fewest digits that bring every value of the dtype back unchanged.
         number = "%d" if dtype.kind != "f" else "%.17g" if dtype.itemsize > 4 else "%.9g"
@@ -111,9 +107,7 @@ class _CsvWriter(RowWriter):
 
 
 class _ParquetWriter(RowWriter):
-    def __init__(
-        self, file: BinaryIO, dtype: DType, column_names: Sequence[str], label_names: Sequence[str]
-    ) -> None:
+    def __init__(self, file: BinaryIO, dtype: DType, column_names: Sequence[str], label_names: Sequence[str]) -> None:
         import pyarrow as pa
         import pyarrow.parquet as pq
 

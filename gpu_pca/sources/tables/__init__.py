@@ -21,9 +21,7 @@ def open_tables(paths: Sequence[Path], options: ReadOptions) -> Source:
 
 
 def is_frame(data: object) -> bool:
-    return _is_arrow(data) or any(
-        is_instance(data, name, "DataFrame") for name in ("pandas", "dask.dataframe")
-    )
+    return _is_arrow(data) or any(is_instance(data, name, "DataFrame") for name in ("pandas", "dask.dataframe"))
 
 
 def open_frame(data: Any, options: ReadOptions) -> Source:

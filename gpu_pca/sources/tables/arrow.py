@@ -1,7 +1,7 @@
 """Arrow's typed columns, from Parquet or from a table in memory, as rows of numbers."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,15 +23,15 @@ class Decoder:
     widths: tuple[int, ...]  # of each feature column: 1, or the length of its lists
     dtype: DType
     notation: Notation
+    # The label name and values of a pandas range index, which is stored in the schema and not as a column.
+    index: tuple[str, range] | None = None
 
     def place(self, row: int) -> str:
         return f"row {row + 1} of {self.name}"
 
     def decode(self, table: Any, first_row: int) -> Batch:
         # Column by column into a matrix stored that way, but lists as they lie.
-        values = np.empty(
-            (len(table), sum(self.widths)), self.dtype, order="F" if max(self.widths) == 1 else "C"
-        )
+        values = np.empty((len(table), sum(self.widths)), self.dtype, order="F" if max(self.widths) == 1 else "C")
         start = 0
         for field, width in zip(self.fields, self.widths, strict=False):
             row = 0
@@ -41,7 +41,11 @@ class Decoder:
                 row += len(chunk)
             start += width
         texts = (_texts(table[field]) for field in self.fields[len(self.widths) :])
-        return Batch(values, dict(zip(self.label_names, texts, strict=True)))
+        labels = dict(zip(self.label_names, texts, strict=True))
+        if self.index:
+            name, numbers = self.index
+            labels = {name: list(map(str, numbers[first_row : first_row + len(table)])), **labels}
+        return Batch(values, labels)
 
     def _numbers(self, column: Any, field: str, width: int, first_row: int) -> Array:
         import pyarrow as pa
@@ -57,9 +61,7 @@ class Decoder:
             column = column.flatten()
         if _is_plain_number(column.type):
             # Missing values become NaN.
-            numbers = (column.cast(pa.uint8()) if column.type == pa.bool_() else column).to_numpy(
-                zero_copy_only=False
-            )
+            numbers = (column.cast(pa.uint8()) if column.type == pa.bool_() else column).to_numpy(zero_copy_only=False)
         else:
             notation = Notation() if pa.types.is_decimal(column.type) else self.notation
             numbers = notation.parse_all(_texts(column))
@@ -84,24 +86,29 @@ class TypedSource(TableSource):
         ]
         self.choose_columns(names, kinds, named=True)
         columns = self.columns
-        widths = tuple(
-            self._list_length(names[i], first_value) if _is_list(types[i]) else 1 for i in columns.features
-        )
+        widths = tuple(self._list_length(names[i], first_value) if _is_list(types[i]) else 1 for i in columns.features)
         self.sample_shape = (sum(widths),)
-        self.dtype = checked_dtype(
-            np.result_type(*map(_dtype, {types[i] for i in columns.features})), self.name
-        )
+        self.dtype = checked_dtype(np.result_type(*map(_dtype, {types[i] for i in columns.features})), self.name)
         fields = tuple(names[i] for i in (*columns.features, *columns.labels.values()))
-        self.decoder = Decoder(
-            self.name, fields, self.label_names, widths, self.dtype, notation_of(self.options)
-        )
+        self.decoder = Decoder(self.name, fields, self.label_names, widths, self.dtype, notation_of(self.options))
+
+        self.range_index: tuple[str, range] | None = None
+        if len(index) == 1 and isinstance(stored := index[0], dict):
+            name, numbers = stored["name"], range(stored["start"], stored["stop"], stored["step"])
+            if len(numbers) == self.n_rows:
+                self.range_index = ("row" if name is None else str(name), numbers)
+                if name is not None or numbers != range(len(numbers)):
+                    self.label_by_range_index()
+
+    def label_by_range_index(self) -> None:
+        if self.range_index and self.range_index[0] not in self.label_names:
+            self.label_names = (self.range_index[0], *self.label_names)
+            self.decoder = replace(self.decoder, index=self.range_index)
 
     def _list_length(self, field: str, first_value: Callable[[str], Any]) -> int:
         length = int(_lengths(_storage(first_value(field)))[0]) if self.n_rows else 0
         if not length:
-            raise InputError(
-                f"Column {quoted(field)} has no numbers at row 1 of {self.name}. Remove empty rows."
-            )
+            raise InputError(f"Column {quoted(field)} has no numbers at row 1 of {self.name}. Remove empty rows.")
         return length
 
 

@@ -120,7 +120,8 @@ def bad_cell(column: str, place: str, cell: str, hint: str = "") -> InputError:
         fault, remedy = f"infinity ({quoted(cell)})", "Correct it"
     elif decimals:
         fault = f"{quoted(cell)}, whose point or comma does not fit the rest of the table,"
-        remedy = f"Name the decimal mark with --decimal '{decimals[0]}', or correct the value"
+        choices = " or ".join(f"--decimal '{mark}'" for mark in decimals)
+        remedy = f"Name the decimal mark with {choices}, or correct the value"
     else:
         fault, remedy = f"{quoted(cell)}, which is not a plain number,", "Correct it"
     return InputError(

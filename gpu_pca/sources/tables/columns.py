@@ -31,10 +31,12 @@ class TableSource(Source):
 
     def choose_columns(self, headers: Sequence[str], kinds: Sequence[Kind], named: bool) -> None:
         """Apply the options. `named` is false where the headers are only the columns' numbers."""
-        names = _distinct(
-            _row_label(header) if kind is Kind.ROW_NAMES else header or f"column {position}"
-            for position, (header, kind) in enumerate(zip(headers, kinds, strict=True), 1)
+        # Row names are named last, so that a column called "row" keeps its name.
+        order = sorted(range(len(headers)), key=lambda i: kinds[i] is Kind.ROW_NAMES)
+        distinct = _distinct(
+            _row_label(headers[i]) if kinds[i] is Kind.ROW_NAMES else headers[i] or f"column {i + 1}" for i in order
         )
+        names = tuple(name for _, name in sorted(zip(order, distinct, strict=True)))
         excluded = self.excluded = self._excluded(names)
         features = self._features(names, kinds, excluded, named)
         rest = sorted(set(range(len(names))) - set(features))
@@ -79,9 +81,7 @@ class TableSource(Source):
             self._check_found(self.options.exclude or (), found, names)
         return {position for position in found if position is not None}
 
-    def _features(
-        self, names: Sequence[str], kinds: Sequence[Kind], excluded: set[int], named: bool
-    ) -> list[int]:
+    def _features(self, names: Sequence[str], kinds: Sequence[Kind], excluded: set[int], named: bool) -> list[int]:
         numbers, vectors = (
             [i for i, kind in enumerate(kinds) if kind is wanted and i not in excluded]
             for wanted in (Kind.NUMBER, Kind.VECTOR)
@@ -113,9 +113,7 @@ class TableSource(Source):
 
     def _check_found(self, wanted: Sequence[str], found: list[int | None], names: Sequence[str]) -> None:
         if missing := [name for name, position in zip(wanted, found, strict=True) if position is None]:
-            raise InputError(
-                f"{self.name} has no column {listed(missing)}. Its columns are: {listed(names, 30)}."
-            )
+            raise InputError(f"{self.name} has no column {listed(missing)}. Its columns are: {listed(names, 30)}.")
 
 
 def notation_of(options: ReadOptions) -> Notation:

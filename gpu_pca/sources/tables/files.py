@@ -7,6 +7,7 @@ from pathlib import Path
 from gpu_pca.errors import InputError
 from gpu_pca.sources.base import Block, ReadOptions, Source
 from gpu_pca.sources.stacked import stack
+from gpu_pca.sources.tables.arrow import TypedSource
 from gpu_pca.sources.tables.cells import listed
 from gpu_pca.sources.tables.columns import TableSource
 from gpu_pca.sources.tables.formats import format_of
@@ -16,10 +17,6 @@ _OPENED_AT_ONCE = 20
 
 
 def open_files(paths: Sequence[Path], options: ReadOptions) -> Source:
-    if (options.skip_rows or 0) < 0:
-        raise InputError(
-            f"--skip-rows {options.skip_rows} is negative. Give the number of lines to pass over."
-        )
     # Spark and Dask leave parts without rows, which may not tell the length of a list.
     paths = [path for path in paths if len(paths) == 1 or not _is_empty_part(path)] or paths
     first = _open(paths[0], options)
@@ -27,6 +24,9 @@ def open_files(paths: Sequence[Path], options: ReadOptions) -> Source:
     for path in paths[1:]:
         waits = len(parts) >= _OPENED_AT_ONCE and format_of(path) == format_of(paths[0]) == "text"
         parts.append(_Waiting(path, first) if waits else _open_like(path, first))
+    # The first slice of a frame has an index that says nothing, until the other slices follow it.
+    if isinstance(first, TypedSource) and any(isinstance(p, TypedSource) and p.decoder.index for p in parts):
+        first.label_by_range_index()
     return stack(parts)
 
 

@@ -74,9 +74,7 @@ class _Converter:
             raise self._bad_cell(frame, position, first_row, bad[0], values[bad] if width > 1 else None)
         return values
 
-    def _bad_cell(
-        self, frame: Any, position: int, first_row: int, row: int, item: object = None
-    ) -> InputError:
+    def _bad_cell(self, frame: Any, position: int, first_row: int, row: int, item: object = None) -> InputError:
         column = _column_at(frame, position)
         cell = str(column.array[row] if item is None else item)
         return bad_cell(str(column.name), self.place(frame, first_row, row), cell)
@@ -89,9 +87,7 @@ class _FrameDescription(TableSource):
         numeric = {dtype: _numeric_dtype(dtype) for dtype in set(dtypes)}
         stored = [numeric[dtype] for dtype in dtypes]
         named = all(isinstance(header, str) for header in headers)
-        kinds = [
-            Kind.NUMBER if dtype is not None else _kind(frame.iloc[:, i]) for i, dtype in enumerate(stored)
-        ]
+        kinds = [Kind.NUMBER if dtype is not None else _kind(frame.iloc[:, i]) for i, dtype in enumerate(stored)]
         for i, header in enumerate(headers):
             if not (named and is_placeholder(header)):
                 break
@@ -112,9 +108,7 @@ class _FrameDescription(TableSource):
             parts.add(dtype)
         self.sample_shape = (len(features) + sum(width - 1 for _, width in special.values()),)
         self.dtype = checked_dtype(np.result_type(*parts), self.name)
-        self.converter = _Converter(
-            self.name, features, self.columns.labels, self.dtype, special, notation_of(options)
-        )
+        self.converter = _Converter(self.name, features, self.columns.labels, self.dtype, special, notation_of(options))
 
 
 class FrameSource(_FrameDescription):
@@ -182,11 +176,7 @@ class DaskFrameSource(_FrameDescription):
         if not len(frame):
             return
         plain = [i for i in self.columns.features if i not in self.converter.special]
-        dtypes = (
-            map(_numeric_dtype, set(frame.dtypes.iloc[plain]))
-            if frame.columns.equals(self.headers)
-            else [None]
-        )
+        dtypes = map(_numeric_dtype, set(frame.dtypes.iloc[plain])) if frame.columns.equals(self.headers) else [None]
         if not all(dtype is not None and np.can_cast(dtype, self.dtype) for dtype in dtypes):
             raise InputError(
                 f"From row {first_row + 1}, {self.name} has other columns or dtypes than at its start. "
@@ -251,6 +241,5 @@ def _to_numpy(data: Any, dtype: DType) -> Array:
 def _texts(column: Any) -> list[str]:
     texts = column.astype(str) if column.dtype.kind == "M" else column
     return [
-        "" if missing else str(value)
-        for value, missing in zip(texts.tolist(), column.isna().tolist(), strict=True)
+        "" if missing else str(value) for value, missing in zip(texts.tolist(), column.isna().tolist(), strict=True)
     ]

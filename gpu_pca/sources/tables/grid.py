@@ -31,9 +31,10 @@ from gpu_pca.sources.tables.header import HeaderFinder, Record, filled_width
 CELLS_AT_ONCE = 1 << 15
 # Python's objects for one cell: its text, its places in lists, its number.
 BYTES_PER_CELL = 160
-_SUMMARY = re.compile(
-    r"\b(?:totals?|totale|totaal|sum|summe|somme|gesamt|mean|average|mittelwert|moyenne)\b", re.I
-)
+# Identifiers and dates stand at the left of a table.
+_COLUMNS_DOUBTED = 20
+_DATE = re.compile(r"(?<![a-z])(?:date|datum|fecha|timestamp)", re.I)
+_SUMMARY = re.compile(r"\b(?:totals?|totale|totaal|sum|summe|somme|gesamt|mean|average|mittelwert|moyenne)\b", re.I)
 
 
 class Parsed(NamedTuple):
@@ -81,6 +82,8 @@ class GridSource(TableSource):
             headers = (header.cells + [""] * self.width)[: self.width]
             leading = takewhile(lambda i: is_placeholder(headers[i]), range(self.width))
             for i in [i for i in leading if any(columns[i])]:
+                if kinds[i] is Kind.NUMBER and not headers[i]:
+                    self.notes += (f"The numbers in column {i + 1} have no header, and are taken as row names.",)
                 kinds[i] = Kind.ROW_NAMES
         else:
             headers = [str(i + 1) if any(cells) else "" for i, cells in enumerate(columns)]
@@ -93,7 +96,7 @@ class GridSource(TableSource):
         self.blank_columns = [] if self.options.columns else list(blank)
         numeric = {i: columns[i] for i, kind in enumerate(kinds) if kind is Kind.NUMBER}
         self.notation = self._notation(numeric, [record.line for record in data], delimiter)
-        self._note_counters(columns)
+        self._note_doubtful_features(columns)
         # Faults near the top are reported before any work is done.
         self._convert(data)
         return len(data)
@@ -125,7 +128,7 @@ class GridSource(TableSource):
             values[:, j] = parse_flags(flat[j :: len(features)])
         if bad := first_bad(values):
             line, cells = records[bad[0]]
-            raise self._bad_cell(features[bad[1]], line, cells[features[bad[1]]])
+            raise self._bad_cell(features[bad[1]], line, cells)
         for i in self.blank_columns:
             if line := next((line for line, cells in records if is_number(cells[i].strip())), 0):
                 raise bad_cell(
@@ -137,11 +140,12 @@ class GridSource(TableSource):
         labels = {name: [cells[i].strip() for _, cells in records] for name, i in self.columns.labels.items()}
         return Parsed(values, labels, [record.line for record in records])
 
-    def _bad_cell(self, column: int, line: int, cell: str) -> InputError:
+    def _bad_cell(self, column: int, line: int, cells: list[str]) -> InputError:
         hint = ""
-        if line == self.first_line and kind_of_column([cell.strip()]) is Kind.TEXT:
-            hint = f" If the header is there, give --skip-rows {line - 1}; if units are, delete them."
-        return bad_cell(self.columns.names[column], self.place(line), cell, hint)
+        row = (cells[i].strip() for i in self.columns.features)
+        if line == self.first_line and kind_of_column(row) is Kind.TEXT:
+            hint = f" A row of units must be deleted; if this is the header, give --skip-rows {line - 1}."
+        return bad_cell(self.columns.names[column], self.place(line), cells[column], hint)
 
     def _check_width(self, record: Record) -> None:
         line, cells = record
@@ -156,16 +160,12 @@ class GridSource(TableSource):
                 f"{listed(cells, 8)}. {cause}"
             )
 
-    def _notation(
-        self, columns: dict[int, tuple[str, ...]], lines: list[int], delimiter: str | None
-    ) -> Notation:
+    def _notation(self, columns: dict[int, tuple[str, ...]], lines: list[int], delimiter: str | None) -> Notation:
         """Settle the decimal mark by the numbers that fit only one. A sheet's own numbers leave no doubt."""
         if self.options.decimal is not None or delimiter is None:
             return notation_of(self.options)
         votes: Counter[str] = Counter()
-        doubtful: dict[
-            str, tuple[int, int]
-        ] = {}  # for each mark, the first number in which it may group thousands
+        doubtful: dict[str, tuple[int, int]] = {}  # for each mark, the first number in which it may group thousands
         chosen = set(self.columns.features)
         for i, cells in columns.items():
             for row, cell in enumerate(cells):
@@ -193,13 +193,14 @@ class GridSource(TableSource):
             self.notes += (f"{quoted(cell)} is read as {notation.parse(cell):.15g} (--decimal overrides).",)
         return notation
 
-    def _note_counters(self, columns: list[tuple[str, ...]]) -> None:
-        first = self.columns.features[0]
-        cells = list(columns[first])
-        counts = any(cells == [str(start + row) for row in range(len(cells))] for start in (0, 1))
-        if counts and len(cells) >= 10 and self.options.columns is None:
-            name = quoted(self.columns.names[first])
-            self.notes += (f"Column {name} seems to number the rows. If so, leave it out with --exclude.",)
+    def _note_doubtful_features(self, columns: list[tuple[str, ...]]) -> None:
+        for i in () if self.options.columns else self.columns.features[:_COLUMNS_DOUBTED]:
+            name, cells = self.columns.names[i], list(columns[i])
+            counts = any(cells == [str(start + row) for row in range(len(cells))] for start in (0, 1))
+            dates = _DATE.search(name) and all(len(cell) >= 5 and cell[:5].isdigit() for cell in cells)
+            if dates or (counts and len(cells) >= 10):
+                what = "hold dates" if dates else "number the rows"
+                self.notes += (f"Column {quoted(name)} seems to {what}. If so, leave it out with --exclude.",)
 
     def _refuse_totals(self, last: Parsed, sums: Array, rows_above: int) -> None:
         """A row of totals would pass for a sample, and dominate the first component."""
@@ -208,9 +209,7 @@ class GridSource(TableSource):
             is_sum = np.isclose(row, sums - row, rtol=1e-4, atol=0) & (row != 0)
             is_near = np.isclose(row, (sums - row) / [[1], [rows_above]], rtol=1e-2, atol=0)
         says_so = any(_SUMMARY.search(texts[-1]) for texts in last.labels.values())
-        if (says_so and is_near.mean(axis=1).max() >= 0.5) or (
-            rows_above >= 4 and len(row) > 1 and is_sum.all()
-        ):
+        if (says_so and is_near.mean(axis=1).max() >= 0.5) or (rows_above >= 4 and len(row) > 1 and is_sum.all()):
             raise InputError(
                 f"The last row, {self.place(last.lines[-1])}, holds the totals or means of the rows above, "
                 "and would be taken for a sample. Delete it."

@@ -42,6 +42,7 @@ class HeaderFinder:
     def __init__(self, records: list[Record], options: ReadOptions, place: Callable[[int], str]) -> None:
         self.options, self.place = options, place
         self.cells_per_row = usual_width([record.cells for record in records[len(records) // 2 :]])
+        self.comments = {record.line for record in records if record.cells[0].startswith("#")}
         self.records = [self._uncommented(record) for record in records]
         body = [record.cells for record in records if len(record.cells) == self.cells_per_row]
         body = body[len(body) // 2 :]
@@ -64,9 +65,7 @@ class HeaderFinder:
                 return Start(None, records[position:], self._skipped(position) + [note] * (wanted is None))
         header, data, notes = records[position], records[position + 1 :], self._skipped(position)
         if wanted is None and self._count(header, Kind.NUMBER) > self._count(header, Kind.TEXT):
-            notes.append(
-                f"Took the numbers at {self.place(header.line)} as the header (--no-header overrides)."
-            )
+            notes.append(f"Took the numbers at {self.place(header.line)} as the header (--no-header overrides).")
         elif wanted is None and self.options.skip_rows is None and all(self._oddities(position + 1)):
             raise InputError(
                 f"The header seems to go on at {self.place(data[0].line)}: {listed(data[0].cells, 5)}. Give "
@@ -111,14 +110,14 @@ class HeaderFinder:
             return 0
         above = self.records[:first]
         named = {
-            i: self._count(record, Kind.TEXT, Kind.FLAG, Kind.NUMBER)
-            + (0 in self.numeric and not record.cells[0])
+            i: self._count(record, Kind.TEXT, Kind.FLAG, Kind.NUMBER) + (0 in self.numeric and not record.cells[0])
             for i, record in enumerate(above)
             if len(record.cells) >= self.width
             and filled_width(record.cells) <= self.cells_per_row
             and self._count(record, Kind.TEXT, Kind.FLAG)
         }
         best = [i for i in named if named[i] == max(named.values()) and 2 * named[i] >= len(self.numeric)]
+        best = [i for i in best if above[i].line not in self.comments] or best[-1:]
         if len(best) > 1 and first < len(self.records):
             # Details of an export are followed by a blank line; a header is followed by its data.
             earlier, later, data = (self.records[i].line for i in (*best[-2:], first))
@@ -127,14 +126,18 @@ class HeaderFinder:
         if best:
             return best[0]
         short = [i for i, record in enumerate(above) if self._lacks_first_name(record)]
-        return short[-1] if short and not above[short[-1]].cells[0].startswith("#") else None
+        if not short or above[short[-1]].line in self.comments:
+            return None
+        # Unlike a title, it stands no further from the rows than they do from each other.
+        gaps = [after.line - before.line for before, after in pairwise(self.records[short[-1] :][:3])]
+        return short[-1] if self.options.header or not gaps or gaps[0] <= gaps[-1] else None
 
     def _after_title(self, first: int) -> int:
         """The first row that is not a title or a comment."""
         if self.options.skip_rows is not None:
             return 0
         for i, record in enumerate(self.records[:first]):
-            if record.cells[0].startswith("#"):
+            if record.line in self.comments:
                 continue
             if len(record.cells) == self.cells_per_row:
                 if self._count(record, Kind.NUMBER) or not self._is_sparse(record):
@@ -160,29 +163,28 @@ class HeaderFinder:
         if counts or stands_out or has_words:
             raise InputError(
                 f"Cannot tell whether {self.place(record.line)} is a header or data: "
-                f"{listed(record.cells, 8)}. Say which with --header or --no-header."
+                f"{listed(record.cells, 8)}. Say which with --header or --no-header, "
+                "or pass over a title with --skip-rows."
             )
         return False
 
     def _oddities(self, position: int) -> tuple[bool, bool]:
         """Whether a row alone counts up evenly, as years do, and whether it is unlike the rows below."""
-        rows = [
-            record.cells
-            for record in self.records[position : position + 50]
-            if len(record.cells) >= self.width
-        ]
+        rows = [record.cells for record in self.records[position : position + 50] if len(record.cells) >= self.width]
         if len(rows) < 2:
             return False, False
         columns = [i for i in self.numeric if kind_of_cell(rows[0][i]) is Kind.NUMBER]
         first, *below = ([_rough_value(cells[i]) for i in columns] for cells in rows)
         if len(set(first)) < max(2, len(first)):
             return False, False
-        counts = _counts_up(first) and not any(map(_counts_up, below))
-        alone_whole = all(map(float.is_integer, first)) and not any(
-            all(map(float.is_integer, r)) for r in below
-        )
+        # Small whole numbers count up by chance, which must not hide the usual headers: positions and years.
+        usual = first[1] - first[0] == 1 and (first[0] in (0, 1) or 1800 <= first[0] <= 2100)
+        counts = _counts_up(first) and sum(map(_counts_up, below)) < (len(below) / 2 if usual else 1)
+        alone_whole = all(map(float.is_integer, first)) and not any(all(map(float.is_integer, r)) for r in below)
         far = sum(map(_is_far, first, zip(*below, strict=True))) if len(below) >= 5 else 0
-        return counts, (alone_whole and (counts or len(first) > 2)) or far > 0.8 * len(first)
+        alone_sorted = len(first) >= 8 and _is_sorted(first) and not any(map(_is_sorted, below))
+        unlike = (alone_whole and (counts or len(first) > 2)) or far > 0.8 * len(first)
+        return counts, unlike or alone_sorted
 
     def _check_row_names(self, header: Record, data: list[Record]) -> None:
         sure = self.cells_per_row > 2 or self.options.header
@@ -219,6 +221,10 @@ def _counts_up(row: list[float]) -> bool:
     steps = [after - before for before, after in pairwise(row)]
     even = all(math.isclose(step, steps[0]) for step in steps)
     return even and (steps[0] != 0 if len(row) > 2 else steps[0] == 1 and row[0].is_integer())
+
+
+def _is_sorted(row: list[float]) -> bool:
+    return sorted(row) in (row, row[::-1])
 
 
 def _is_far(value: float, column: Sequence[float]) -> bool:

@@ -7,7 +7,6 @@ import io
 import lzma
 import re
 import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
@@ -18,6 +17,8 @@ import chardet
 
 from gpu_pca.errors import InputError, require
 from gpu_pca.sizes import MIB
+from gpu_pca.sources.paths import is_hidden
+from gpu_pca.sources.reading import reading
 from gpu_pca.sources.tables.cells import is_number
 from gpu_pca.sources.tables.header import Record, usual_width
 
@@ -27,48 +28,35 @@ _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"
 # A tie goes to the earlier one, as commas and spaces also occur inside values.
 _DELIMITERS = ("\t", ";", "|", ",", " ")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
+_SPACED_DECIMAL_COMMAS = re.compile(r",\d+ +[-+]?\d")
 SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    suffix = path.suffix.lower()
-    try:
-        with path.open("rb") as file:
-            if suffix == ".zst":
+    with reading(str(path)), path.open("rb") as file:
+        match path.suffix.lower():
+            case ".gz":
+                yield gzip.GzipFile(fileobj=file)
+            case ".bz2":
+                yield bz2.BZ2File(file)
+            case ".xz":
+                yield lzma.LZMAFile(file)
+            case ".zst":
                 yield require("pyarrow", "tables", f"Reading {path}").CompressedInputStream(file, "zstd")
-            else:
-                unpackers: dict[str, Any] = {
-                    ".gz": gzip.open,
-                    ".bz2": bz2.open,
-                    ".xz": lzma.open,
-                    ".zip": _only_member,
-                }
-                yield unpackers[suffix](file) if suffix in unpackers else file
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
-        raise InputError(
-            f"Cannot read {path}: {error}. If it is cut short or damaged, copy it again."
-        ) from error
-
-
-def _only_member(file: Any) -> Any:
-    archive = zipfile.ZipFile(file)
-    members = [m for m in archive.infolist() if not m.is_dir() and not m.filename.startswith("__MACOSX/")]
-    if len(members) != 1:
-        raise InputError(f"{file.name} holds {len(members)} files, not one table. Unpack it first.")
-    try:
-        return archive.open(members[0])
-    except RuntimeError as error:
-        raise InputError(
-            f"Cannot read {file.name}: it is encrypted, or packed in a rare way. Unpack it first."
-        ) from error
+            case ".zip":
+                archive = zipfile.ZipFile(file)
+                names = [name for name in archive.namelist() if not (name.endswith("/") or is_hidden(name))]
+                if len(names) != 1:
+                    raise InputError(f"{path} holds {len(names)} files, not one table. Unpack it first.")
+                yield archive.open(names[0])
+            case _:
+                yield file
 
 
 def encoding_of(path: Path) -> str:
     with _opened(path) as file:
-        return (
-            chardet.detect(file.read(MIB), max_bytes=MIB, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-        )
+        return chardet.detect(file.read(MIB), max_bytes=MIB, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
 
 
 class Lines:
@@ -134,9 +122,7 @@ def open_lines(path: Path, name: str, encoding: str) -> Iterator[Lines]:
 def checked_delimiter(delimiter: str) -> str:
     delimiter = _DELIMITER_NAMES.get(delimiter.lower(), delimiter)
     if len(delimiter) != 1 or delimiter in '"\r\n':
-        raise InputError(
-            f"--delimiter {delimiter!r} cannot separate fields. Give one character, tab or space."
-        )
+        raise InputError(f"--delimiter {delimiter!r} cannot separate fields. Give one character, tab or space.")
     return delimiter
 
 
@@ -144,26 +130,29 @@ def find_delimiter(lines: Sequence[str], decimal: str | None) -> str:
     """The separator that gives rows of equal length and leaves most numbers whole."""
     sample = [line for line in lines if not line.isspace()][-50:]
     scores = {d: _score(sample, d) for d in _DELIMITERS if any(d in line for line in sample)}
-    if decimal == "," and not any(scores.get(d, (0, 0))[0] for d in scores if d != ","):
-        # Unless they are quoted, these commas are the decimal marks of a single column.
-        scores = scores if any('"' in line for line in sample[1:]) else {";": (0, 0)}
-    return max(scores, key=scores.__getitem__, default=",")
+    # Spaces also part words, so they only separate what nothing else does, such as "1,5 2,5".
+    rivals = [d for d in scores if d != " " and scores[d][0] > 0.1 and scores[d][1] >= 0.5]
+    if rivals and not (rivals == [","] and any(map(_SPACED_DECIMAL_COMMAS.search, sample))):
+        scores.pop(" ", None)
+    if decimal == "," and not any('"' in line for line in sample[1:]):
+        # Commas with no quotes around them can only be the decimal marks.
+        scores.pop(",", None)
+    return max(scores, key=scores.__getitem__, default=";" if decimal == "," else ",")
 
 
 def _score(lines: Sequence[str], delimiter: str) -> tuple[float, float]:
+    """The share of digits that lie in numbers, then the share of rows that are equally long."""
     rows: list[list[str]] = []
     with suppress(csv.Error):
         rows.extend(row for row in _reader(lines, delimiter, strict=False) if row)
     width = usual_width(rows[len(rows) // 2 :]) if rows else 0
     even = [row for row in rows if len(row) == width > 1]
     share = len(even) / max(1, len(rows))
-    # The start of a long row is enough. Its digits are weighed against the length of that start.
-    starts = [[cell.strip() for cell in row[:100]] for row in even]
-    digits = sum(sum(map(str.isdigit, cell)) for row in starts for cell in row if is_number(cell))
-    all_digits = sum(sum(map(str.isdigit, cell[:100])) for row in starts for cell in row)
-    # Spaces also part the words and numbers of a sentence, so they must do clearly better.
-    handicap = 0.8 if delimiter == " " else 1
-    return handicap * share * digits / max(1, all_digits), handicap * share
+    # The start of a long row is enough to judge it by.
+    cells = [cell.strip()[:100] for row in even for cell in row[:100]]
+    digits = [sum(map(str.isdigit, cell)) for cell in cells]
+    in_numbers = sum(count for count, cell in zip(digits, cells, strict=True) if is_number(cell))
+    return share * in_numbers / max(1, sum(digits)), share
 
 
 def _reader(lines: Iterable[str], delimiter: str, strict: bool) -> Any:

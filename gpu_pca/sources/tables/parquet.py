@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from gpu_pca.arrays import even_spans
-from gpu_pca.errors import InputError, require
+from gpu_pca.errors import require
 from gpu_pca.sizes import MIB
 from gpu_pca.sources.base import Batch, Block, LoadedBlock, ReadOptions
+from gpu_pca.sources.reading import reading
 from gpu_pca.sources.tables.arrow import Decoder, TypedSource
 from gpu_pca.sources.tables.columns import rows_of
 
@@ -21,6 +22,7 @@ _STREAMED_BYTES = 4 * MIB
 # While streaming, each column holds a page as stored and unpacked, and its dictionary.
 _BYTES_PER_OPEN_COLUMN = 4 * MIB
 _BYTES_PER_LABEL = 64
+_ALLOCATOR_BYTES = 48 * MIB
 # The group that each thread decoded last.
 _latest = threading.local()
 
@@ -34,22 +36,19 @@ class ParquetSource(TypedSource):
         self.files = (self.path,)
         with _opened(self.path) as file:
             self.n_rows = file.metadata.num_rows
-            self.describe_schema(
-                file.schema_arrow, lambda field: next(file.iter_batches(1, columns=[field]))[0]
-            )
+            self.describe_schema(file.schema_arrow, lambda field: next(file.iter_batches(1, columns=[field]))[0])
             groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
             self.group_rows: list[int] = [group.num_rows for group in groups]
             largest = max(groups, key=lambda group: group.num_rows, default=None)
             label_bytes = self._stored_label_bytes(largest) / max(1, *self.group_rows, 1)
-        self.batch_row_bytes = int(
-            self.row_bytes + 2 * label_bytes + _BYTES_PER_LABEL * len(self.label_names)
-        )
+        self.batch_row_bytes = int(self.row_bytes + 2 * label_bytes + _BYTES_PER_LABEL * len(self.label_names))
         group_bytes = max(self.group_rows, default=0) * self.batch_row_bytes
         self.sequential = group_bytes > MAX_WHOLE_GROUP_BYTES
         pages = min(3 * group_bytes, _BYTES_PER_OPEN_COLUMN * len(self.decoder.fields))
         # A list's items are decoded with two levels of two bytes each, which outweighs small items.
         growth = 4 + (8 // self.dtype.itemsize if max(self.decoder.widths) > 1 else 0)
-        self.read_overhead = pages + growth * (_STREAMED_BYTES if self.sequential else group_bytes)
+        kept_by_allocator = min(_ALLOCATOR_BYTES, 4 * self.row_bytes * sum(self.group_rows))
+        self.read_overhead = kept_by_allocator + pages + growth * (_STREAMED_BYTES if self.sequential else group_bytes)
 
     def _stored_label_bytes(self, group: Any) -> int:
         labels = self.decoder.fields[len(self.decoder.widths) :]
@@ -76,9 +75,7 @@ class ParquetSource(TypedSource):
             for index in range(len(self.group_rows)):
                 for piece in file.iter_batches(step, [index], self.decoder.fields, use_threads=False):
                     batch = self.decoder.decode(pa.table(piece), first_row)
-                    yield from (
-                        LoadedBlock(rows_of(batch, rows)) for rows in even_spans(len(piece), max_rows)
-                    )
+                    yield from (LoadedBlock(rows_of(batch, rows)) for rows in even_spans(len(piece), max_rows))
                     first_row += len(piece)
 
 
@@ -90,30 +87,16 @@ def count_rows(path: Path) -> int:
 @contextmanager
 def _opened(path: Path, metadata: Any = None) -> Iterator[Any]:
     parquet = require("pyarrow.parquet", "tables", f"Reading {path}")
-    import pyarrow as pa
-
-    try:
-        with path.open("rb") as file:
-            yield parquet.ParquetFile(
-                file,
-                metadata=metadata,
-                buffer_size=1 << 16,
-                pre_buffer=False,
-                page_checksum_verification=True,
-            )
-    except (OSError, UnicodeDecodeError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise InputError(
-            f"Cannot read {path} as Parquet: {str(error).strip().rstrip('.')}. "
-            "If it is cut short, copy it again."
-        ) from error
+    with reading(str(path)), path.open("rb") as file:
+        yield parquet.ParquetFile(
+            file, metadata=metadata, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+        )
 
 
 class _RowGroup:
     """Decodes once for all the blocks that share it, and lets go when each has had its rows."""
 
-    def __init__(
-        self, path: Path, index: int, first_row: int, decoder: Decoder, metadata: Any = None
-    ) -> None:
+    def __init__(self, path: Path, index: int, first_row: int, decoder: Decoder, metadata: Any = None) -> None:
         self.path, self.index, self.first_row, self.decoder = path, index, first_row, decoder
         self.metadata = metadata
         self.lock = threading.Lock()

@@ -44,13 +44,11 @@ class TextSource(GridSource):
             given = options.delimiter or (declared[1] if declared else None)
             self.delimiter = checked_delimiter(given) if given else find_delimiter(head, options.decimal)
             if any(line.count(self.delimiter) >= MAX_COLUMNS for line in head):
-                raise InputError(
-                    f"{path} has more than the limit of {MAX_COLUMNS:,} columns. Save it as .npy."
-                )
+                raise InputError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns. Save it as .npy.")
             rows = self.study(lines.records(head, self.delimiter), self.delimiter)
         self.n_rows = rows if complete else None
 
-        line_length = sum(map(len, head[-rows:])) / rows
+        line_length = sum(map(len, head[self.first_line - 1 - (options.skip_rows or 0) :])) / rows
         size = path.stat().st_size * (_USUAL_COMPRESSION if path.suffix.lower() in COMPRESSIONS else 1)
         size /= 2 if "16" in self.encoding else 1
         self.rows_by_size = max(rows, round(size / line_length))
@@ -59,7 +57,9 @@ class TextSource(GridSource):
         step_rows = min(self.step, 2 * size) / line_length + 1
         step_bytes = step_rows * (8 * line_length + 32 * self.n_features + 100 * (1 + len(self.label_names)))
         step_cells = min(CELLS_AT_ONCE, step_rows * self.width) + self.width
-        self.read_overhead = int(step_bytes + BYTES_PER_CELL * step_cells)
+        # pyarrow's parser has buffers of its own, and an offset and a number for each cell.
+        arrow_bytes = 16 * MIB + 8 * self.step + 24 * step_rows * self.width if self.use_arrow else 0
+        self.read_overhead = int(step_bytes + BYTES_PER_CELL * step_cells + arrow_bytes)
 
     @property
     def estimated_rows(self) -> int:
@@ -112,14 +112,10 @@ class TextSource(GridSource):
         if any(cell.strip() for i in watched for cell in table[names[i]].unique().to_pylist()):
             return None
         batches = table.select(range(self.n_features)).to_batches()
-        values = np.concatenate(
-            [batch.to_tensor(memory_pool=pa.system_memory_pool()).to_numpy() for batch in batches]
-        )
+        values = np.concatenate([batch.to_tensor(memory_pool=pa.system_memory_pool()).to_numpy() for batch in batches])
         if first_bad(values):
             return None
-        labels = {
-            name: list(map(str.strip, table[names[i]].to_pylist())) for name, i in self.columns.labels.items()
-        }
+        labels = {name: list(map(str.strip, table[names[i]].to_pylist())) for name, i in self.columns.labels.items()}
         return Parsed(values, labels, lines)
 
 

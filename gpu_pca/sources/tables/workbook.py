@@ -2,9 +2,7 @@
 
 import re
 import zipfile
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,7 +10,8 @@ from typing import Any
 from gpu_pca.errors import InputError, require
 from gpu_pca.sizes import MIB
 from gpu_pca.sources.base import ReadOptions
-from gpu_pca.sources.tables.cells import listed, quoted
+from gpu_pca.sources.reading import reading
+from gpu_pca.sources.tables.cells import is_number, listed, quoted
 from gpu_pca.sources.tables.grid import BYTES_PER_CELL, CELLS_AT_ONCE, GridSource, Parsed
 from gpu_pca.sources.tables.header import Record
 
@@ -31,7 +30,7 @@ class SheetSource(GridSource):
         self.path = path.absolute()
         self.files = (self.path,)
         self.calamine = require("python_calamine", "excel", f"Reading {path}")
-        with self._reading():
+        with reading(self.name):
             text_bytes = self._check_size()
             with self._workbook() as workbook:
                 sheet = self._choose_sheet(workbook)
@@ -42,7 +41,7 @@ class SheetSource(GridSource):
         filled = (record for record in records if any(record.cells))
         rows = self.study(islice(filled, min(1000, max(60, CELLS_AT_ONCE // max(1, sheet.width)))), None)
         self.n_rows = None if next(filled, None) else rows
-        loaded = _LOADED_BYTES_PER_CELL * sheet.height * sheet.width + 2 * text_bytes
+        loaded = _LOADED_BYTES_PER_CELL * sheet.height * sheet.width + 2 * text_bytes + 4 * MIB
         self.read_overhead = loaded + BYTES_PER_CELL * (CELLS_AT_ONCE + sheet.width)
 
     @property
@@ -50,19 +49,9 @@ class SheetSource(GridSource):
         return self.n_rows or int(self.height)
 
     def parsed(self) -> Iterator[Parsed]:
-        with self._reading(), self._workbook() as workbook:
+        with reading(self.name), self._workbook() as workbook:
             sheet = workbook.get_sheet_by_name(self.sheet_name)
         yield from self.convert(self._records(sheet, self.first_line))
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (self.calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, OSError) as error:
-            raise InputError(
-                f"Cannot read {self.name} as an Excel workbook: {error}. It may be cut short, protected by a "
-                "password, or in another format. Save it again as .xlsx or CSV."
-            ) from error
 
     def _workbook(self) -> Any:
         # calamine takes only paths that are valid Unicode, with a suffix in lower case.
@@ -74,9 +63,7 @@ class SheetSource(GridSource):
         with zipfile.ZipFile(self.path) as archive:
             members = [member for member in archive.infolist() if member.filename.endswith(".xml")]
             if sum(member.file_size for member in members) > MAX_UNPACKED_BYTES:
-                raise InputError(
-                    f"{self.name} unpacks to more than the limit of 2 GiB. Save the sheet as CSV."
-                )
+                raise InputError(f"{self.name} unpacks to more than the limit of 2 GiB. Save the sheet as CSV.")
             for member in members:
                 if "worksheets/" in member.filename:
                     with archive.open(member) as xml:
@@ -105,19 +92,23 @@ class SheetSource(GridSource):
         wanted, names = self.options.dataset, workbook.sheet_names
         if wanted is not None:
             if wanted not in names:
-                raise InputError(
-                    f"{self.name} has no sheet {quoted(wanted)}. Its sheets are: {listed(names)}."
-                )
+                raise InputError(f"{self.name} has no sheet {quoted(wanted)}. Its sheets are: {listed(names)}.")
             return workbook.get_sheet_by_name(wanted)
-        visible = [
-            s.name for s in workbook.sheets_metadata if s.visible == self.calamine.SheetVisibleEnum.Visible
-        ]
-        filled = [name for name in visible if len(visible) == 1 or workbook.get_sheet_by_name(name).height]
-        if not filled:
-            raise InputError(f"{self.name} is empty. Check that it was saved or copied in full.")
-        if len(filled) > 1:
-            raise InputError(f"{self.name} has several sheets: {listed(filled)}. Choose one with --dataset.")
-        return workbook.get_sheet_by_name(filled[0])
+        visible = [s.name for s in workbook.sheets_metadata if s.visible == self.calamine.SheetVisibleEnum.Visible]
+        if not visible:
+            raise InputError(f"{self.name} has only hidden sheets: {listed(names)}. Choose one with --dataset.")
+        tables = [name for name in visible if len(visible) == 1 or self._has_numbers(workbook, name)]
+        if len(tables) != 1:
+            raise InputError(f"{self.name} has several sheets: {listed(tables or visible)}. Choose one with --dataset.")
+        if others := [name for name in names if name not in tables]:
+            self.notes += (f"Sheets passed over, as hidden or without numbers: {listed(others)}.",)
+        return workbook.get_sheet_by_name(tables[0])
+
+    def _has_numbers(self, workbook: Any, name: str) -> bool:
+        """In two rows at least: a page of notes may hold a year or a version."""
+        records = islice(self._records(workbook.get_sheet_by_name(name), 1), 1000)
+        with_numbers = (record for record in records if any(map(is_number, record.cells)))
+        return len(list(islice(with_numbers, 2))) == 2
 
     def _records(self, sheet: Any, first_line: int) -> Iterator[Record]:
         rows = enumerate(sheet.iter_rows() if sheet.height else (), 1)
