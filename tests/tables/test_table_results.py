@@ -1,26 +1,22 @@
 """From a file to a model and its scores, through the command line."""
 
 import csv
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from oracle import ROOT, run_cli
 from table_helpers import NAMES, PEOPLE, VALUES, read
 
 from gpu_pca import InputError, open_data
 
-ROOT = Path(__file__).parents[2]
 TABLES = ROOT.parent / "shared" / "data" / "tables"
 public_data = pytest.mark.skipif(not TABLES.is_dir(), reason="the public data sets are not beside this checkout")
 
 
 def run(*arguments):
-    command = [sys.executable, "-m", "gpu_pca", *map(str, arguments)]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    result = run_cli(*arguments)
     assert result.returncode == 0, result.stderr
 
 

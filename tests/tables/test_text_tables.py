@@ -40,7 +40,7 @@ SAME_AS_CLEAN = {
     "thousands spaces": table(";", lambda value: f"{value:,}".replace(",", "\u202f").replace(".", ",")),
     "typographic minus": table(number=lambda value: repr(value).replace("-", "−")),
     "exponents": table(number=lambda value: f"{value:.8E}"),
-    "quoted": table(", ", lambda value: f'"{value}"', names=[f'"{name}"' for name in PEOPLE]),
+    "quoted": table(" , ", lambda value: f'"{value}"', names=[f'"{name}"' for name in PEOPLE]),
     "aligned": table("   ", names=[f' "{name}"' for name in PEOPLE]),
     "crlf": table(end="\r\n"),
     "cr": table(end="\r"),
@@ -142,6 +142,12 @@ def test_columns_that_count_rows_or_days_are_pointed_out(tmp_path):
 def test_a_header_of_positions_over_small_counts_is_asked_about(tmp_path):
     with pytest.raises(InputError, match="--header or --no-header"):
         open_data(saved(tmp_path, "0,1,2\n3,0,1\n1,2,3\n2,2,0\n0,3,1\n"))
+
+
+def test_an_ascii_start_is_taken_for_utf8(tmp_path):
+    source, batch = read(saved(tmp_path, "# c\nn,a\n" + ("x" * 500 + ",1.5\n") * 2200 + "é,2\n"), max_rows=999)
+    assert batch.labels["n"][-1] == "é"
+    assert "--encoding" not in " ".join(source.notes)
 
 
 def test_rows_that_all_count_up_are_data(tmp_path):

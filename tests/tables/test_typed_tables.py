@@ -62,6 +62,13 @@ def test_row_names_come_first_and_text_follows(kept_as, frame):
     assert "'group', 'day'" in " ".join(source.notes)
 
 
+def test_periods_and_durations_are_not_features(kept_as, frame):
+    frame = frame.assign(month=pd.period_range("2024-01", periods=12, freq="M"), wait=pd.Timedelta(days=1))
+    source, batch = read(kept_as(frame))
+    assert (source.feature_names, source.label_names) == (NAMES, ("month", "wait"))
+    assert batch.labels["wait"][0].startswith("1 day")
+
+
 def test_a_filtered_frame_keeps_its_row_numbers(kept_as, frame):
     assert read(kept_as(frame.iloc[3:8]))[1].labels == {"row": ["3", "4", "5", "6", "7"]}
 

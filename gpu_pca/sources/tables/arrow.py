@@ -79,7 +79,7 @@ class TypedSource(TableSource):
         if len(set(schema.names)) < len(schema):
             raise InputError(f"{self.name} has several columns with the same name. Rename them.")
         index = (schema.pandas_metadata or {}).get("index_columns", [])
-        names, types = schema.names, [getattr(kind, "storage_type", kind) for kind in schema.types]
+        names, types = schema.names, list(map(_tensor_storage, schema.types))
         kinds = [
             Kind.ROW_NAMES if name in index or is_placeholder(name) else _kind(stored)
             for name, stored in zip(names, types, strict=True)
@@ -146,6 +146,12 @@ def _storage(column: Any) -> Any:
     return getattr(column, "storage", column)
 
 
+def _tensor_storage(stored: Any) -> Any:
+    """Only extension types that wrap lists are opened: the integers behind a pandas period are no feature."""
+    inner = getattr(stored, "storage_type", stored)
+    return inner if _is_list(inner) else stored
+
+
 def _is_list(stored: Any) -> bool:
     from pyarrow import types
 
@@ -186,6 +192,6 @@ def _lengths(lists: Any) -> Array:
 def _texts(column: Any) -> list[str]:
     import pyarrow as pa
 
-    if pa.types.is_temporal(column.type):
+    if pa.types.is_temporal(column.type) and not pa.types.is_duration(column.type):
         column = column.cast(pa.string())
     return ["" if value is None else str(value) for value in column.to_pylist()]

@@ -24,7 +24,8 @@ from gpu_pca.sources.tables.header import Record, usual_width
 
 MAX_LINE = 32 * MIB  # characters
 MAX_COLUMNS = 2_000_000
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_UNPACKERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 # A tie goes to the earlier one, as commas and spaces also occur inside values.
 _DELIMITERS = ("\t", ";", "|", ",", " ")
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "space": " "}
@@ -36,12 +37,8 @@ SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 def _opened(path: Path) -> Iterator[Any]:
     with reading(str(path)), path.open("rb") as file:
         match path.suffix.lower():
-            case ".gz":
-                yield gzip.GzipFile(fileobj=file)
-            case ".bz2":
-                yield bz2.BZ2File(file)
-            case ".xz":
-                yield lzma.LZMAFile(file)
+            case ".gz" | ".bz2" | ".xz" as suffix:
+                yield _UNPACKERS[suffix](file)
             case ".zst":
                 yield require("pyarrow", "tables", f"Reading {path}").CompressedInputStream(file, "zstd")
             case ".zip":
@@ -56,7 +53,8 @@ def _opened(path: Path) -> Iterator[Any]:
 
 def encoding_of(path: Path) -> str:
     with _opened(path) as file:
-        return chardet.detect(file.read(MIB), max_bytes=MIB, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        found = chardet.detect(file.read(MIB), max_bytes=MIB, include_encodings=_ENCODINGS)["encoding"]
+    return "utf-8" if found is None or found == "ascii" else found
 
 
 class Lines:
@@ -97,6 +95,11 @@ class Lines:
             try:
                 yield Record(line, next(reader))
             except csv.Error as error:
+                text = taken[line - before - 1]
+                # Padding or words after a closing quote do no harm, as long as no other line is swallowed.
+                if before + reader.line_num == line and text.count('"') % 2 == 0:
+                    yield Record(line, next(_reader([text], delimiter, strict=False)))
+                    continue
                 raise InputError(
                     f"The quotes that open at line {line} of {self.name} do not close at the end of a field "
                     f'({error}). The file may be cut short; otherwise write a quote inside a value as "".'
