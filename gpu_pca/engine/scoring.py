@@ -1,7 +1,8 @@
 """Applying a model to a source, in order and in bounded memory."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,18 @@ class Scored:
     scores: Array
     labels: dict[str, list[str]]
     errors: Array | None
+    # For an `Excerpt`, on the host: positions in this batch, the worst rows first, and their values.
+    kept_rows: Array | None = None
+    kept_values: Array | None = None
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    """Asks for some columns of each batch's `count` worst rows, and of as many others, with errors at `rank`."""
+
+    rank: int
+    columns: Array
+    count: int
 
 
 def open_like(model: Model, data: Any) -> Source:
@@ -66,13 +79,19 @@ def open_scoring(model: Model, source: Source, options: Options, progress: Progr
 
 
 def stream_scores(
-    job: Job, model: Model, consume: Callable[[Scored], None], errors: ErrorUnits | None = None
+    job: Job,
+    model: Model,
+    consume: Callable[[Scored], None],
+    errors: ErrorUnits | None = None,
+    excerpt: Excerpt | None = None,
 ) -> dict[str, str]:
     """Hand the scores of the job's source to `consume`. Returns the inputs that were skipped, with reasons."""
     source = job.source
     result = result_dtype(source.dtype)
     single = result == SINGLE and job.options.precision != "double" and not errors and _in_single_range(model)
     work = ScoresPass(model.components, model.mean, model.scale, SINGLE if single else DOUBLE, errors)
+    if excerpt:
+        work = replace(work, rank=excerpt.rank, kept_columns=excerpt.columns, kept_count=excerpt.count)
 
     def finish(part: Sums) -> None:
         scores, squares = model.whitened(part["scores"]).astype(result, copy=False), part.get("errors")
@@ -81,6 +100,8 @@ def stream_scores(
                 _returned(source, scores),
                 part["labels"],
                 squares if squares is None else _returned(source, squares),
+                to_host(part.get("kept_rows")),
+                to_host(part.get("kept_values")),
             )
         )
 
@@ -93,15 +114,21 @@ def stream_scores(
             with job.backend.activate():
                 finish(fitted.total(PanelScoresPass(**vars(work)), counted=False))
             return fitted.skipped
-    runner = job.pace(_pacing(job, model, work.dtype, bool(errors)))
+    runner = job.pace(_pacing(job, model, work.dtype, bool(errors), excerpt))
     runner.stream(work, finish)
     return runner.skipped
 
 
-def write_scores(job: Job, model: Model, path: Path) -> None:
-    source = job.source
+@contextmanager
+def scores_file(source: Source, model: Model, path: Path) -> Iterator[Callable[[Scored], None]]:
+    """A consumer for `stream_scores` that writes to `path`."""
     with open_rows(path, model.score_names, result_dtype(source.dtype), source.label_names) as writer:
-        stream_scores(job, model, lambda scored: writer.write(to_host(scored.scores), scored.labels))
+        yield lambda scored: writer.write(to_host(scored.scores), scored.labels)
+
+
+def write_scores(job: Job, model: Model, path: Path) -> None:
+    with scores_file(job.source, model, path) as write:
+        stream_scores(job, model, write)
 
 
 def collect(job: Job, model: Model, pick: Callable[[Scored], Array], errors: ErrorUnits | None = None) -> Array:
@@ -142,15 +169,17 @@ def _in_single_range(model: Model) -> bool:
     return model.spread_range is None or (model.spread_range[1][1] < 1e30 and not 0 < model.spread_range[0][1] < 1e-30)
 
 
-def _pacing(job: Job, model: Model, dtype: DType, errors: bool) -> Pacing:
+def _pacing(job: Job, model: Model, dtype: DType, errors: bool, excerpt: Excerpt | None) -> Pacing:
     source, machine, (k, d) = job.source, job.machine, model.components.shape
     stored = source.row_bytes if source.density is None else 32 * d * source.density
+    # An excerpt is held by the task that makes it, while it waits, and by its consumer.
+    kept = 3 * 2 * excerpt.count * len(excerpt.columns) * source.dtype.itemsize if excerpt else 0
     cost = Cost(
         passes=1,
         flops=0,
         seconds=0,
         sum_bytes=0,
-        task_bytes=8 * (4 * d + (k * d if source.density is not None else 0)),
+        task_bytes=8 * (4 * d + (k * d if source.density is not None else 0)) + kept,
         held_bytes=model.components.nbytes if machine.hardware.memory else 0,
         solve_bytes=0,
         line_bytes=stored + 16 * k,

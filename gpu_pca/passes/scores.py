@@ -25,6 +25,10 @@ class ScoresPass(Pass):
     scale: Array | None
     dtype: DType
     errors: ErrorUnits | None = None
+    rank: int | None = None  # errors are those of the first `rank` components
+    # With errors: also yield `kept_values`, these columns of a few `kept_rows`. Other rows stay where they are read.
+    kept_columns: Array | None = None
+    kept_count: int = 0
 
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Sums]:
         centring = None
@@ -37,7 +41,17 @@ class ScoresPass(Pass):
             backend.check_finite(result["scores"])
             if self.errors:
                 result["errors"] = self._errors(backend, batch.values, result["scores"])
+            if self.kept_columns is not None:
+                result |= self._excerpt(backend, batch.values, result["errors"])
             yield {**result, "labels": batch.labels}
+
+    def _excerpt(self, backend: Backend, values: Array, errors: Array) -> Sums:
+        """The `kept_count` worst rows, then up to as many that are evenly spaced."""
+        xp, step = backend.xp, -(-len(errors) // self.kept_count)
+        rows = xp.concatenate([xp.argsort(-errors)[: self.kept_count], xp.arange(step // 2, len(errors), step)])
+        columns = self.kept_columns
+        kept = dense(values[rows][:, columns]) if is_sparse(values) else values[rows[:, None], columns]
+        return {"kept_rows": rows, "kept_values": kept}
 
     def _centring(self, stored: DType, columns: slice) -> tuple[Array, Array | float]:
         """The mean as far as the working precision holds it, and the scores of what remains of it."""
@@ -70,7 +84,7 @@ class ScoresPass(Pass):
         step = backend.allowance.work_bytes // (8 * values.shape[1]) if is_sparse(values) else len(scores)
         for rows in spans(len(scores), step):
             for columns, residual in standardised(backend, dense(values[rows]), self.mean, self.scale, DOUBLE):
-                residual -= scores[rows] @ self.components[:, columns].astype(DOUBLE, copy=False)
+                residual -= scores[rows, : self.rank] @ self.components[: self.rank, columns].astype(DOUBLE, copy=False)
                 if self.errors == "original" and self.scale is not None:
                     residual *= self.scale[columns]
                 residual *= residual
