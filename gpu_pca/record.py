@@ -25,6 +25,7 @@ class FitReport:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # by stage, and the "total"
+    flops: float = 0.0  # in the products of the last attempt's passes
     peak_memory: int = 0  # of the whole process, in bytes
     versions: dict[str, str] = field(default_factory=dict)
 

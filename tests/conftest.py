@@ -2,19 +2,12 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+from oracle import gpu_is_present
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
-
-
-def gpu_is_present():
-    try:
-        import cupy
-    except ImportError:
-        return False
-    return cupy.cuda.is_available()
 
 
 @pytest.fixture(params=["cpu", "cuda"])

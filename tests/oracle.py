@@ -60,7 +60,8 @@ def assert_matches(pca, X, rtol=1e-5, **settings):
     np.testing.assert_allclose(pca.explained_variance_[real], expected.variances[real], rtol=rtol)
     np.testing.assert_allclose(pca.explained_variance_ratio_[real], expected.ratios[real], rtol=rtol)
     assert (pca.explained_variance_[~real] <= 2e-13 * every[0]).all()
-    np.testing.assert_allclose(pca.mean_, expected.mean, rtol=1e-12, atol=1e-9 * np.sqrt(every[0]))
+    unit = expected.scale
+    np.testing.assert_allclose(pca.mean_ / unit, expected.mean / unit, rtol=1e-12, atol=1e-9 * np.sqrt(every[0]))
     np.testing.assert_allclose(pca.scale_, expected.scale, rtol=1e-9)
     components = pca.components_.astype(np.float64)
     np.testing.assert_allclose(
@@ -76,3 +77,11 @@ def run_cli(*arguments, **settings):
     """`gpu-pca` in a process of its own."""
     command = [sys.executable, "-m", "gpu_pca", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **{"cwd": ROOT, "timeout": 240, **settings})
+
+
+def gpu_is_present():
+    try:
+        import cupy
+    except ImportError:
+        return False
+    return cupy.cuda.is_available()

@@ -79,6 +79,7 @@ def settle(
         notes=[*dict.fromkeys([*notes, *source.notes, *runner.backend.notes])],
         warnings=doubts,
         seconds={**runner.seconds, "solving": total - sum(runner.seconds.values()), "total": total},
+        flops=plan.cost.flops if solution.flops is None else solution.flops,
         peak_memory=peak_memory(),
         versions=versions(),
     )

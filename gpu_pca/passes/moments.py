@@ -65,7 +65,8 @@ def measure(backend: Backend, values: Array, weights: Array | None) -> Moments:
         origin, sums, squares = _weighted_sums(backend, values, weights)
     backend.check_finite(squares)
     offset = sums / weight
-    return Moments(rows, weight, origin, offset, backend.xp.maximum(squares - sums * offset, 0))
+    # A column that varies keeps squares above zero, even where they underflow.
+    return Moments(rows, weight, origin, offset, backend.xp.maximum(squares - sums * offset, (sums != 0) * 1e-300))
 
 
 def _weighted_sums(backend: Backend, values: Array, weights: Array) -> tuple[Array, Array, Array]:

@@ -36,7 +36,7 @@ class ScoresPass(Pass):
             if is_sparse(batch.values):
                 result = {"scores": self._sparse_scores(batch.values)}
             else:
-                centring = centring or self._centring(batch.values.dtype, slice(None))
+                centring = centring or self._centring(backend, batch.values.dtype, slice(None))
                 result = {"scores": self._scores(backend, batch.values, slice(None), *centring)}
             backend.check_finite(result["scores"])
             if self.errors:
@@ -53,7 +53,7 @@ class ScoresPass(Pass):
         kept = dense(values[rows][:, columns]) if is_sparse(values) else values[rows[:, None], columns]
         return {"kept_rows": rows, "kept_values": kept}
 
-    def _centring(self, stored: DType, columns: slice) -> tuple[Array, Array | float]:
+    def _centring(self, backend: Backend, stored: DType, columns: slice) -> tuple[Array, Array | float]:
         """The mean as far as the working precision holds it, and the scores of what remains of it."""
         mean = self.mean[columns]
         held = exact_in(stored, self.dtype)
@@ -61,7 +61,7 @@ class ScoresPass(Pass):
             return mean, 0.0
         shift = mean.astype(held).astype(DOUBLE)
         rest = (mean - shift) if self.scale is None else (mean - shift) / self.scale[columns]
-        return shift, self.components[:, columns] @ rest.astype(self.components.dtype)
+        return shift, backend.matmul(self.components[:, columns], rest.astype(self.components.dtype)[:, None])[:, 0]
 
     def _scores(self, backend: Backend, values: Array, own: slice, shift: Array, rest: Array) -> Array:
         components = self.components[:, own]
@@ -103,7 +103,7 @@ class PanelScoresPass(ScoresPass):
         for batch in batches:
             values = dense(batch.values)
             own = slice(start, start + values.shape[1])
-            part = self._scores(backend, values, own, *self._centring(values.dtype, own))
+            part = self._scores(backend, values, own, *self._centring(backend, values.dtype, own))
             scores = backend.xp.add(part, scores, dtype=DOUBLE)
             start = own.stop
         yield {"scores": scores, "labels": {}}

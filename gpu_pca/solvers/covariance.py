@@ -20,8 +20,10 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
     n, d, exact = problem.n, problem.d, problem.has_exact_sums
     double = double and not exact
     eigen_seconds, eigen_bytes = eigen_cost(d, problem.k, hardware)
-    flops = float(n) * d * (d + 64)
-    seconds = flops / (hardware.exact_rate if exact else rate(hardware, double)) + problem.feed_seconds(hardware)
+    flops = float(n) * d * d
+    seconds = (flops + 64.0 * n * d) / (
+        hardware.exact_rate if exact else rate(hardware, double)
+    ) + problem.feed_seconds(hardware)
     return Cost(
         passes=1,
         flops=flops,

@@ -27,7 +27,7 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
     components = 8 * k * d if hardware.memory else 0
     return Cost(
         passes=2,
-        flops=first + second,
+        flops=float(n) * d * (n + 2 * k),
         seconds=seconds + eigen_seconds + 6.0 * k * k * d / hardware.double_rate,
         sum_bytes=8 * n * (n + 1),
         task_bytes=tile_bytes(n, hardware, double and not exact),

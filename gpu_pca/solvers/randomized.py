@@ -76,6 +76,7 @@ class _Iteration:
         self.moments: Moments | None = None
         self.columns: Columns | None = None
         self.krylov: Krylov | None = None
+        self.flops = 0.0
         self.history: list[float] = []  # the worst relative residual after each step
 
     def solve(self) -> Solution:
@@ -94,7 +95,8 @@ class _Iteration:
         if not converged:
             self._doubt(np.flatnonzero(left > allowed), left / values)
         components = padded(self.backend, vectors, count)
-        return Solution(self.columns, values, components, left / values, precision_name(False, self.double), converged)
+        precision = precision_name(False, self.double)
+        return Solution(self.columns, values, components, left / values, precision, converged, self.flops)
 
     def _begin(self) -> None:
         source, wanted = self.runner.source, self.options.n_components
@@ -201,6 +203,7 @@ class _Iteration:
         work = self._pass(krylov.pending)
         total = self.runner.total(work, self._state(krylov))
         images = total["product"]
+        self.flops += 4.0 * int(total["rows"]) * images.size * (self.runner.source.density or 1)
         if self.moments is None:
             self._learn(Moments.within(total))
         assert self.moments is not None and self.columns is not None

@@ -157,6 +157,7 @@ class Solution:
     residuals: Array  # ‖Cv − λv‖ / λ for each of `values`
     precision: str
     converged: bool = True
+    flops: float | None = None  # of its passes, where a plan cannot know them
 
 
 def precision_name(exact: bool, double: bool) -> str:

@@ -1,0 +1,237 @@
+"""Plans, passes on Dask, the cache, and bad data."""
+
+import re
+import threading
+import time
+from dataclasses import replace
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from dask.callbacks import Callback
+from oracle import SOLVERS, assert_matches, planted, planted_bytes, svd_pca
+from PIL import Image
+
+from gpu_pca import PCA, InputError, open_data
+from gpu_pca.backends.base import Hardware
+from gpu_pca.backends.cpu import cpu_hardware
+from gpu_pca.engine.pacing import Machine
+from gpu_pca.engine.plan import Planner
+from gpu_pca.options import Options
+from gpu_pca.passes.threads import run_in_order
+from gpu_pca.sizes import format_size, parse_size
+from gpu_pca.sources.memory import ArraySource
+
+falling = 1 / np.arange(1, 31)
+WORKSTATION = Machine(cpu_hardware(8), 8, 32 * 10**9, 32 * 10**9, 10**12)
+
+
+@pytest.fixture(autouse=True)
+def two_threads(monkeypatch):
+    monkeypatch.setattr("gpu_pca.engine.job.available_threads", lambda: 2)
+
+
+def plan(n, d, dtype, k=50, machine=WORKSTATION, **options):
+    source = ArraySource(np.broadcast_to(np.zeros(1, dtype), (n, d)))
+    return Planner(source, Options(k, **options), machine).choose()
+
+
+@pytest.mark.parametrize(
+    ("n", "d", "dtype", "solver"),
+    [
+        (70_000, 784, "u1", "covariance_eigh"),
+        (10**7, 768, "f4", "covariance_eigh"),
+        (1000, 921_600, "u1", "gram_eigh"),
+        (20_000, 12_288, "u1", "randomized"),
+        (10**6, 200_000, "f2", "randomized"),
+    ],
+)
+@pytest.mark.parametrize("threads", [1, 2, 64])
+def test_the_plan_follows_the_shape(n, d, dtype, solver, threads):
+    chosen = plan(n, d, dtype, machine=replace(WORKSTATION, hardware=cpu_hardware(threads), threads=threads))
+    assert chosen.solver == solver and chosen.host_bytes <= WORKSTATION.memory_limit
+    assert all(name in chosen.describe() for name in SOLVERS)
+
+
+def test_the_plan_follows_the_device_and_the_memory():
+    card = Hardware("cuda:0", 40e12, 0.8e12, 400e12, 20e9, 128 << 20, memory=16 * 10**9)
+    on_card = plan(500_000, 12_288, "u1", machine=replace(WORKSTATION, hardware=card))
+    assert on_card.solver == "covariance_eigh" and on_card.cost.exact and on_card.device_bytes <= card.memory
+    assert not plan(10**6, 2048, "f4", machine=replace(WORKSTATION, hardware=card)).double
+    assert plan(10**6, 4000, "f4", k=400).solver == "covariance_eigh"
+    assert plan(10**6, 4000, "f4", k=20, machine=replace(WORKSTATION, memory_limit=10**8)).solver == "randomized"
+
+
+@pytest.mark.parametrize("solver", [*SOLVERS, "auto"])
+def test_a_job_that_cannot_fit_is_refused_with_a_size_that_is_enough(solver):
+    X = planted(400, 300, falling)
+    with pytest.raises(InputError, match=r"cannot fit.*needs .*memory_limit is 100kB") as refusal:
+        PCA(3, svd_solver=solver, memory_limit="100kB", device="cpu").fit(X)
+    needed = re.search(r"needs (\S+) of memory", str(refusal.value))[1]
+    assert_matches(PCA(3, svd_solver=solver, memory_limit=needed, device="cpu").fit(X), X)
+
+
+def test_components_too_large_for_the_limit_are_refused():
+    with pytest.raises(InputError, match=r"1,000 components of 921,600 features alone take 7\.39GB"):
+        plan(1000, 921_600, "u1", k=None, machine=replace(WORKSTATION, memory_limit=10**9))
+
+
+@pytest.mark.parametrize(
+    ("text", "count"), [("8GB", 8 * 10**9), ("512 MiB", 512 << 20), ("1.5g", 15 * 10**8), ("1e6", 10**6), (7, 7)]
+)
+def test_sizes(text, count):
+    assert parse_size(text, "memory_limit") == count
+    assert count + 1 <= parse_size(format_size(count + 1), "memory_limit") <= 1.01 * count + 1
+
+
+@pytest.mark.parametrize("text", ["lots", "-1GB", "0", "8 GB please", True, float("nan")])
+def test_what_is_no_size_is_refused(text):
+    with pytest.raises(InputError, match=r"memory_limit=.*is not a size"):
+        PCA(1, memory_limit=text).fit(np.eye(3))
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_file_is_streamed_through_dask_tasks(device, solver, tmp_path):
+    shape = (120, 20_000) if solver == "gram_eigh" else (40_000, 60)
+    X = planted(*shape, falling, offset=4, dtype=np.float32)
+    np.save(tmp_path / "x.npy", X)
+    tasks = []
+    with Callback(pretask=lambda key, *_: tasks.append(key[0])):
+        pca = PCA(5, svd_solver=solver, memory_limit="6MB", device=device)
+        scores = pca.fit_transform(tmp_path / "x.npy")
+    assert "fold" in tasks
+    assert_matches(pca, X)
+    np.testing.assert_allclose(scores, svd_pca(X, 5).scores, atol=2e-3)
+    np.testing.assert_allclose(scores, pca.transform(X), atol=1e-5)
+    assert pca.report_.passes == {"gram_eigh": 2, "randomized": pca.report_.passes}.get(solver, 1) < 12
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_the_same_job_gives_the_same_bits(solver):
+    X = planted(*((100, 9000) if solver == "gram_eigh" else (30_000, 30)), falling[:20], dtype=np.float32)
+    first, second = (PCA(4, svd_solver=solver, memory_limit="4MB", device="cpu").fit(X) for _ in range(2))
+    assert np.array_equal(first.components_, second.components_)
+
+
+def test_tasks_in_flight_are_bounded_and_consumed_in_order():
+    drawn, consumed, ahead = [], [], []
+
+    def tasks():
+        for number in range(60):
+            drawn.append(number)
+            ahead.append(len(drawn) - len(consumed))
+            yield [number]
+
+    def work(task):
+        time.sleep(0.004 * (task[0] % 7 == 0))
+        return task[0]
+
+    run_in_order(tasks(), work, lambda task, result: consumed.append(result), 3, 5, threading.Event())
+    assert consumed == list(range(60)) and 1 < max(ahead) <= 4
+
+
+@pytest.mark.parametrize("solver", [*SOLVERS, "auto"])
+@pytest.mark.parametrize("known", [True, False])
+def test_a_dask_array_is_computed_once(device, solver, known):
+    X, computed = planted(300, 30, falling[:20]), []
+
+    def chunk(start, rows):
+        computed.append(start)
+        return X[start : start + rows]
+
+    pieces = [(0, 1), (1, 0), (1, 130), (131, 9), (140, 160)]
+    lazy = da.concatenate(
+        [da.from_delayed(dask.delayed(chunk)(*piece), (piece[1] if known else np.nan, 30), float) for piece in pieces]
+    )
+    assert_matches(PCA(4, svd_solver=solver, device=device).fit(lazy), X)
+    assert [start for start in sorted(computed) if start != 1] == [0, 131, 140]
+
+
+def test_what_all_chunks_share_is_computed_once():
+    X, reads = planted(20_000, 30, falling, offset=9), []
+
+    def counted(chunk):
+        reads.append(len(chunk))
+        return chunk
+
+    lazy = da.from_array(X, chunks=(1000, 30)).map_blocks(counted, meta=X[:0])
+    assert_matches(PCA(3, memory_limit="3MB", device="cpu").fit(lazy - lazy.mean(axis=0) + 1), X - 8)
+    assert sum(reads) <= 2 * len(X)
+
+
+@pytest.mark.parametrize("chunks", [(-1, 7, 2), (50, 3, -1), (1, -1, -1)])
+def test_a_dask_array_of_images_in_any_chunks(device, chunks):
+    X = planted_bytes(120, 70).reshape(120, 10, 7)
+    pca = PCA(4, device=device).fit(da.from_array(X, chunks=chunks))
+    assert pca.sample_shape_ == (10, 7)
+    assert_matches(pca, X, rtol=1e-11)
+
+
+@pytest.mark.parametrize("solver", SOLVERS[:3])
+@pytest.mark.parametrize("limit", [None, "scratch"])
+def test_images_are_decoded_once(solver, limit, tmp_path, monkeypatch):
+    X = planted_bytes(90, 256).reshape(90, 16, 16)
+    (tmp_path / "images").mkdir()
+    for number, image in enumerate(X):
+        Image.fromarray(image).save(tmp_path / "images" / f"{number}.png")
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    if limit:
+        monkeypatch.setattr("gpu_pca.sources.cache._LABEL_BYTES", 10**12)  # no batch fits in memory
+    source, rows, spilled = open_data(tmp_path / "images"), [], []
+    kind = type(next(source.blocks(10)))
+    read = kind.read
+    monkeypatch.setattr(kind, "read", lambda block: (rows.append(block.size), read(block))[1])
+    monkeypatch.setattr("gpu_pca.engine.settling.fix_signs", lambda _: spilled.extend(scratch.rglob("*.bin")))
+    pca = PCA(3, svd_solver=solver, device="cpu")
+    scores = pca.fit_transform(source)
+    assert sum(rows) == len(X) and bool(spilled) == bool(limit) and not list(scratch.iterdir())
+    np.testing.assert_allclose(np.abs(scores), np.abs(svd_pca(X, 3).scores), atol=0.02)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_a_bad_value_is_named(device, solver, value, word, tmp_path):
+    X = planted(*((300, 4000) if solver == "gram_eigh" else (30_000, 40)), falling, dtype=np.float32)
+    model = PCA(2, svd_solver=solver, device=device, memory_limit="6MB").fit(X)
+    row = len(X) - 23
+    np.save(tmp_path / "good.npy", X)
+    X[row, 17] = value
+    np.save(tmp_path / "bad.npy", X)
+    with pytest.raises(InputError, match=rf"{word}: row {row} .*bad\.npy, column 17"):
+        model.transform([tmp_path / "good.npy", tmp_path / "bad.npy"])
+    with pytest.raises(InputError, match=rf"{word}: row {row} .*the array, column 17"):
+        model.fit(X)
+
+
+@pytest.mark.parametrize(
+    ("X", "settings", "message"),
+    [
+        (np.ones((1, 4)), {}, "1 sample.*at least two rows"),
+        (np.ones((0, 4)), {}, "0 sample"),
+        (np.ones(4), {}, "Expected 2D array"),
+        (np.eye(3), {"n_components": 4}, "n_components=4.*at most 3"),
+        (np.eye(3), {"n_components": 1.5}, "n_components=1.5"),
+        (np.eye(3), {"ddof": 3}, "ddof=3"),
+        (np.eye(3), {"svd_solver": "lanczos"}, "one of auto, covariance_eigh"),
+        (np.eye(3), {"device": "cuda:99"}, "cuda:99"),
+        (np.eye(3) * 1j, {}, "Complex"),
+    ],
+)
+def test_bad_arguments(X, settings, message):
+    with pytest.raises(InputError, match=message):
+        PCA(**settings).fit(X)
+
+
+def test_too_few_rows_are_found_when_their_number_was_unknown():
+    lazy = da.from_array(planted(50, 30, falling), chunks=10)
+    for solver in [*SOLVERS, "auto"]:
+        with pytest.raises(InputError, match="n_components=9.*at most 5"):
+            PCA(9, svd_solver=solver).fit(lazy[da.arange(50, chunks=10) < 5])
+
+
+def test_verbose_tells_the_plan_and_the_progress(capsys):
+    PCA(3, verbose=True, device="cpu").fit(planted(200, 30, falling))
+    out, err = capsys.readouterr()
+    assert not out and "Plan: covariance_eigh on cpu" in err and "why: " in err and "100%" in err

@@ -1,0 +1,62 @@
+"""Peak resident memory, measured in a process of its own. benchmarks/test_limits.py does so at full size."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from oracle import ROOT
+from PIL import Image
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+# The interpreter, its libraries and BLAS's buffers are outside the limit, so a small job loads them first.
+MEASURE = """
+import os, re, sys
+os.environ["OPENBLAS_NUM_THREADS"] = "2"
+import dask.threaded, numpy, scipy.linalg
+from gpu_pca.cli import main
+size = lambda name: 1024 * int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+main(["fit", sys.argv[1], "-k", "2", "--device", "cpu", "--scores", sys.argv[1] + ".npy"], standalone_mode=False)
+before = size("VmRSS")
+main(["fit", "--device", "cpu", *sys.argv[2:]], standalone_mode=False)
+print(size("VmHWM") - before)
+"""
+
+
+def growth(small, *arguments):
+    command = [sys.executable, "-c", MEASURE, small, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    return int(done.stdout.split()[-1])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, rng = tmp_path_factory.mktemp("memory"), np.random.default_rng(0)
+    part = rng.standard_normal((20_000, 128), dtype=np.float32) / np.arange(1, 129, dtype=np.float32)
+    np.save(folder / "small.npy", part[:3000])
+    np.save(folder / "tall.npy", np.tile(part, (15, 1)))
+    np.save(folder / "wide.npy", np.tile(part.T, (1, 15)))
+    for name, count, side in (("small", 3, 8), ("photos", 300, 400)):
+        (folder / name).mkdir()
+        for number in range(count):
+            pixels = rng.integers(0, 255, (4, 4, 3), np.uint8)
+            Image.fromarray(pixels).resize((side, side)).save(folder / name / f"{number}.jpg")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "solver"),
+    [("tall", "covariance_eigh"), ("tall", "randomized"), ("tall", "full"), ("wide", "gram_eigh")],
+)
+def test_a_file_four_times_the_limit(folder, name, solver):
+    options = ["-k", 3, "--solver", solver, "--memory-limit", "38MB", "--scores", folder / "z.npy"]
+    components = 3 * 300_000 * 4 * (name == "wide")
+    assert growth(folder / "small.npy", folder / f"{name}.npy", *options) <= 38e6 + components
+
+
+def test_photos_that_decode_to_more_than_the_limit(folder):
+    options = ["-k", 2, "--memory-limit", "60MB", "--scores", folder / "z.npy"]
+    components = 3 * 480_000 * 8
+    assert growth(folder / "small", folder / "photos", *options) <= 60e6 + components
