@@ -33,7 +33,9 @@ def select_backend(
         try:
             return open_gpu(int(number) if number else None, device_memory_limit, data_gpu)
         except GpuUnavailable as problem:
-            raise InputError(f'device="{device}" was asked for, but {problem} Or use device="cpu".') from None
+            raise InputError(
+                f'device="{device}" was asked for, but {problem} To go without a GPU, use device="cpu" (--device cpu).'
+            ) from None
 
     note = None
     if device == "auto":
@@ -90,7 +92,7 @@ def open_gpu(number: int | None, memory_limit: int | None = None, data_gpu: int 
 
 def absence() -> str:
     if driver.cuda_version() is None:
-        return "there is no GPU: no NVIDIA driver is installed. Run on a machine that has one."
+        return "there is no GPU: no NVIDIA driver is installed."
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     hint = "Check nvidia-smi." if visible is None else f"Check CUDA_VISIBLE_DEVICES, which is {visible!r}."
     return f"there is no GPU that the NVIDIA driver lets this process use. {hint}"

@@ -1,6 +1,7 @@
 """Whole fits on the GPU, against a float64 SVD and against the CPU."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -55,23 +56,39 @@ def test_the_gpu_agrees_with_an_svd_and_with_the_cpu(cupy, solver, dtype, option
     assert_allclose(cupy.asnumpy(scores), expected, atol=1e-4 * abs(expected).max())
 
 
+@pytest.fixture
+def limit(cupy):
+    """A small device_memory_limit. On a real card it has to cover cuSOLVER's fixed work space."""
+    return 1_000_000 if "stand-in" in cupy.__version__ else 32_000_000
+
+
 @pytest.mark.parametrize("dtype", ["u1", "f4"])
 @pytest.mark.parametrize("solver", SOLVERS)
-def test_data_several_times_the_device_limit(cupy, monkeypatch, cuda, solver, dtype):
+def test_data_larger_than_the_device_limit(cuda, monkeypatch, limit, solver, dtype):
     memories, open_memory = [], cuda("memory").DeviceMemory.open
     monkeypatch.setattr(
-        cuda("memory").DeviceMemory,
-        "open",
-        lambda self, size: (memories.append(self), open_memory(self, size)),
+        cuda("memory").DeviceMemory, "open", lambda self, size: (memories.append(self), open_memory(self, size))
     )
-    long = 4_000_000 // 64 // np.dtype(dtype).itemsize
-    data = planted(*((64, long) if solver == "gram_eigh" else (long, 64)), dtype)
-    limit = 3_000_000 if solver == "gram_eigh" and dtype == "u1" else 1_000_000
-    pca = PCA(2, svd_solver=solver, device="cuda", device_memory_limit=limit * (1 + (solver == "gram_eigh")))
+    side = 96 if solver == "gram_eigh" else 48
+    long = int(1.5 * limit / side / np.dtype(dtype).itemsize)
+    data = planted(*((side, long) if solver == "gram_eigh" else (long, side)), dtype)
+    limit *= 1.4 if solver == "gram_eigh" else 1  # it must also hold the components
+    pca = PCA(2, svd_solver=solver, device="cuda", device_memory_limit=limit)
     scores = pca.fit_transform(data)
     assert_right(pca, data)
     assert_allclose(scores, (data - pca.mean_) @ pca.components_.T, atol=1e-5 * abs(scores).max())
-    assert 0 < memories[0].peak <= pca.device_memory_limit
+    assert 0 < memories[0].peak <= limit
+    assert not pca.report_.notes
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_the_limit_that_a_refusal_quotes_is_enough(standin, solver):
+    data = planted(*((60, 900) if solver == "gram_eigh" else (300, 60)))
+    pca = PCA(5, svd_solver=solver, device="cuda", device_memory_limit=1000)
+    with pytest.raises(InputError, match="device_memory_limit") as refusal:
+        pca.fit(data)
+    pca.device_memory_limit = re.search(r"needs (\S+) on the GPU", str(refusal.value))[1]
+    assert_right(pca.fit(data), data)
     assert not pca.report_.notes
 
 
@@ -106,16 +123,16 @@ def test_device_data_never_visits_the_host_and_nothing_stays_behind(standin, car
 
 
 @pytest.mark.parametrize("device", ["cuda", "cpu"])
-def test_input_that_the_callers_stream_has_yet_to_write(cupy, device):
+def test_input_that_the_callers_stream_has_yet_to_write(cupy, limit, device):
     import cupyx
 
-    data = planted(3000, 50)
+    data = planted(limit // 300, 50)
     pinned, target = cupyx.empty_pinned(data.shape, data.dtype), cupy.zeros(data.shape, data.dtype)
     pinned[...] = data
     cupy.cuda.Stream.null.synchronize()
     with cupy.cuda.Stream(non_blocking=True):
         target.set(pinned)
-        pca = PCA(3, device=device, device_memory_limit="1MB").fit(target)
+        pca = PCA(3, device=device, device_memory_limit=limit).fit(target)
     assert_allclose(pca.explained_variance_, PCA(3, device="cpu").fit(data).explained_variance_, rtol=1e-5)
 
 

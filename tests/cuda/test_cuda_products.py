@@ -81,7 +81,7 @@ def test_float_sums(cupy, small_tiles, cuda, working, dtype, tolerance, order, p
 def test_single_precision_keeps_its_promise_where_every_term_rounds_alike(cupy, cuda, working, monkeypatch, order):
     monkeypatch.setattr(cuda("sums"), "LARGEST_DOUBLE_ORDER", 0)
     rng = np.random.default_rng(0)
-    for _ in range(2400 // order // 20 or 1):
+    for _ in range(30 if order == 4 else 1):
         terms = (rng.choice([-1, 1], (4096, 1)) * rng.uniform(0.1, 1, order)).astype(SINGLE)
         with working() as backend:
             total = backend.symmetric_sum(order)

@@ -22,7 +22,7 @@ INT8_TILE_HEIGHT = 2048
 INT8_TILE_WIDTH = 32_768
 FLOAT_TILE_HEIGHT = 4096
 # cuBLAS adds the terms of a float32 product one after another. On data with few distinct values they all
-# round the same way, by up to 2⁻²⁷ for each term: 2e-6 for 256 terms, and past 1e-5 for 2,048.
+# round the same way: in a simulation, by up to 4e-6 over 256 terms and 3e-5 over 2,048.
 SINGLE_TERMS = 256
 SINGLE_RUNS = 16  # summed in float32 before they are widened
 # Up to this order such short products cost more to launch than float64 does to compute.

@@ -34,7 +34,8 @@ class Uploader:
         self._buffer_count = threads + SPARE_BUFFERS
         self._buffers: SimpleQueue[tuple[Array, Any]] = SimpleQueue()
         for _ in range(self._buffer_count):
-            self._buffers.put((np.empty(0, np.uint8), cupy.cuda.Event(disable_timing=True)))
+            emptied = cupy.cuda.Event(block=True, disable_timing=True)  # waiting threads sleep, not spin
+            self._buffers.put((np.empty(0, np.uint8), emptied))
 
     def start(self, values: Array) -> Array:
         """The device array that will hold a host matrix."""

@@ -198,7 +198,10 @@ def lifted(function, keywords, name=None, waits=False):
 
 
 def _product(left, right, out=None):
-    if os.environ.get("CUPY_TF32") == "1" and np.result_type(left, right) == np.float32:
+    dtype = np.result_type(left, right)
+    # CuPy copies an operand that is strided or of the narrower type, which takes memory.
+    _copies = [ndarray(x.size, dtype) for x in (left, right) if x.dtype != dtype or not x.flags.forc]
+    if os.environ.get("CUPY_TF32") == "1" and dtype == np.float32:
         left, right = ((x.astype(np.float32).view(np.int32) >> 13 << 13).view(np.float32) for x in (left, right))
     return np.matmul(left, right, out=out)
 
