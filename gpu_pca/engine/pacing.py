@@ -16,6 +16,10 @@ MIN_LINES = 16
 # Blocks on a GPU at once: one arriving, one in use, and the one before, which is not yet let go.
 DEVICE_BLOCKS = 3
 MAX_PINNED_BYTES = 128 * MIB
+# Not derived from the device's memory, or the size quoted in a refusal would grow when it is granted.
+MAX_DEVICE_WORK_BYTES = 2048 * MIB
+# Kept free on a GPU for CuPy's temporaries and cuSOLVER's work space: a quarter on top, within these bounds.
+MIN_HEADROOM, MAX_HEADROOM = MIB // 4, 512 * MIB
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ def footprints(cost: Cost, reading: Reading, machine: Machine) -> Iterator[Footp
     if lines > cost.efficient_lines:
         lines -= lines % cost.efficient_lines
     lines = max(lines, min(cost.efficient_lines, int(64 * hardware.block_bytes // max(1.0, cost.line_bytes))), 1)
-    lines = min(lines, max(1, reading.lines))
+    fewest = MIN_LINES if cost.line_bytes < MIB // 16 else 1
+    lines = min(max(lines, fewest), max(1, reading.lines))
 
     shared = -(-reading.lines // threads)
     if hardware.memory is None and threads > 1 and cost.sum_bytes <= MAX_PARALLEL_SUM and shared >= MIN_LINES:
@@ -67,7 +72,7 @@ def footprints(cost: Cost, reading: Reading, machine: Machine) -> Iterator[Footp
         parallel = -(-shared // -(-shared // lines)) if shared < 4 * lines else lines
         for block in _halvings(parallel, min(parallel, cost.efficient_lines // 4)):
             yield _footprint(cost, reading, machine, block, tasks=threads, threads=threads, ahead=0)
-    for block in _halvings(lines, min(lines, MIN_LINES if cost.line_bytes < MIB // 16 else 1)):
+    for block in _halvings(lines, min(lines, fewest)):
         ahead = threads if reading.costly else min(threads, 4) if hardware.memory else int(not reading.views)
         for count in dict.fromkeys((ahead, min(ahead, 1)) if block < reading.lines else (0,)):
             yield _footprint(cost, reading, machine, block, tasks=1, threads=threads, ahead=count)
@@ -85,7 +90,7 @@ def _footprint(
 ) -> Footprint:
     on_gpu = machine.hardware.memory is not None
     block_bytes = int(block * cost.line_bytes)
-    work_bytes = 8 * machine.hardware.block_bytes
+    work_bytes = MAX_DEVICE_WORK_BYTES if on_gpu else 8 * machine.hardware.block_bytes
     if cost.whole_lines:
         work_bytes = max(work_bytes if on_gpu else 0, cost.efficient_lines * cost.work_line_bytes)
     elif not on_gpu and block < cost.efficient_lines:
@@ -102,7 +107,8 @@ def _footprint(
     during = cost.held_bytes + copies * cost.sum_bytes + buffers
     pacing = Pacing(block, Allowance(tasks, threads, ahead, work_bytes))
     if on_gpu:
-        return Footprint(pacing, host, max(during, cost.solve_bytes + buffers), buffers)
+        device = max(during, cost.solve_bytes + buffers)
+        return Footprint(pacing, host, device + min(max(device // 4, MIN_HEADROOM), MAX_HEADROOM), buffers)
     return Footprint(pacing, max(host + during, cost.solve_bytes), 0, 0)
 
 
