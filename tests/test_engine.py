@@ -227,7 +227,7 @@ def test_bad_arguments(X, settings, message):
 def test_too_few_rows_are_found_when_their_number_was_unknown():
     lazy = da.from_array(planted(50, 30, falling), chunks=10)
     for solver in [*SOLVERS, "auto"]:
-        with pytest.raises(InputError, match="n_components=9.*at most 5"):
+        with pytest.raises(InputError, match=r"n_components=9.*at most 5"):
             PCA(9, svd_solver=solver).fit(lazy[da.arange(50, chunks=10) < 5])
 
 

@@ -30,5 +30,5 @@ def test_a_wheel_is_whole_and_runs(tmp_path):
     settings = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}, "text": True}
     output = subprocess.check_output([sys.executable, "-m", "gpu_pca", "fit", "x.npy", "-k3", "--json"], **settings)
     np.testing.assert_allclose(json.loads(output)["explained_variance"], svd_pca(X, 3).variances, rtol=1e-11)
-    where = "from gpu_pca.backends.cuda.kernels import kernel_folder; print(kernel_folder())"
+    where = "from gpu_pca.backends.cuda.kernel_files import FOLDER; print(FOLDER)"
     assert subprocess.check_output([sys.executable, "-c", where], **settings).strip() == str(site / "gpu_pca/kernels")

@@ -1,0 +1,118 @@
+"""Memory limits at full size, decoding, and the times that a user waits for."""
+
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from oracle import ROOT
+from PIL import Image
+from workloads import SHAPES, float64_variances, photo_windows, prepare
+
+from gpu_pca import PCA, load
+from gpu_pca.resources import available_threads
+from gpu_pca.sizes import MIB, parse_size
+
+CLI = [sys.executable, "-m", "gpu_pca"]
+MEASURED_CLI = """
+import re, sys
+from gpu_pca.cli import main
+main(sys.argv[1:], standalone_mode=False)
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def timed(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+@pytest.fixture(scope="module")
+def photos(size, data_folder):
+    folder = data_folder / f"photos-{size}"
+    if not folder.exists():
+        (partial := folder.with_suffix(".partial")).mkdir(exist_ok=True)
+        for number, pixels in enumerate(photo_windows(SHAPES["wide"][size])):
+            Image.fromarray(pixels).save(partial / f"{number:04}.jpg", quality=90)
+        partial.rename(folder)
+    return folder
+
+
+def decoded(folder):
+    """Pillow alone, on every core."""
+    paths = sorted(folder.iterdir())
+    X = np.empty((len(paths), np.asarray(Image.open(paths[0])).size), np.uint8)
+
+    def decode(number):
+        X[number] = np.asarray(Image.open(paths[number])).ravel()
+
+    with ThreadPoolExecutor(available_threads()) as pool:
+        list(pool.map(decode, range(len(paths))))
+    return X
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize(("kind", "limit"), [("file", "256MB"), ("photos", "400MB")])
+def test_peak_memory(benchmark, figure, size, data_folder, photos, tmp_path, kind, limit):
+    if kind == "file":
+        workload = prepare("tall-floats", size, data_folder, 50)
+        path, truth = workload.path, workload.variances
+        what = f"a float32 file of {path.stat().st_size / 1e9:.2g} GB"
+    else:
+        path, truth = photos, float64_variances(decoded(photos), 50)
+        what = "{:,} JPEGs of {width}×{height}".format(
+            (shape := SHAPES["wide"][size])[0], width=shape[2], height=shape[1]
+        )
+    outputs = ["-o", tmp_path / "m.npz", "--scores", tmp_path / "z.npy"]
+    command = [sys.executable, "-c", MEASURED_CLI, "fit", path, "-k50", "-q", "--device=cpu", "--memory-limit", limit]
+    output = benchmark.pedantic(lambda: subprocess.check_output([*command, *outputs], cwd=ROOT), rounds=1)
+    peak, allowed = 1024 * int(output.split()[-1]), parse_size(limit, "limit") + 200 * MIB
+    error = np.abs(load(tmp_path / "m.npz").explained_variance_ / truth - 1).max()
+    assert error <= 1e-5
+    figure(
+        f"`gpu-pca fit -k 50 --scores --memory-limit {limit}` on {what}",
+        f"peak {peak / 1e6:.0f} MB, {benchmark.stats['max']:.1f} s, error {error:.0e}",
+        f"{allowed / 1e6:.0f} MB (the limit plus 200 MiB)",
+        peak <= allowed,
+    )
+
+
+def test_a_jpeg_folder_costs_its_decoding_plus_the_fit(benchmark, figure, pytestconfig, photos):
+    X, pca, times = decoded(photos), PCA(50, device="cpu"), []
+    steps = (lambda: decoded(photos), lambda: pca.fit(X), lambda: pca.fit(photos))
+    benchmark.pedantic(lambda: times.append([timed(step) for step in steps]), rounds=pytestconfig.getoption("rounds"))
+    decoding, array, folder = np.median(times, axis=0)
+    ratio = folder / (decoding + array)
+    measured = f"{ratio:.2f}× ({folder:.1f} s; {decoding:.1f} s + {array:.1f} s)"
+    figure("Fitting the JPEG folder, against decoding it plus fitting the array", measured, "1.25×", ratio <= 1.25)
+
+
+def test_help(benchmark, figure):
+    benchmark.pedantic(lambda: subprocess.check_output([*CLI, "--help"], cwd=ROOT), rounds=5, warmup_rounds=1)
+    seconds = benchmark.stats["median"]
+    figure("`gpu-pca --help`", f"{seconds:.2f} s", "0.3 s", seconds <= 0.3)
+
+
+def test_a_small_fit(benchmark, figure):
+    from sklearn.datasets import load_iris
+
+    X = load_iris().data
+    benchmark.pedantic(lambda: PCA(2).fit(X), rounds=100, warmup_rounds=5)
+    seconds = benchmark.stats["median"]
+    figure("A fit of 150 × 4, warm", f"{seconds * 1e3:.1f} ms", "5 ms", seconds <= 5e-3)
+
+
+def test_ctrl_c(benchmark, figure, tmp_path):
+    np.save(tmp_path / "x.npy", np.random.default_rng(0).integers(0, 255, (6000, 6000), np.uint8))
+    command = [*CLI, "fit", tmp_path / "x.npy", "--solver=full", "--device=cpu"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, cwd=ROOT) as process:
+        next(line for line in process.stderr if "memory:" in line)
+        time.sleep(1.5)
+        benchmark.pedantic(lambda: (process.send_signal(signal.SIGINT), process.wait()), rounds=1)
+    assert process.returncode == 130
+    seconds = benchmark.stats["max"]
+    figure("From Ctrl-C to exit, inside a large SVD", f"{seconds:.2f} s", "2 s", seconds <= 2)

@@ -1,0 +1,50 @@
+"""The automatic choice against the best of our solvers, over shapes, k and spectra."""
+
+import time
+from itertools import product
+
+import numpy as np
+
+from gpu_pca import PCA
+
+SHAPES = {
+    "tiny": [(300, 80)],
+    "quick": [(20_000, 500), (4000, 2500), (600, 30_000)],
+    "full": [(100_000, 500), (40_000, 2000), (16_000, 4000), (5000, 5000), (3000, 20_000), (800, 100_000)],
+}
+
+
+def pytest_generate_tests(metafunc):
+    cases = list(product(SHAPES[metafunc.config.getoption("size")], ("steep", "flat"), (5, 60)))
+    metafunc.parametrize(("shape", "spectrum", "k"), cases, ids=lambda value: str(value).replace(" ", ""))
+
+
+def data(shape, spectrum):
+    """Noise, with variances of 1/i along its shorter side if steep."""
+    X = np.random.default_rng(0).standard_normal(shape, dtype=np.float32)
+    if spectrum == "steep":
+        spreads = np.arange(1, min(shape) + 1, dtype=np.float32) ** -0.5
+        X *= spreads if shape[0] >= shape[1] else spreads[:, None]
+    return X
+
+
+def test_choice(benchmark, pytestconfig, shape, spectrum, k):
+    X, (n, d) = data(shape, spectrum), shape
+    # The larger of the two direct solvers cannot win. Nor can `full`, which does the smaller's work many times.
+    solvers = ["auto", "randomized", "covariance_eigh" if d <= n else "gram_eigh"]
+    seconds, chosen = dict.fromkeys(solvers, np.inf), None
+
+    def one_round():
+        nonlocal chosen
+        for solver in solvers:
+            if 2 * min(seconds.values()) < seconds[solver] < np.inf and solver != "auto":
+                continue
+            began = time.perf_counter()
+            report = PCA(k, svd_solver=solver, device="cpu").fit(X).report_
+            seconds[solver] = min(seconds[solver], time.perf_counter() - began)
+            chosen = report.solver if solver == "auto" else chosen
+
+    benchmark.group = "planner"
+    benchmark.pedantic(one_round, rounds=min(2, pytestconfig.getoption("rounds")))
+    benchmark.extra_info["choice"] = {"shape": shape, "spectrum": spectrum, "k": k, "chosen": chosen, **seconds}
+    assert chosen in (*solvers, "covariance_eigh", "gram_eigh")

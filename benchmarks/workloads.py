@@ -1,0 +1,158 @@
+"""The data that is benchmarked, written once to a folder, with its variances in float64."""
+
+import gzip
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import scipy.sparse
+from PIL import Image
+from scipy.sparse.linalg import LinearOperator, eigsh
+
+FASHION = [Path(f"/usr/share/datasets/fashion-mnist/{part}-images-idx3-ubyte.gz") for part in ("train", "t10k")]
+PHOTOS = ("astronaut", "chelsea", "coffee", "hubble_deep_field", "immunohistochemistry", "retina", "rocket")
+
+SHAPES = {
+    "tall-bytes": {"tiny": (600, 784), "quick": (70_000, 784), "full": (70_000, 784)},
+    "tall-floats": {"tiny": (800, 64), "quick": (60_000, 768), "full": (500_000, 768)},
+    "square": {"tiny": (200, 8, 8, 3), "quick": (6000, 40, 40, 3), "full": (20_000, 64, 64, 3)},
+    "wide": {"tiny": (70, 12, 16, 3), "quick": (400, 120, 160, 3), "full": (1000, 480, 640, 3)},
+    "sparse": {"tiny": (400, 200), "quick": (20_000, 3000), "full": (100_000, 20_000)},
+}
+ABOUT = {
+    "tall-bytes": "Fashion-MNIST (Zalando Research)",
+    "tall-floats": "variances 1/i along random directions, means from N(0, 1)",
+    "square": "random windows of the photos that scikit-learn and scikit-image ship",
+    "wide": "random windows of the same photos, enlarged where they are too small",
+    "sparse": "5% of the entries uniform in (0, 1), at random places: a flat spectrum",
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    about: str
+    path: Path
+    shape: tuple[int, int]
+    dtype: str
+    k: int
+    variances: np.ndarray
+
+    @property
+    def is_sparse(self):
+        return self.path.suffix == ".npz"
+
+
+def read(path):
+    return scipy.sparse.load_npz(path) if path.suffix == ".npz" else np.load(path)
+
+
+def prepare(name, size, folder, k):
+    shape = SHAPES[name][size]
+    path = folder / f"{name}-{size}.{'npz' if name == 'sparse' else 'npy'}"
+    about = ABOUT[name]
+    if name == "tall-bytes" and not FASHION[0].exists():
+        about = "grey photo windows of 28×28, since Debian's dataset-fashion-mnist is not installed"
+        path = path.with_stem(f"{path.stem}-photos")
+    if not path.exists():
+        _save(path, _MAKERS[name](shape))
+    return _described(name, about, path, k)
+
+
+def prepare_own(inputs, folder, k):
+    """The user's files as one array, so that every contender is given the same."""
+    from gpu_pca import open_data
+
+    source = open_data(*inputs)
+    path = folder / f"own-{hashlib.sha256(repr(source.fingerprint()).encode()).hexdigest()[:12]}.npy"
+    if not path.exists():
+        _save(path, np.concatenate([block.read().values for block in source.blocks(256)]))
+    return _described("own", source.name, path, k)
+
+
+def _save(path, X):
+    partial = path.with_stem(f"{path.stem}-partial")
+    if scipy.sparse.issparse(X):
+        scipy.sparse.save_npz(partial, X, compressed=False)
+    else:
+        np.save(partial, X.reshape(len(X), -1))
+    partial.replace(path)
+
+
+def _described(name, about, path, k):
+    X = read(path) if path.suffix == ".npz" else np.load(path, mmap_mode="r")
+    k = min(k, min(X.shape) - 1)
+    known = path.with_name(f"{path.stem}-variances-{k}.npy")
+    if not known.exists():
+        np.save(known, float64_variances(X, k))
+    return Workload(name, about, path, X.shape, X.dtype.name, k, np.load(known))
+
+
+def float64_variances(X, k):
+    """The squared singular values of the centred data, by LAPACK or ARPACK, in float64 and without gpu-pca."""
+    n, d = X.shape
+    if scipy.sparse.issparse(X):
+        X = X.astype(float)
+        mean = np.asarray(X.mean(axis=0)).ravel()
+        matrix = LinearOperator((d, d), lambda v: X.T @ (X @ v - mean @ v), dtype=float)
+    else:
+        mean, matrix = X.mean(axis=0, dtype=float), np.zeros((min(n, d),) * 2)
+        for start in range(0, max(n, d), 4096):
+            run = slice(start, start + 4096)
+            part = X[run] - mean if n >= d else (X[:, run] - mean[run]).T
+            matrix += part.T @ part
+        if len(matrix) <= 3000:
+            return np.linalg.eigvalsh(matrix)[::-1][:k] / (n - 1)
+    return np.sort(eigsh(matrix, k, which="LA", tol=1e-10, return_eigenvectors=False))[::-1] / (n - 1)
+
+
+def photo_windows(shape):
+    import skimage.data
+    from sklearn.datasets import load_sample_images
+
+    count, height, width, _ = shape
+    photos = []
+    for photo in [*load_sample_images().images, *(getattr(skimage.data, name)() for name in PHOTOS)]:
+        zoom = max(1, 1.5 * height / photo.shape[0], 1.5 * width / photo.shape[1])
+        photos.append(np.asarray(Image.fromarray(photo).resize([int(zoom * side) for side in photo.shape[1::-1]])))
+    rng, windows = np.random.default_rng(0), np.empty(shape, np.uint8)
+    for number in range(count):
+        photo = photos[rng.integers(len(photos))]
+        top, left = rng.integers(photo.shape[0] - height), rng.integers(photo.shape[1] - width)
+        windows[number] = photo[top : top + height, left : left + width]
+    return windows
+
+
+def _tall_bytes(shape):
+    if not FASHION[0].exists():
+        return photo_windows((shape[0], 28, 28, 3))[..., 1]
+    parts = [np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=16) for path in FASHION]
+    return np.concatenate(parts).reshape(-1, 784)[: shape[0]]
+
+
+def _tall_floats(shape):
+    rng, (n, d) = np.random.default_rng(0), shape
+    mixing = (np.linalg.qr(rng.standard_normal((d, d)))[0] / np.sqrt(np.arange(1, d + 1))[:, None]).astype("f4")
+    X = rng.standard_normal(shape, dtype="f4")
+    for start in range(0, n, 8192):
+        X[start : start + 8192] = X[start : start + 8192] @ mixing
+    return np.add(X, rng.standard_normal(d, dtype="f4"), out=X)
+
+
+def _sparse(shape):
+    rng, (n, d) = np.random.default_rng(0), shape
+    bands = []
+    for start in range(0, n, 1000):
+        values = rng.random((min(1000, n - start), d), dtype="f4")
+        bands.append(scipy.sparse.csr_array(np.where(values < 0.05, 20 * values.astype(float), 0)))
+    return scipy.sparse.vstack(bands, format="csr")
+
+
+_MAKERS = {
+    "tall-bytes": _tall_bytes,
+    "tall-floats": _tall_floats,
+    "square": photo_windows,
+    "wide": photo_windows,
+    "sparse": _sparse,
+}
