@@ -35,6 +35,7 @@ def _count_or_share(context: click.Context, flag: click.Parameter, text: str | N
 )
 @click.option("-o", "--output", type=FILE, metavar="MODEL.npz", help="Save the model.")
 @click.option("--scores", type=FILE, metavar="FILE", help="Write the scores: .npy, .csv or .parquet.")
+@click.option("--report", type=FILE, metavar="FILE.html", help="Write one page of plots and tables.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result and the run's record as JSON.")
 @click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
 @click.option("--scale", is_flag=True, help="Divide each column by its standard deviation.")
@@ -56,6 +57,7 @@ def fit(
     inputs: tuple[str, ...],
     output: Path | None,
     scores: Path | None,
+    report: Path | None,
     as_json: bool,
     dry_run: bool,
     quiet: bool,
@@ -73,21 +75,26 @@ def fit(
     from gpu_pca.outputs.atomic import check_outputs
     from gpu_pca.outputs.rows import check_rows_path
     from gpu_pca.progress import make_progress
+    from gpu_pca.report import check_report
     from gpu_pca.sources.opening import open_data
 
     reading = take(flags, READ_FLAGS)
     options = Options.checked(**flags)
     if scores:
         check_rows_path(scores)
+    if report:
+        check_report(report)
+        from gpu_pca.report.page import write_report
+        from gpu_pca.report.survey import survey_data
     source = open_data(*inputs, **reading)
-    check_outputs([output, scores], source.files)
+    check_outputs([output, scores, report], source.files)
     if options.n_components is None:
         options = replace(options, n_components=AtMost(DEFAULT_COMPONENTS))
     progress = make_progress(not quiet and not dry_run)
     progress.say(plain(f"Reading {source.describe()}"))
 
     with open_fit(source, options, progress) as job:
-        work = Fit(job, later_reads=bool(scores))
+        work = Fit(job, later_reads=bool(scores or report))
         if dry_run:
             plan = work.preview()
             record = {"input": source.describe(), **plan.to_json()}
@@ -98,8 +105,12 @@ def fit(
         # The model first: it is the costly part, and must not be lost to a failure in what follows.
         if output:
             save_model(model, output)
-        if scores:
+        if report:
+            survey = survey_data(job, model, scores)
+        elif scores:
             write_scores(job, model, scores)
+    if report:  # drawn once the job has given back its memory
+        write_report(report, model, survey, same_data=True)
     if as_json:
         print_json(model, inputs=inputs)
     else:

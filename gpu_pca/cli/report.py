@@ -1,0 +1,37 @@
+"""gpu-pca report"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpu_pca.cli.flags import FILE, file_flags, machine_flags
+from gpu_pca.cli.running import supervised
+from gpu_pca.cli.transform import applying
+
+
+@click.command()
+@click.argument("model_path", metavar="MODEL", type=FILE)
+@click.argument("inputs", nargs=-1, metavar="[INPUT...]")
+@click.option("-o", "--output", type=FILE, required=True, metavar="FILE.html", help="The page to write.")
+@file_flags
+@machine_flags
+@supervised
+def report(model_path: Path, inputs: tuple[str, ...], output: Path, **flags: Any) -> None:
+    """Write one page that shows a model. With inputs, it shows their scores and reconstructions too."""
+    from gpu_pca.model_file import load_model
+    from gpu_pca.outputs.atomic import check_output
+    from gpu_pca.report import check_report
+
+    check_report(output)
+    check_output(output, [model_path])
+    from gpu_pca.report.page import write_report
+    from gpu_pca.report.survey import survey_data
+
+    if inputs:
+        with applying(model_path, inputs, flags) as (model, job):
+            check_output(output, job.source.files)
+            survey = survey_data(job, model)
+        write_report(output, model, survey)
+    else:
+        write_report(output, load_model(model_path), None)

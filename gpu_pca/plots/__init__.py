@@ -1,0 +1,109 @@
+"""Plots of a fitted `PCA`. Each draws on `ax`, or on a new figure that needs no display, and returns the axes.
+
+Components are numbered from 1, as in PC1.
+"""
+
+# ruff: noqa: E402
+from gpu_pca.errors import InputError, require
+
+require("matplotlib", "plots", "Plotting")
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from matplotlib.axes import Axes
+
+from gpu_pca.plots.arguments import first_comparisons, model_of, numbered, pictures_of, positive, sampled
+from gpu_pca.plots.features import DEFAULT_FEATURES, draw_biplot, draw_loadings
+from gpu_pca.plots.mosaics import draw_eigenimages, draw_mean, draw_reconstructions
+from gpu_pca.plots.pictures import default_ranks
+from gpu_pca.plots.points import draw_scores
+from gpu_pca.plots.sampling import DEFAULT_POINTS
+from gpu_pca.plots.variance import DEFAULT_SHARE, draw_scree
+
+if TYPE_CHECKING:
+    from gpu_pca.estimator import PCA
+
+__all__ = ["biplot", "eigenimages", "loadings", "mean_image", "reconstructions", "scores", "scree"]
+
+
+def scree(pca: "PCA", *, share: float = DEFAULT_SHARE, ax: Axes | None = None) -> Axes:
+    """Each component's share of the variance, their running total, and the first k that reaches `share`."""
+    if not isinstance(share, Real) or not 0 < share <= 1:
+        raise InputError(f"share={share!r} is not valid. It must be above 0 and at most 1, such as 0.95.")
+    return draw_scree(model_of(pca), share, ax)
+
+
+def scores(
+    pca: "PCA",
+    X: Any,
+    *,
+    components: int | Sequence[int] | None = None,
+    label: Any = None,
+    max_points: int = DEFAULT_POINTS,
+    ax: Axes | None = None,
+) -> Axes:
+    """The rows of X (data, as for `transform`) on two components, or a histogram of one. Default: the first two.
+
+    `label` colours them: a text column's name, "folder" for images, a value for each row, or False for none. By
+    default it is the first label that sorts the rows into groups. More rows than `max_points` are sampled.
+    """
+    model = model_of(pca)
+    wanted = (1, 2)[: model.n_components] if components is None else components
+    indices = [number - 1 for number in numbered(model, "components", wanted, (1, 2))]
+    sample, colouring = sampled(pca, X, indices, label, max_points)
+    return draw_scores(model, sample, indices, colouring, ax)
+
+
+def biplot(
+    pca: "PCA",
+    X: Any = None,
+    *,
+    components: Sequence[int] = (1, 2),
+    label: Any = None,
+    top: int = DEFAULT_FEATURES,
+    max_points: int = DEFAULT_POINTS,
+    ax: Axes | None = None,
+) -> Axes:
+    """Named arrows for the `top` features with the longest loadings in the plane, over `scores` if X is given."""
+    model, top = model_of(pca), positive("top", top)
+    indices = [number - 1 for number in numbered(model, "components", components, (2,))]
+    if X is None and label is not None:
+        raise InputError("label colours the rows of X, and X is not given. Pass X too.")
+    sample, colouring = (None, None) if X is None else sampled(pca, X, indices, label, max_points)
+    return draw_biplot(model, sample, indices, colouring, top, ax)
+
+
+def loadings(pca: "PCA", component: int = 1, *, top: int = DEFAULT_FEATURES, ax: Axes | None = None) -> Axes:
+    """A component's `top` loadings of largest magnitude, by name."""
+    model = model_of(pca)
+    return draw_loadings(model, numbered(model, "component", component, (1,))[0] - 1, positive("top", top), ax)
+
+
+def mean_image(pca: "PCA", *, shape: Sequence[int] | None = None, ax: Axes | None = None) -> Axes:
+    """The mean as a picture. `shape` is for a model of pictures that were flattened before the fit."""
+    pictures = pictures_of(pca, shape)
+    if not pictures.model.parameters["center"]:
+        raise InputError("This model was fitted with center=False, so it holds no mean. Fit it with center=True.")
+    return draw_mean(pictures, ax)
+
+
+def eigenimages(pca: "PCA", *, count: int = 16, shape: Sequence[int] | None = None, ax: Axes | None = None) -> Axes:
+    """The first `count` components as pictures, each on a scale of its own."""
+    return draw_eigenimages(pictures_of(pca, shape), positive("count", count), ax)
+
+
+def reconstructions(
+    pca: "PCA",
+    X: Any,
+    *,
+    k: int | Sequence[int] | None = None,
+    count: int = 4,
+    shape: Sequence[int] | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The first `count` pictures of X beside their reconstructions from each `k`. Default: four, from 1 to all."""
+    pictures = pictures_of(pca, shape)
+    ranks = default_ranks(pictures.model) if k is None else numbered(pictures.model, "k", k)
+    return draw_reconstructions(first_comparisons(pictures, X, positive("count", count), ranks), ranks, ax)

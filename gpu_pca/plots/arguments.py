@@ -1,0 +1,120 @@
+"""From what a user passes to a plot to what it draws."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpu_pca.arrays import Array, spans, to_host
+from gpu_pca.engine.scoring import open_like, open_scoring, stream_scores
+from gpu_pca.errors import InputError
+from gpu_pca.model import Model
+from gpu_pca.passes.base import dense
+from gpu_pca.plots.pictures import Pictures, is_drawable
+from gpu_pca.plots.points import Colouring, natural_colouring
+from gpu_pca.plots.sampling import MAX_LABELS, Sample
+from gpu_pca.progress import make_progress
+
+if TYPE_CHECKING:
+    from gpu_pca.estimator import PCA
+
+MAX_SIDE = 512
+
+
+def model_of(pca: "PCA") -> Model:
+    model = getattr(pca, "_model", None)
+    if not isinstance(model, Model):
+        raise InputError(f"A plot needs a fitted gpu_pca.PCA, and this {type(pca).__name__} is not one. Fit one first.")
+    check_components(model)
+    return model
+
+
+def check_components(model: Model) -> None:
+    if not model.n_components:
+        raise InputError("This model has no components to plot. Fit it with n_components of 1 or more.")
+
+
+def positive(name: str, value: Any) -> int:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise InputError(f"{name}={value!r} is not valid. It must be a whole number, at least 1.")
+    return int(value)
+
+
+def numbered(model: Model, name: str, given: Any, lengths: Sequence[int] | None = None) -> list[int]:
+    """One number or several, each from 1 to the number of components."""
+    numbers = np.atleast_1d(given)
+    if not numbers.size or numbers.dtype.kind not in "iu" or numbers.min() < 1 or numbers.max() > model.n_components:
+        raise InputError(f"{name}={given!r} is not valid. This model's components are 1 to {model.n_components}.")
+    if numbers.ndim > 1 or (lengths and len(numbers) not in lengths):
+        raise InputError(f"{name}={given!r} is not valid. Give {' or '.join(map(str, lengths or ['a list']))} of them.")
+    return [int(number) for number in numbers]
+
+
+def sampled(pca: "PCA", X: Any, components: list[int], label: Any, size: int) -> tuple[Sample, Colouring | None]:
+    """One pass over X, for these components alone."""
+    model = model_of(pca)
+    source = open_like(model, X)
+    names, given = source.label_names[:MAX_LABELS], None
+    if isinstance(label, str):
+        if label not in source.label_names:
+            known = ", ".join(map(repr, source.label_names[:20])) or "none"
+            raise InputError(f"{source.name} has no label {label!r}. Its labels are: {known}. Or pass a value a row.")
+        names = (*names[:1], label)
+    elif label is not None and label is not False:
+        given = np.asarray(to_host(label))
+        _check_labels(given, source.n_rows)
+
+    sample = Sample(components, names, positive("max_points", size))
+    part = replace(model, components=model.components[components], variances=model.variances[components])
+    with open_scoring(part, source, pca._options(), make_progress(pca.verbose)) as job:
+        stream_scores(job, part, lambda scored: sample.add(to_host(scored.scores), scored.labels))
+    _check_rows(sample.seen, source.name)
+    if given is not None:
+        _check_labels(given, sample.seen)
+        return sample, Colouring(str(getattr(label, "name", None) or ""), given[sample.rows])
+    if isinstance(label, str):
+        return sample, Colouring(label, sample.labels[label])
+    return sample, natural_colouring(sample) if label is None else None
+
+
+def _check_labels(labels: Array, rows: int | None) -> None:
+    if labels.ndim != 1 or rows not in (None, len(labels)):
+        have = "" if rows is None else f", and there are {rows:,} rows"
+        raise InputError(f"label has shape {labels.shape}{have}. Pass one value for each row, or a column's name.")
+
+
+def _check_rows(count: int, name: str) -> None:
+    if not count:
+        raise InputError(f"{name} has no rows to plot.")
+
+
+def pictures_of(pca: "PCA", shape: Sequence[int] | None) -> Pictures:
+    model = model_of(pca)
+    shape = model.sample_shape if shape is None else tuple(shape)
+    if not is_drawable(shape) or min(shape) < 1 or math.prod(shape) != model.n_features:
+        raise InputError(
+            f"Samples of shape {shape} are not pictures of this model's {model.n_features:,} features. "
+            "Pass shape=(height, width) or shape=(height, width, 3)."
+        )
+    return Pictures(model, shape, MAX_SIDE)
+
+
+def first_comparisons(pictures: Pictures, X: Any, count: int, ranks: Sequence[int]) -> list[list[Array]]:
+    """The first rows of X beside their reconstructions. The other rows are not read."""
+    model = pictures.model
+    source = open_like(model, X)
+    batches = (dense(to_host(block.read().values)) for block in source.blocks(count))
+    comparisons = []
+    for number, row in enumerate(islice(chain.from_iterable(batches), count)):
+        if not np.isfinite(row).all():
+            raise InputError(f"Row {number} of {source.name} contains NaN or infinity. Drop it or fill it in.")
+        centred = (row - model.mean) / (1 if model.scale is None else model.scale)
+        parts = spans(max(ranks), (1 << 20) // model.n_features)
+        scores = np.concatenate([model.components[part] @ centred for part in parts])
+        comparisons.append(pictures.comparison(row[pictures.columns], scores, ranks))
+    _check_rows(len(comparisons), source.name)
+    return comparisons

@@ -1,0 +1,93 @@
+"""Loadings by name: as bars, and as the arrows of a biplot."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from gpu_pca.arrays import Array
+from gpu_pca.model import Model
+from gpu_pca.plots.names import Names
+from gpu_pca.plots.points import Colouring, draw_points, legend_height, name_rows, title_axes
+from gpu_pca.plots.sampling import Sample
+from gpu_pca.plots.style import AMBER, BLUE, INK, LITERAL, axes, component_title, legible, open_frame
+
+DEFAULT_FEATURES = 10
+
+
+def feature_name(model: Model, index: int) -> str:
+    """Its name, or its index in a sample."""
+    if model.feature_names:
+        return model.feature_names[index]
+    return f"x[{', '.join(map(str, np.unravel_index(index, model.sample_shape)))}]"
+
+
+def largest(sizes: Array, count: int) -> Array:
+    """The positions of the `count` largest, from the largest down. Ties keep their order."""
+    count = min(count, len(sizes))
+    contenders = np.flatnonzero(sizes >= np.partition(sizes, -count)[-count])
+    return contenders[np.argsort(-sizes[contenders], kind="stable")[:count]]
+
+
+def draw_loadings(model: Model, component: int, top: int, ax: Axes | None) -> Axes:
+    chosen = largest(np.abs(model.components[component]), top)
+    values = model.components[component, chosen]
+    ax = axes(ax, 5, 1.1 + 0.22 * len(chosen))
+    open_frame(ax)
+    places = np.arange(len(chosen))
+    ax.barh(places, values, color=[BLUE if value >= 0 else AMBER for value in values])
+    ax.set_yticks(places, [legible(feature_name(model, index)) for index in chosen], **LITERAL)
+    ax.axvline(0, color=INK, linewidth=0.8)
+    ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    which = f": largest {len(chosen)} of {model.n_features:,}" if len(chosen) < model.n_features else ""
+    ax.set(ylim=(len(chosen) - 0.4, -0.6), xlabel=f"Loading{which}")
+    ax.set_title(component_title(model, component), fontsize="medium")
+    return ax
+
+
+def draw_biplot(
+    model: Model,
+    sample: Sample | None,
+    components: Sequence[int],
+    colouring: Colouring | None,
+    top: int,
+    ax: Axes | None,
+) -> Axes:
+    """Both loading scales span the same range on square axes, so the angles between arrows are true."""
+    ax = axes(ax, 5, 5 + legend_height(colouring))
+    across, up = (model.components[index] for index in components)
+    chosen = largest(np.hypot(across, up), top)
+    loadings = np.column_stack([across[chosen], up[chosen]]).astype(float)
+    limits = reach = np.full(2, 1.45 * np.abs(loadings).max())
+    names = Names(ax)
+    title_axes(ax, model, components)
+    if sample is None:
+        for axis in (ax.xaxis, ax.yaxis):
+            axis.set_label_text(f"Loading on {axis.get_label_text()}")
+    else:
+        draw_points(ax, sample, components, colouring)
+        name_rows(names, sample, components)
+        spans = np.abs(sample.along(components)).max(axis=0)
+        limits = 1.15 * np.where(spans > 0, spans, 1)
+        _loading_scales(ax, limits / reach, components)
+    tips = loadings * (limits / reach)
+    origin = np.zeros(len(tips))
+    ax.quiver(origin, origin, *tips.T, angles="xy", scale_units="xy", scale=1, color=INK, width=0.004, zorder=3)
+    for index, tip in zip(chosen, tips, strict=True):
+        names.at_tip(feature_name(model, index), tip)
+    ax.set(xlim=(-limits[0], limits[0]), ylim=(-limits[1], limits[1]), box_aspect=1)
+    notes = [f"The strongest {len(chosen)} of {model.n_features:,} features"] * (len(chosen) < model.n_features)
+    notes += [sample.describe()] if sample and not sample.is_whole else []
+    ax.set_title("\n".join(notes), fontsize="small")
+    return ax
+
+
+def _loading_scales(ax: Axes, stretch: Array, components: Sequence[int]) -> None:
+    wide, tall = stretch
+    above = ax.secondary_xaxis("top", functions=(lambda x: x / wide, lambda x: x * wide))
+    right = ax.secondary_yaxis("right", functions=(lambda y: y / tall, lambda y: y * tall))
+    for axis, index in zip((above.xaxis, right.yaxis), components, strict=True):
+        axis.set_label_text(f"Loading on PC{index + 1}", fontsize="small")
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axis.set_tick_params(labelsize="small")

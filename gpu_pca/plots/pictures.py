@@ -1,0 +1,87 @@
+"""Rows, means and components as pictures."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib import colormaps
+
+from gpu_pca.arrays import Array, spans
+from gpu_pca.model import Model
+
+# Shorter axes of an array are more likely channels or coordinates than the sides of a picture.
+MIN_SIDE = 8
+
+
+def is_drawable(shape: Sequence[int]) -> bool:
+    return len(shape) == 2 or (len(shape) == 3 and (shape[2] in (1, 3, 4) or shape[0] in (1, 3)))
+
+
+def looks_like_pictures(model: Model) -> bool:
+    shape = model.sample_shape
+    return model.is_image or (is_drawable(shape) and sorted(shape)[-2] >= MIN_SIDE)
+
+
+def default_ranks(model: Model, count: int = 4) -> list[int]:
+    """Numbers of components in about equal ratios, from 1 to all."""
+    return sorted({round(rank) for rank in np.geomspace(1, model.n_components, count)})
+
+
+class Pictures:
+    """Makes 8-bit RGB tiles. Of a picture longer than `side`, only every `step`th pixel is ever touched."""
+
+    def __init__(self, model: Model, shape: Sequence[int], side: int) -> None:
+        self.model = model
+        shape = (*shape, 1) if len(shape) == 2 else shape
+        order = (0, 1, 2) if shape[2] in (1, 3, 4) else (1, 2, 0)
+        strides = (shape[1] * shape[2], shape[2], 1)
+        self.step = -(-max(shape[axis] for axis in order[:2]) // side)
+        lines, pixels = (np.arange(0, shape[axis], self.step) * strides[axis] for axis in order[:2])
+        channels = np.arange(min(3, shape[order[2]])) * strides[order[2]]
+        grid = lines[:, None, None] + pixels[:, None] + channels
+        self.shape = grid.shape
+        self.columns = grid.ravel()  # the features that a tile shows
+        self._mean = model.mean[self.columns]
+
+    def mean(self) -> Array:
+        return self._tile(self._mean, *self._range(self._mean))
+
+    def component(self, index: int) -> Array:
+        """Zero is white between blue and red for a grey picture, and mid-grey for one in colour."""
+        loadings = self.model.components[index, self.columns]
+        sizes = np.abs(loadings)
+        # A few extreme pixels must not wash out the rest.
+        reach = float(max(np.quantile(sizes, 0.999), sizes.max() / 4)) or 1.0
+        if self.shape[2] == 3:
+            return self._tile(loadings, -reach, reach)
+        return colormaps["RdBu_r"](loadings.reshape(self.shape[:2]) / (2 * reach) + 0.5, bytes=True)[..., :3]
+
+    def comparison(self, pixels: Array, scores: Array, ranks: Sequence[int]) -> list[Array]:
+        """An original (its `columns`), then its reconstructions from scores that are not whitened, on one scale."""
+        limits = self._range(pixels)
+        rebuilt = (rebuilt_columns(self.model, scores[:rank], self.columns) for rank in ranks)
+        return [self._tile(pixels, *limits), *(self._tile(values, *limits) for values in rebuilt)]
+
+    def _range(self, values: Array) -> tuple[float, float]:
+        """The values of black and white. Only 8-bit pictures have a known range; masks and counts do not fill it."""
+        low, high = float(values.min()), float(values.max())
+        if self.model.parameters["center"]:
+            low, high = min(low, self._mean.min()), max(high, self._mean.max())
+        if self.model.stored_dtype == "uint8" and high > 32:
+            return 0, 255
+        return (low, high) if high > low else (low - 1, low + 1)
+
+    def _tile(self, values: Array, black: float, white: float) -> Array:
+        levels = (values.astype(float) - black) * (255 / (white - black))
+        tile = np.rint(levels.clip(0, 255)).astype(np.uint8).reshape(self.shape)
+        return tile if self.shape[2] == 3 else tile.repeat(3, axis=2)
+
+
+def rebuilt_columns(model: Model, scores: Array, columns: Array) -> Array:
+    """Some features of one row, in the data's units, from its leading scores."""
+    values = np.zeros(len(columns))
+    for part in spans(len(scores), math.ceil((1 << 18) / len(columns))):
+        values += scores[part] @ model.components[part].take(columns, axis=1)
+    if model.scale is not None:
+        values *= model.scale[columns]
+    return values + model.mean[columns]

@@ -1,0 +1,73 @@
+"""A bounded sample of the scores that stream past."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from gpu_pca.arrays import Array
+
+DEFAULT_POINTS = 10_000
+# Label columns that are looked at for one to colour by.
+MAX_LABELS = 8
+# Of a label, which may be a whole document.
+KEPT_LETTERS = 120
+
+
+class Sample:
+    """A uniform random sample, the same however the rows are cut into batches.
+
+    It also holds the least and the greatest row of each component: one outlier can make a component, and a sample
+    would hide it.
+    """
+
+    def __init__(self, components: Sequence[int], label_names: Sequence[str], size: int = DEFAULT_POINTS) -> None:
+        self.components, self.size = list(components), size
+        self.seen = 0
+        self.rows = np.zeros(0, np.int64)
+        self.scores = np.zeros((0, len(components)))
+        self.labels = {name: np.zeros(0, object) for name in label_names}
+        self._keys = np.zeros(0)
+        self._cutoff = 1.0
+        self._random = np.random.default_rng(0)
+
+    def add(self, scores: Array, labels: dict[str, list[str]]) -> None:
+        """The next rows. `scores` has a column for each of the sample's components."""
+        keys = self._random.random(len(scores))
+        new = np.union1d(_kept(keys, self._cutoff, self.size), _outermost(scores))
+        self.rows = np.concatenate([self.rows, self.seen + new])
+        self.scores = np.concatenate([self.scores, scores[new]])
+        self._keys = np.concatenate([self._keys, keys[new]])
+        self.seen += len(scores)
+
+        drawn = _kept(self._keys, self._cutoff, self.size)
+        if len(drawn) == self.size:
+            self._cutoff = self._keys[drawn].max()
+        kept = np.union1d(drawn, _outermost(self.scores))
+        self.rows, self.scores, self._keys = self.rows[kept], self.scores[kept], self._keys[kept]
+        for name, texts in self.labels.items():
+            added = np.array([_short(labels[name][row]) for row in new], object)
+            self.labels[name] = np.concatenate([texts, added])[kept]
+
+    def along(self, components: Sequence[int]) -> Array:
+        return self.scores[:, [self.components.index(index) for index in components]]
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.rows) == self.seen
+
+    def describe(self) -> str:
+        return "" if self.is_whole else f"A random {self.size:,} of {self.seen:,} rows, and the outermost"
+
+
+def _kept(keys: Array, cutoff: float, size: int) -> Array:
+    below = np.flatnonzero(keys <= cutoff)
+    return below if len(below) <= size else below[np.argpartition(keys[below], size - 1)[:size]]
+
+
+def _outermost(scores: Array) -> Array:
+    return np.concatenate([scores.argmin(axis=0), scores.argmax(axis=0)])
+
+
+def _short(text: str) -> str:
+    # The hash is never shown. It keeps apart labels that differ only in the part that is cut.
+    return text if len(text) <= KEPT_LETTERS else f"{text[:40]}{hash(text)}{text[-40:]}"

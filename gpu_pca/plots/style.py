@@ -1,0 +1,68 @@
+"""What the plots share: colours, new axes, and users' names as plain text."""
+
+import io
+import re
+import unicodedata
+from itertools import accumulate
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from gpu_pca.model import Model
+
+# The ten colours for colour-blind readers of M. A. Petroff, "Accessible Color Sequences for Data Visualization".
+COLOURS = ("#3f90da", "#ffa90e", "#bd1f01", "#832db6", "#92dadd", "#a96b59", "#717581", "#e76300", "#b9ac70", "#94a4a2")
+BLUE, AMBER, RED = COLOURS[:3]
+INK, MUTED, FAINT = "#1c2330", "#566070", "#d5d9df"
+
+# For any text of a user's: Matplotlib would otherwise read `$…$` as mathematics.
+LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
+NAME_WIDTH = 26
+
+# Controls, overrides of the writing direction, and what UTF-8 or XML cannot hold.
+_UNSHOWABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+class _Figure(Figure):
+    def _repr_png_(self) -> bytes:
+        """Lets a notebook show a figure that pyplot does not know of."""
+        buffer = io.BytesIO()
+        self.savefig(buffer, format="png")
+        return buffer.getvalue()
+
+
+def axes(ax: Axes | None, width: float, height: float) -> Axes:
+    """The caller's axes, or new ones on a figure of that many inches, which pyplot does not manage."""
+    return _Figure((width, height), layout="constrained").add_subplot() if ax is None else ax
+
+
+def open_frame(ax: Axes) -> None:
+    ax.spines[["top", "right"]].set_visible(False)
+
+
+def legible(text: str, width: int = NAME_WIDTH) -> str:
+    """One line no wider than `width` Latin letters. The middle goes, since names tend to differ at an end."""
+    if len(text) > 2 * width:
+        text = text[:width] + text[-width:]
+    text = _UNSHOWABLE.sub(lambda match: " " if match[0].isspace() else "\ufffd", text)
+    widths = [1 + (unicodedata.east_asian_width(sign) in "WF") for sign in text]
+    if sum(widths) <= width:
+        return text
+    head, tail = (sum(total <= (width - 1) // 2 for total in accumulate(end)) for end in (widths, widths[::-1]))
+    return f"{text[:head]}…{text[len(text) - tail :]}"
+
+
+def percent(share: float) -> str:
+    """Only none and all are shown as 0% and 100%."""
+    if 0 < share < 0.0005:
+        return "<0.1%"
+    return ">99.9%" if 0.9995 <= share < 1 - 1e-9 else f"{share:.1%}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def component_title(model: Model, index: int) -> str:
+    return f"PC{index + 1} ({percent(model.ratios[index])})"

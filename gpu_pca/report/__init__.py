@@ -1,0 +1,13 @@
+"""One HTML file that shows a model, and data seen through it. The modules here need the `plots` extra."""
+
+from pathlib import Path
+
+from gpu_pca.errors import InputError, require
+
+
+def check_report(path: Path) -> None:
+    """Refuse, before any work is done, a report that cannot be made."""
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"A report is a web page, and {path} would not open as one. End its name in .html.")
+    for module in ("jinja2", "matplotlib"):
+        require(module, "plots", f"Writing {path}")
