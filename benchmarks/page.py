@@ -117,7 +117,8 @@ def workload_section(workload, entries, absent, gemm):
         rows.append((name, seconds_text(entry["seconds"]) + spread, memory, error, share, how))
     rows += [(entry["contender"], entry["absent"], "", "", "", "") for entry in absent if entry["workload"] == workload]
     (n, d), header = first["shape"], ("Contender", "Seconds (range)", "Memory, MB", "Error", "Of GEMM", "Solver")
-    return f"### {workload}\n\n{n:,} × {d:,} {first['dtype']}, k = {first['k']}: {first['about']}.\n\n{table(header, rows)}"
+    about = f"{n:,} × {d:,} {first['dtype']}, k = {first['k']}: {first['about']}."
+    return f"### {workload}\n\n{about}\n\n{table(header, rows)}"
 
 
 def planner_section(choices):

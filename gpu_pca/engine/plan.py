@@ -201,10 +201,10 @@ class Planner:
             return options.precision == "double"
         # float32 holds neither float64 nor 32-bit integers.
         too_fine = problem.dtype.itemsize > (4 if problem.dtype.kind == "f" else 2)
-        if too_fine or options.svd_solver == "arpack" or 0 < options.tol < 1e-5:
+        # Sparse products run twice as fast in single precision, and the iteration widens them if they need it.
+        sparse_products = problem.density is not None and solver == "randomized"
+        if (too_fine and not sparse_products) or options.svd_solver == "arpack" or 0 < options.tol < 1e-5:
             return True
-        if problem.density is not None and solver == "randomized":
-            return True  # its products are not shifted
         hardware = self.machine.hardware
         # Data-centre GPUs are no slower in double.
         cheap = hardware.double_rate >= hardware.single_rate and not problem.has_exact_sums

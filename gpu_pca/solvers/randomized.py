@@ -30,6 +30,8 @@ SAMPLE_STEPS = 2
 START_NOISE = 0.01
 # Single precision cannot give residuals of 1e-5 below about this share of the largest variance.
 SINGLE_RANGE = 1e-6
+# Sparse values are multiplied before they are shifted, so in single precision no mean may pass this many spreads.
+SPARSE_OFFSET = 4
 
 
 def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
@@ -150,6 +152,10 @@ class _Iteration:
     def _learn(self, moments: Moments) -> None:
         self.moments, self.columns = moments, Columns.of(self.task, moments)
         self.columns.count(self.task)
+        if self.runner.source.density is not None and not self.double:
+            spreads = self.backend.xp.sqrt(moments.squares / moments.weight)
+            if bool((abs(moments.mean) > SPARSE_OFFSET * spreads).any()):
+                self._widen("a column of the sparse matrix lies far from zero")
 
     def _find(self, count: int) -> tuple[Array, Array]:
         assert self.krylov is not None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gpu_pca.arrays import Array, DType, is_on_gpu, spans, to_host
-from gpu_pca.sources.base import Batch, Block, Source, checked_dtype, checked_shape
+from gpu_pca.sources.base import Batch, Block, LoadedBlock, Source, checked_dtype, checked_shape
 
 
 class SparseSource(Source):
@@ -25,10 +25,10 @@ class SparseSource(Source):
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         for rows in spans(self.matrix.shape[0], max_rows):
-            yield _Slice(self.matrix, (rows, slice(None)), rows.stop - rows.start, self.dtype)
+            yield _Slice(self.matrix, rows, None, self.dtype)
 
     def panel(self, columns: slice) -> Block:
-        return _Slice(self.matrix, (slice(None), columns), columns.stop - columns.start, self.dtype)
+        return _Slice(self.matrix, slice(None), columns, self.dtype)
 
     def fingerprint(self) -> dict[str, str]:
         digest = hashlib.sha256()
@@ -38,16 +38,28 @@ class SparseSource(Source):
 
 
 class _Slice(Block):
-    def __init__(self, matrix: Array, window: tuple[slice, slice], size: int, dtype: DType) -> None:
-        self.matrix, self.window, self.size, self.dtype = matrix, window, size, dtype
+    def __init__(self, matrix: Array, rows: slice, columns: slice | None, dtype: DType) -> None:
+        self.matrix, self.rows, self.columns, self.dtype = matrix, rows, columns, dtype
+        self.size = rows.stop - rows.start if columns is None else columns.stop - columns.start
 
-    def __reduce__(self) -> tuple[type["_Slice"], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[type[LoadedBlock], tuple[Batch, int]]:
         # A worker gets the slice, not the matrix.
-        return _Slice, (self.matrix[self.window], (slice(None), slice(None)), self.size, self.dtype)
+        return LoadedBlock, (self.read(), self.size)
 
     def read(self) -> Batch:
-        part = self.matrix[self.window]
+        part = _band(self.matrix, self.rows) if self.columns is None else self.matrix[:, self.columns]
         if not part.has_canonical_format:
-            part = part.copy()  # a slice of everything may share the caller's arrays
+            part = part.copy()  # it shares the caller's arrays
             part.sum_duplicates()
         return Batch(part if part.dtype == self.dtype else part.astype(self.dtype))
+
+
+def _band(matrix: Array, rows: slice) -> Array:
+    """Rows as views. SciPy's own slicing copies entry by entry, at a third of the cost of a Krylov step."""
+    if is_on_gpu(matrix):
+        return matrix[rows]
+    pointers = matrix.indptr[rows.start : rows.stop + 1]
+    entries = slice(pointers[0], pointers[-1])
+    band = type(matrix)((len(pointers) - 1, matrix.shape[1]), dtype=matrix.dtype)
+    band.data, band.indices, band.indptr = matrix.data[entries], matrix.indices[entries], pointers - pointers[0]
+    return band
