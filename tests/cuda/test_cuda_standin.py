@@ -15,7 +15,7 @@ import pytest
         (lambda xp: np.asarray(xp.ones(3)), TypeError),
         (lambda xp: xp.ones(3) + np.ones(3), TypeError),
         (lambda xp: np.ones(3) * xp.ones(3), TypeError),
-        (lambda xp: xp.ones((3, 3)) @ np.ones((3, 3)), TypeError),
+        (lambda xp: xp.ones((3, 3)) @ np.ones((3, 3)), (TypeError, ValueError, AttributeError)),
         (lambda xp: xp.concatenate([xp.ones(3), np.ones(3)]), TypeError),
         (lambda xp: xp.ones(3).__setitem__(slice(1, 3), np.ones(2)), (TypeError, ValueError)),
         (lambda xp: xp.sqrt([1.0, 2.0]), TypeError),

@@ -68,6 +68,7 @@ def _built(code, name, options, parameters, sanitizer):
     command = ["g++", "-std=c++17", f"-DBARRIERS={int('__shared__' in code)}", *FLAGS[sanitizer], *options]
     folder = Path(tempfile.gettempdir(), f"gpu-pca-kernels-{getpass.getuser()}")
     folder.mkdir(mode=0o700, exist_ok=True)
+    assert folder.stat().st_uid == os.getuid(), f"{folder} belongs to another user"
     binary = folder / f"{name}-{hashlib.sha256(repr((source, command)).encode()).hexdigest()[:20]}"
     if not binary.exists():
         with tempfile.TemporaryDirectory(dir=folder) as private:
