@@ -1,27 +1,105 @@
-"""The scikit-learn estimator."""
+"""The scikit-learn estimator: its arguments, its fitting and its state. `fitted` has what it then does."""
 
+import copy
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
-from sklearn.utils.validation import check_is_fitted
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin, clone
+from sklearn.exceptions import NotFittedError
 
-from gpu_pca.arrays import Array, is_on_gpu
+from gpu_pca.applying import gather
+from gpu_pca.arrays import Array
 from gpu_pca.engine.fitting import Fit, open_fit
-from gpu_pca.engine.scoring import collect, open_like, open_scoring
+from gpu_pca.engine.job import Job
+from gpu_pca.engine.running_sums import RunningSums
+from gpu_pca.engine.scoring import open_like
+from gpu_pca.errors import InputError
+from gpu_pca.fitted import FittedMethods, framed_scores, is_dask
 from gpu_pca.model import Model
-from gpu_pca.model_file import load_model, save_model
+from gpu_pca.model_file import load_model
+from gpu_pca.notices import tell_omissions, tell_unmatched_names
 from gpu_pca.options import Options
-from gpu_pca.outputs.atomic import check_output
 from gpu_pca.progress import make_progress
+from gpu_pca.request import Request, machine_options
 from gpu_pca.sources.base import ReadOptions
 from gpu_pca.sources.opening import as_source
 
 
-class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
-    """Principal component analysis of data of any size, on a GPU or the CPU."""
+class _TooFewRowsError(InputError, NotFittedError):  # type: ignore[misc]
+    """Also an AttributeError, so that `hasattr` answers where there is no result yet."""
+
+
+class _Solved:
+    """An ordinary fitted attribute, except that reading it after `partial_fit` solves first."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, pca: "PCA | None", owner: type) -> Any:
+        if pca is None:
+            return self
+        pca._solve()
+        return vars(pca)[self.name]
+
+
+class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
+    """Principal component analysis of data of any size, on a GPU or the CPU.
+
+    Parameters
+    ----------
+    n_components : int, float, "mle" or None
+        A number, a share of the variance between 0 and 1, Minka's estimate, or all min(n, d).
+    copy, power_iteration_normalizer
+        Accepted as in scikit-learn, with no effect. The input is never changed.
+    whiten : bool
+        Give the scores unit variance.
+    svd_solver : "auto", "covariance_eigh", "gram_eigh", "randomized", "full" or "arpack"
+        "auto" takes the cheapest that fits in memory and is accurate enough.
+    tol : float
+        The randomized solver stops at ‖Cv − λv‖ ≤ tol·λ. 0 is automatic.
+    iterated_power : int or "auto"
+        A cap on the randomized solver's passes.
+    n_oversamples : int
+        Extra vectors in the randomized solver's block.
+    random_state : int, RandomState, Generator or None
+        None is a fixed seed.
+    center, scale : bool
+        Subtract each column's mean; divide by its standard deviation.
+    ddof : int
+        Variances and `scale` divide by n − ddof.
+    device : "auto", "cpu", "cuda" or "cuda:N"
+    precision : "auto", "single" or "double"
+    memory_limit, device_memory_limit : int, str or None
+        For each process: bytes, or text such as "8GB". By default, what is free.
+    client : distributed.Client, str or None
+        A client or a scheduler's address. By default the active client, else threads. It is not pickled.
+    checkpoint : path or None
+        A folder from which an interrupted `fit` resumes.
+    verbose : bool
+        Print the plan and the progress to standard error.
+
+    Attributes
+    ----------
+    components_, explained_variance_, explained_variance_ratio_, singular_values_, mean_, noise_variance_
+        As in scikit-learn, and always NumPy. So are n_components_, n_samples_, n_features_in_ and feature_names_in_.
+    scale_ : array
+        What each column is divided by.
+    sample_shape_ : tuple
+        The shape of one sample before it was flattened.
+    report_ : object
+        How the fit went: its solver, device, passes, residuals and converged.
+    """
+
+    components_, explained_variance_, explained_variance_ratio_ = _Solved(), _Solved(), _Solved()
+    singular_values_, noise_variance_, n_components_ = _Solved(), _Solved(), _Solved()
+    mean_, scale_, report_ = _Solved(), _Solved(), _Solved()
+    # The model without the arrays that the attributes above hold, so that a caller may assign to those.
+    _rest = _Solved()
+    # What `partial_fit` has summed, and the arguments at its last call.
+    _batches: tuple[RunningSums, Request] | None = None
 
     def __init__(
         self,
@@ -67,51 +145,176 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):  # 
         self.verbose = verbose
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        with open_fit(as_source(X, ReadOptions()), self._options(), make_progress(self.verbose)) as job:
-            self._adopt(Fit(job, sample_weight).run())
+        """Find the components of an array, a sparse matrix, a data frame, a path, a list of paths or `open_data`.
+
+        Trailing axes are flattened. A row of weight w counts as w rows. `y` is ignored.
+        """
+        request = Request.of(vars(self))
+        with self._open_fit(X, request) as job:
+            self._fit(job, request, sample_weight, later_reads=0)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
-        with open_fit(as_source(X, ReadOptions()), self._options(), make_progress(self.verbose)) as job:
-            self._adopt(Fit(job, sample_weight, later_reads=1).run())
-            return collect(job, self._model, lambda scored: scored.scores)
+        """`fit(X).transform(X)`, without decoding files or filling a GPU a second time."""
+        library = self._output_library()
+        if is_dask(X) and library is None:
+            return self.fit(X, sample_weight=sample_weight).transform(X)
+        request = Request.of(vars(self))
+        with self._open_fit(X, request) as job:
+            model = self._fit(job, request, sample_weight, later_reads=1)
+            if library is None:
+                return gather(job, model, "scores")
+            return framed_scores(job, model, X, library, self.get_feature_names_out())
 
-    def transform(self, X: Any) -> Array:
-        check_is_fitted(self)
-        source = open_like(self._model, X)
-        with open_scoring(self._model, source, self._options(), make_progress(self.verbose)) as job:
-            return collect(job, self._model, lambda scored: scored.scores)
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add a batch of any size to the d×d covariance. The result is that of `fit` on all the batches.
 
-    def inverse_transform(self, X: Any) -> Array:
-        check_is_fitted(self)
-        return self._model.restore(X if is_on_gpu(X) else np.asarray(X))
+        It is solved when a result is next asked for. A batch that is refused changes nothing.
+        """
+        request = Request.of(vars(self))
+        if self.__sklearn_is_fitted__():
+            before = self._batches[0] if self._batches else None
+            outline = before.outline if before else self._model
+            source = open_like(outline, X)
+            tell_unmatched_names(source, outline)
+            before = before or RunningSums.behind(outline, request.options)
+        else:
+            source, outline = as_source(X, ReadOptions()), None
+            before = RunningSums.begin(source, request.options)
+        sums = before.added(source, sample_weight, request.options, make_progress(self.verbose))
+        told, skipped = before.outline.report.skipped, sums.outline.report.skipped
+        tell_omissions(source, {name: why for name, why in skipped.items() if name not in told}, outline)
+        for name, attribute in vars(PCA).items():
+            if isinstance(attribute, _Solved):
+                vars(self).pop(name, None)
+        self._describe(sums.outline, sums.n_samples)
+        self._batches = sums, request.on(Options())
+        return self
 
-    def save(self, path: str | PathLike[str]) -> None:
-        check_is_fitted(self)
-        check_output(Path(path))
-        save_model(self._model, Path(path))
+    def truncated(self, n_components: int | float) -> Self:
+        """A new estimator with only the leading components: a number of them, or enough for a share of the variance."""
+        model = self._model
+        count = None if isinstance(n_components, str) else Options.checked(n_components=n_components).n_components
+        if isinstance(count, float):
+            count = model.count_for(count)
+        if count is None or count > model.n_components:
+            raise InputError(
+                f"The model has {model.n_components} components, and cannot be cut to {n_components!r}. "
+                "Ask for no more than that, or fit again with a larger n_components."
+            )
+        other: Self = clone(self).set_params(n_components=count)
+        other._adopt(copy.deepcopy(model.truncated(count)))
+        return other
 
-    def _options(self) -> Options:
-        return Options.checked(**{name: value for name, value in vars(self).items() if name in Options.__annotations__})
+    @property
+    def _model(self) -> Model:
+        """As the attributes and `whiten` stand now."""
+        rest: Model = self._rest
+        whiten = Options.checked(whiten=self.whiten).whiten
+        return replace(
+            rest,
+            components=np.asarray(self.components_),
+            variances=np.asarray(self.explained_variance_),
+            mean=np.asarray(self.mean_, np.float64),
+            scale=np.asarray(self.scale_, np.float64) if rest.parameters["scale"] else None,
+            whiten=whiten,
+            parameters={**rest.parameters, "whiten": whiten},
+        )
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def _scoring_options(self) -> Options:
+        return machine_options(vars(self))
+
+    def _open_fit(self, X: Any, request: Request) -> Job:
+        return open_fit(as_source(X, ReadOptions()), request.options, make_progress(self.verbose))
+
+    def _fit(self, job: Job, request: Request, sample_weight: Any, later_reads: int) -> Model:
+        if sample_weight is None:
+            request.check_shape(job.source.n_rows, job.source.n_features)
+        model = request.finish(Fit(job, sample_weight, later_reads).run())
+        self._adopt(model)
+        vars(self).pop("_batches", None)
+        tell_omissions(job.source.original, model.report.skipped)
+        return model
+
+    def _solve(self) -> None:
+        if self._batches is None:
+            raise NotFittedError(
+                f"This {type(self).__name__} instance is not fitted yet. Call 'fit' with appropriate arguments "
+                "before using this estimator."
+            )
+        sums, request = self._batches
+        request = request.on(self._scoring_options())
+        if sums.n_samples < (needed := request.least_samples(sums.outline.n_features)):
+            raise _TooFewRowsError(
+                f"partial_fit has seen {sums.n_samples} sample(s), and a result needs {needed}. Give it more rows."
+            )
+        self._adopt(request.finish(sums.solve(request.options, make_progress(self.verbose))))
 
     def _adopt(self, model: Model) -> None:
-        self._model = model
-        self.components_ = model.components
-        self.explained_variance_ = model.variances
-        self.explained_variance_ratio_ = model.ratios
-        self.singular_values_ = np.sqrt(model.variances * model.divisor)
-        self.mean_ = model.mean
-        self.scale_ = np.ones(model.n_features) if model.scale is None else model.scale
-        self.n_components_ = self._n_features_out = model.n_components
-        self.n_samples_ = model.n_samples
-        self.n_features_in_ = model.n_features
-        self.sample_shape_ = model.sample_shape
-        self.report_ = model.report
+        self._describe(model, model.n_samples)
+        vars(self).update(
+            components_=model.components,
+            explained_variance_=model.variances,
+            explained_variance_ratio_=model.ratios,
+            singular_values_=np.sqrt(model.variances * model.divisor),
+            noise_variance_=model.noise_variance,
+            n_components_=model.n_components,
+            mean_=model.mean,
+            scale_=np.ones(model.n_features) if model.scale is None else model.scale,
+            report_=model.report,
+            _rest=replace(model, components=None, variances=None, mean=None, scale=None),
+        )
+
+    def _describe(self, model: Model, n_samples: int) -> None:
+        """The attributes that need no solve."""
+        self.n_samples_, self.n_features_in_, self.sample_shape_ = n_samples, model.n_features, model.sample_shape
+        if model.feature_names is None:
+            vars(self).pop("feature_names_in_", None)
+        else:
+            self.feature_names_in_ = np.array(model.feature_names, dtype=object)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return "n_samples_" in vars(self)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.sparse = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A client is a connection of this process."""
+        return {**super().__getstate__(), "client": None}
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self))
+        return other
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        other = memo[id(self)] = copy.copy(self)
+        vars(other).update(copy.deepcopy(self.__getstate__(), memo), client=self.client)
+        return other
+
+    def __sklearn_clone__(self) -> Self:
+        detached = copy.copy(self)
+        detached.client = None
+        other: Self = BaseEstimator.__sklearn_clone__(detached)
+        other.client = self.client
+        return other
+
+
+def from_model(model: Model) -> PCA:
+    known = PCA._get_param_names()
+    pca = PCA(**{name: value for name, value in model.parameters.items() if name in known})
+    pca._adopt(model)
+    return pca
 
 
 def load(path: str | PathLike[str]) -> PCA:
     """The fitted estimator that `PCA.save` or `gpu-pca fit -o` wrote."""
-    model = load_model(Path(path))
-    pca = PCA(**model.parameters)
-    pca._adopt(model)
-    return pca
+    return from_model(load_model(Path(path).expanduser()))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import Array, beside, module_of, result_dtype, spans
+from gpu_pca.arrays import EPS_DOUBLE, EPS_SINGLE, Array, beside, module_of, result_dtype, spans
 from gpu_pca.errors import InputError
 from gpu_pca.record import FitReport
 from gpu_pca.sources.base import ReadOptions
@@ -49,6 +49,34 @@ class Model:
     def score_names(self) -> list[str]:
         return [f"PC{number}" for number in range(1, self.n_components + 1)]
 
+    @property
+    def holds_all_variance(self) -> bool:
+        """Whether the directions that were not kept have no variance, by construction."""
+        rank = min(self.n_samples - self.parameters["center"], self.n_features)
+        return self.n_components >= rank or not self.total_variance or not self.variances.all()
+
+    @property
+    def noise_variance(self) -> float:
+        """The mean of the discarded variances. It is a difference of sums, so below their rounding it is 0."""
+        left = self.total_variance - float(self.variances.sum())
+        rounding = EPS_SINGLE if self.report.precision == "single" else 32 * EPS_DOUBLE
+        if self.holds_all_variance or left <= rounding * self.total_variance:
+            return 0.0
+        return left / (min(self.n_samples, self.n_features) - self.n_components)
+
+    def count_for(self, share: float) -> int:
+        """How many components pass a share of the variance, by the rule of a fit. All of it takes those not null."""
+        reached = np.cumsum(self.ratios)
+        count = int(np.searchsorted(reached, share, side="right")) + 1
+        if share < 1 and count <= self.n_components:
+            return count
+        if not self.noise_variance:
+            return max(1, int(np.count_nonzero(self.variances)))
+        raise InputError(
+            f"The model's {self.n_components} components explain {self.ratios.sum():.6g} of the variance, which does "
+            f"not pass {share:g}. Fit again with n_components={share if share < 1 else None}."
+        )
+
     def truncated(self, count: int) -> "Model":
         report = replace(self.report, residuals=self.report.residuals[:count].copy())
         return replace(
@@ -85,11 +113,13 @@ class Model:
         if self.whiten:
             scores *= xp.asarray(np.sqrt(self.variances))
         for columns in spans(self.n_features, 4096):
-            components, mean = (xp.asarray(a[..., columns]).astype(np.float64) for a in (self.components, self.mean))
-            if self.scale is not None:
-                components *= xp.asarray(self.scale[columns])
+            components = xp.asarray(self.components[:, columns]).astype(np.float64, copy=False)
+            mean = xp.asarray(self.mean[columns])
+            scale = None if self.scale is None else xp.asarray(self.scale[columns])
             for part in spans(len(rows), (1 << (19 if xp is np else 25)) // len(mean)):
                 block = scores[part] @ components
+                if scale is not None:
+                    block *= scale
                 block += mean
                 rows[part, columns] = block
         return rows

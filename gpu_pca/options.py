@@ -61,7 +61,7 @@ def _components(name: str, value: Any) -> int | float | None:
         return int(value)
     if isinstance(value, Real) and 0 < float(value) < 1:
         return float(value)
-    raise _refuse(name, value, "a whole number of components, or a share of the variance between 0 and 1")
+    raise _refuse(name, value, 'a whole number of components, a share of the variance between 0 and 1, or "mle"')
 
 
 def _flag(name: str, value: Any) -> bool:

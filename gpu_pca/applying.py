@@ -1,0 +1,92 @@
+"""A model's results for each row, in the kind of array that the rows came in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any, Literal
+
+import numpy as np
+
+from gpu_pca.arrays import Array, DType, beside, is_on_gpu, module_of, result_dtype
+from gpu_pca.engine.job import Job
+from gpu_pca.engine.scoring import Scored, collect, open_like, open_scoring
+from gpu_pca.likelihood import log_densities
+from gpu_pca.model import Model
+from gpu_pca.options import Options
+from gpu_pca.passes.base import dense
+from gpu_pca.progress import Progress
+from gpu_pca.sources.base import ReadOptions, Source
+from gpu_pca.sources.opening import as_source
+
+Quantity = Literal["scores", "errors", "log_densities"]
+
+
+def gather(job: Job, model: Model, quantity: Quantity, row_names: list[str] | None = None) -> Array:
+    """The quantity for each of the job's rows. The source's first label, if it has one, is added to `row_names`."""
+    label = next(iter(job.source.label_names), None)
+
+    def pick(scored: Scored) -> Array:
+        if row_names is not None and label is not None:
+            row_names.extend(scored.labels[label])
+        if quantity == "scores":
+            return scored.scores
+        values: Array = scored.errors if quantity == "errors" else log_densities(model, scored.scores, scored.errors)
+        with beside(values):
+            return values.astype(scored.scores.dtype, copy=False)
+
+    if quantity == "log_densities":
+        return collect(job, replace(model, whiten=False), pick, "scaled")
+    return collect(job, model, pick, "original" if quantity == "errors" else None)
+
+
+def read_scores(model: Model, data: Any) -> Array:
+    """Scores as one array, from memory or from a file that `transform` wrote."""
+    if (isinstance(data, np.ndarray) or is_on_gpu(data)) and data.shape[1:] == (0,):
+        return data
+    named = ReadOptions(columns=tuple(model.score_names)) if isinstance(data, str | PathLike) else ReadOptions()
+    source = as_source(data, named)
+    parts = [dense(block.read().values) for block in source.blocks(max(1, source.estimated_rows))]
+    if len(parts) == 1:
+        return parts[0]
+    return module_of(parts[0]).concatenate(parts) if parts else np.empty((0, source.n_features), source.dtype)
+
+
+def lazy_results(data: Any, source: Source, model: Model, quantity: Quantity, options: Options) -> Any:
+    """For a Dask array or data frame, which `source` describes."""
+    shape = (model.n_components,) if quantity == "scores" else ()
+    work = _ChunkResults(model, quantity, replace(options, client=False))
+    return _lazily(data, source, work, shape, quantity)
+
+
+def lazy_restored(scores: Any, source: Source, model: Model) -> Any:
+    model.restore(np.empty((0, *source.sample_shape)))  # a wrong width is refused now, not at compute()
+    return _lazily(scores, source, _ChunkRestored(model), (model.n_features,), "restored")
+
+
+def _lazily(data: Any, source: Source, work: Callable[[Any], Array], shape: tuple[int, ...], name: str) -> Any:
+    from gpu_pca.lazy import map_rows
+
+    dtype: DType = result_dtype(source.dtype)
+    return map_rows(data, work, shape, dtype, source.gpu is not None, f"pca-{name}")
+
+
+@dataclass(frozen=True, eq=False)
+class _ChunkResults:
+    model: Model
+    quantity: Quantity
+    options: Options
+
+    def __call__(self, chunk: Any) -> Array:
+        source = open_like(self.model, chunk)
+        source.name = "a chunk of the Dask collection"
+        with open_scoring(self.model, source, self.options, Progress()) as job:
+            job.machine = replace(job.machine, threads=1)  # Dask runs the chunks side by side
+            return gather(job, self.model, self.quantity)
+
+
+@dataclass(frozen=True, eq=False)
+class _ChunkRestored:
+    model: Model
+
+    def __call__(self, chunk: Any) -> Array:
+        return self.model.restore(read_scores(self.model, chunk))

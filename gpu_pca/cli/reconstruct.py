@@ -1,0 +1,45 @@
+"""gpu-pca reconstruct"""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpu_pca.cli.flags import FILE, file_flags, machine_flags
+from gpu_pca.cli.running import say, supervised
+from gpu_pca.cli.transform import applying
+
+_ROW_SUFFIXES = (".npy", ".csv", ".parquet")
+
+
+@click.command()
+@click.argument("model_path", metavar="MODEL", type=FILE)
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@click.option(
+    "-o", "--output", type=FILE, required=True, metavar="PATH", help="A new folder for images, or .npy, .csv, .parquet."
+)
+@file_flags
+@machine_flags
+@supervised
+def reconstruct(model_path: Path, inputs: tuple[str, ...], output: Path, **flags: Any) -> None:
+    """Write the data as the model's components rebuild it, in the original units.
+
+    Images become PNG or TIFF files under their own relative names. A table keeps its column names and labels, and an
+    array its shape.
+    """
+    from gpu_pca.cli.printing import plain
+    from gpu_pca.engine.restoring import write_restored_images, write_restored_rows
+    from gpu_pca.outputs.atomic import check_outputs
+    from gpu_pca.outputs.images import check_folder
+    from gpu_pca.outputs.rows import check_rows_path
+
+    with applying(model_path, inputs, flags) as (model, job):
+        source = job.source
+        if source.is_image and "file" in source.label_names and output.suffix.lower() not in _ROW_SUFFIXES:
+            check_folder(output, source.files)
+            for name, given in write_restored_images(job, model, output):
+                say(plain(f"Wrote {name} as {given}, since its own name was taken or not safe."))
+        else:
+            check_rows_path(output)
+            check_outputs([output], [model_path, *source.files])
+            write_restored_rows(job, model, output)

@@ -1,0 +1,71 @@
+"""The streamed mean and covariance matrix."""
+
+from typing import Any
+
+import numpy as np
+
+from gpu_pca.arrays import Array
+from gpu_pca.engine.summing import sum_scatter
+from gpu_pca.errors import InputError
+from gpu_pca.notices import tell_omissions
+from gpu_pca.options import Options
+from gpu_pca.progress import make_progress
+from gpu_pca.solvers.task import DOUBLE_SMALLEST_VARIANCE
+from gpu_pca.sources.base import ReadOptions
+from gpu_pca.sources.opening import as_source
+
+_REMEDY = "Raise the limit, or use PCA, which finds the leading eigenvectors without that matrix."
+
+
+def mean_and_covariance(
+    X: Any,
+    *,
+    correlation: bool = False,
+    ddof: int = 1,
+    sample_weight: Any = None,
+    device: str = "auto",
+    memory_limit: int | str | None = None,
+    device_memory_limit: int | str | None = None,
+    client: Any = None,
+    verbose: bool = False,
+) -> tuple[Array, Array]:
+    """The columns' means and their d×d covariance matrix, in one pass, as float64 NumPy arrays.
+
+    Parameters
+    ----------
+    X : anything that `PCA.fit` takes
+    correlation : bool
+        Return the correlation matrix. A constant column's row and column are zero in it, the diagonal included.
+    ddof, sample_weight, device, memory_limit, device_memory_limit, client, verbose
+        As for `PCA`.
+    """
+    if not isinstance(correlation, bool | np.bool_):
+        raise InputError(f"correlation={correlation!r} is not valid. It must be True or False.")
+    options = Options.checked(
+        ddof=ddof, device=device, memory_limit=memory_limit, device_memory_limit=device_memory_limit, client=client
+    )
+    source = as_source(X, ReadOptions())
+    scatter, skipped = sum_scatter(source, options, make_progress(verbose), sample_weight, _REMEDY)
+    moments, matrix = scatter.moments, scatter.matrix
+    if moments.weight <= options.ddof:
+        raise InputError(
+            f"{source.name} counts as {moments.weight:g} row(s), which ddof={ddof} leaves nothing of. "
+            "Give more rows or larger weights, or use ddof=0."
+        )
+    varies = (moments.squares > 0) | (moments.offset != 0)
+    if (faint := np.flatnonzero(varies & (moments.squares < DOUBLE_SMALLEST_VARIANCE * moments.weight))).size:
+        raise InputError(f"Column {faint[0]} varies so little that its squares underflow. Multiply it by a constant.")
+    if correlation:
+        _standardise(matrix, varies)
+    else:
+        matrix /= moments.weight - options.ddof
+    tell_omissions(source, skipped)
+    return moments.mean, matrix
+
+
+def _standardise(matrix: Array, varies: Array) -> None:
+    spreads = np.sqrt(np.where(varies, matrix.diagonal(), 1.0))
+    for row, spread in zip(matrix, spreads, strict=True):
+        row /= spread * spreads  # one divisor for both (i, j) and (j, i), which keeps the symmetry exact
+    np.clip(matrix, -1, 1, out=matrix)
+    np.fill_diagonal(matrix, varies)

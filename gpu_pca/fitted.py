@@ -1,0 +1,163 @@
+"""What a fitted `PCA` does with its model. None of it changes the estimator or the input."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from numbers import Real
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from sklearn import get_config
+
+from gpu_pca import frames
+from gpu_pca.applying import Quantity, gather, lazy_restored, lazy_results, read_scores
+from gpu_pca.arrays import Array, beside, is_instance
+from gpu_pca.engine.job import Job
+from gpu_pca.engine.scoring import open_like, open_scoring, write_scores
+from gpu_pca.errors import InputError
+from gpu_pca.likelihood import covariance_matrix
+from gpu_pca.model import Model
+from gpu_pca.model_file import save_model
+from gpu_pca.notices import tell_omissions, tell_unmatched_names
+from gpu_pca.options import Options
+from gpu_pca.outputs.atomic import check_output
+from gpu_pca.outputs.rows import check_rows_path
+from gpu_pca.progress import make_progress
+from gpu_pca.sources.base import ReadOptions, Source
+from gpu_pca.sources.opening import as_source
+
+
+def is_dask(data: object) -> bool:
+    return is_instance(data, "dask.array", "Array") or is_instance(data, "dask.dataframe", "DataFrame")
+
+
+class FittedMethods(ABC):
+    """Not a scikit-learn class, whose wrapper around `transform` could handle neither `out` nor a file's row names."""
+
+    verbose: bool
+    get_feature_names_out: Callable[[], Array]
+
+    @property
+    @abstractmethod
+    def _model(self) -> Model: ...
+
+    @abstractmethod
+    def _scoring_options(self) -> Options: ...
+
+    def transform(self, X: Any, *, out: str | PathLike[str] | None = None) -> Array:
+        """The scores of each row: NumPy for NumPy and files, CuPy for CuPy, and a lazy Dask array for Dask.
+
+        Files are read as the fit read its own, and a table's columns are matched by name. With `out`, the scores
+        stream to that .npy, .csv or .parquet file; the result is a read-only memory map of an .npy, otherwise None.
+        """
+        if out is not None:
+            return self._write_scores(X, out)
+        library = self._output_library()
+        if library is None:
+            return self._apply(X, "scores")
+        return self._apply_framed(X, library, self.get_feature_names_out())
+
+    def inverse_transform(self, X: Any) -> Array:
+        """Rows in the original units, from their scores. Reshape a row to `sample_shape_` to get an image."""
+        model = self._model
+        if is_dask(X):
+            return lazy_restored(X, as_source(X, ReadOptions()), model)
+        return model.restore(read_scores(model, X))
+
+    def reconstruction_error(self, X: Any) -> Array:
+        """Each row's squared distance from its reconstruction, in the original units."""
+        return self._apply(X, "errors")
+
+    def score_samples(self, X: Any) -> Array:
+        """Each row's log-likelihood under probabilistic PCA, in the original units. It forms no d×d matrix."""
+        return self._apply(X, "log_densities")
+
+    def score(self, X: Any, y: Any = None) -> float:
+        """The mean of `score_samples`."""
+        densities = self.score_samples(X)
+        with beside(densities):
+            return float(densities.mean(dtype=np.float64))
+
+    def get_covariance(self) -> Array:
+        """The d×d covariance of probabilistic PCA, in the original units."""
+        return covariance_matrix(self._model, False, self._scoring_options().memory_limit)
+
+    def get_precision(self) -> Array:
+        """The inverse of `get_covariance()`; a generalised inverse where that is singular."""
+        return covariance_matrix(self._model, True, self._scoring_options().memory_limit)
+
+    def summary(self) -> Any:
+        """A pandas frame of each component's standard deviation, proportion of variance and cumulative proportion."""
+        return frames.summary_frame(self._model)
+
+    def loadings(self) -> Any:
+        """A pandas frame with a row for each feature and the columns PC1, PC2, …: `components_`, transposed."""
+        return frames.loadings_frame(self._model)
+
+    def scores(self, X: Any) -> Any:
+        """`transform(X)` as a pandas frame, with the rows' own names and the columns PC1, PC2, …"""
+        frames.check_library("pandas")
+        return self._apply_framed(X, "pandas", self._model.score_names)
+
+    def n_components_for(self, share: float) -> int:
+        """How many components it takes to pass a share of the variance, as `n_components=share` would choose."""
+        if isinstance(share, bool) or not isinstance(share, Real) or not 0 < share <= 1:
+            raise InputError(f"share={share!r} is not valid. It must be above 0 and at most 1, such as 0.95.")
+        return self._model.count_for(float(share))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write the model as an .npz file, which `load` and the command line read."""
+        model, file = self._model, _path(path, "path")
+        check_output(file)
+        save_model(model, file)
+
+    def _output_library(self) -> str | None:
+        """What `set_output` or scikit-learn's configuration asks for."""
+        library: str = getattr(self, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"])
+        if library == "default":
+            return None
+        frames.check_library(library)
+        return library
+
+    def _open(self, X: Any) -> tuple[Model, Source]:
+        model = self._model
+        source = open_like(model, X)
+        tell_unmatched_names(source, model)
+        return model, source
+
+    def _run(self, model: Model, source: Source, work: Callable[[Job], Array]) -> Array:
+        with open_scoring(model, source, self._scoring_options(), make_progress(self.verbose)) as job:
+            result = work(job)
+            tell_omissions(source, job.runner.skipped if job.runner else {}, model)
+        return result
+
+    def _apply(self, X: Any, quantity: Quantity) -> Array:
+        model, source = self._open(X)
+        if is_dask(X):
+            tell_omissions(source, {}, model)
+            return lazy_results(X, source, model, quantity, self._scoring_options())
+        return self._run(model, source, lambda job: gather(job, model, quantity))
+
+    def _apply_framed(self, X: Any, library: str, columns: Any) -> Any:
+        model, source = self._open(X)
+        return self._run(model, source, lambda job: framed_scores(job, model, X, library, columns))
+
+    def _write_scores(self, X: Any, out: Any) -> Array:
+        path = _path(out, "out")
+        check_rows_path(path)
+        model, source = self._open(X)
+        check_output(path, source.files)
+        self._run(model, source, lambda job: write_scores(job, model, path))
+        return np.load(path, mmap_mode="r") if path.suffix.lower() == ".npy" else None
+
+
+def framed_scores(job: Job, model: Model, data: Any, library: str, columns: Any) -> Any:
+    names: list[str] = []
+    return frames.scores_frame(library, gather(job, model, "scores", names), columns, data, job.source, names)
+
+
+def _path(given: Any, argument: str) -> Path:
+    if not isinstance(given, str | PathLike):
+        raise InputError(f"{argument} must be the name of a file to write, not a {type(given).__name__}.")
+    return Path(given).expanduser()

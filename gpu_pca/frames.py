@@ -1,0 +1,54 @@
+"""Results as data frames, under their row and column names."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from gpu_pca.arrays import Array, is_instance, to_host
+from gpu_pca.errors import InputError, require
+from gpu_pca.model import Model
+from gpu_pca.sources.base import Source
+
+
+def summary_frame(model: Model) -> Any:
+    columns = {
+        "standard_deviation": np.sqrt(model.variances),
+        "proportion_of_variance": model.ratios,
+        "cumulative_proportion": np.cumsum(model.ratios),
+    }
+    return _pandas().DataFrame(columns, index=model.score_names)
+
+
+def loadings_frame(model: Model) -> Any:
+    names = model.feature_names and list(model.feature_names)
+    return _pandas().DataFrame(model.components.T, index=names, columns=model.score_names, copy=True)
+
+
+def check_library(library: str) -> None:
+    """Before the work is done."""
+    if library == "pandas":
+        _pandas()
+    elif library == "polars":
+        import_module("polars")
+    else:
+        raise InputError(f"set_output(transform={library!r}) is not valid. It must be default, pandas or polars.")
+
+
+def scores_frame(
+    library: str, scores: Array, columns: Sequence[str], data: Any, source: Source, row_names: list[str]
+) -> Any:
+    """A pandas input keeps its index. Otherwise the first label is the index, if it tells the rows apart."""
+    if library == "polars":
+        return import_module("polars").DataFrame(to_host(scores), schema=list(columns), orient="row")
+    pandas, index = _pandas(), None
+    if is_instance(data, "pandas", "DataFrame"):
+        index = data.index
+    elif len(set(row_names)) == len(scores):
+        index = pandas.Index(row_names, name=None if source.label_names[0] == "row" else source.label_names[0])
+    return pandas.DataFrame(to_host(scores), index=index, columns=columns, copy=False)
+
+
+def _pandas() -> Any:
+    return require("pandas", "tables", "A result under row and column names")

@@ -1,0 +1,39 @@
+"""What the command line prints about an input, as warnings for callers in Python."""
+
+import sys
+import warnings
+from itertools import islice
+
+from gpu_pca.model import Model
+from gpu_pca.sources.base import Source
+
+_FILES_NAMED = 5
+
+
+def tell_omissions(source: Source, skipped: dict[str, str], model: Model | None = None) -> None:
+    """Warn of the rows and columns that were left out, unless they were chosen by name or `model` told of them."""
+    chosen = model is None and source.options.columns is not None
+    told = model.report.notes if model else ()
+    lines = [] if chosen else [note for note in source.notes if note not in told]
+    if skipped:
+        named = [f"{name} ({reason})" for name, reason in islice(skipped.items(), _FILES_NAMED)]
+        more = f"; and {len(skipped) - len(named):,} more" * (len(skipped) > len(named))
+        lines.append(f"Skipped {'; '.join(named)}{more}.")
+    if lines:
+        _warn(" ".join(lines))
+
+
+def tell_unmatched_names(source: Source, model: Model) -> None:
+    """scikit-learn's two warnings, in its words, so that callers' filters go on working."""
+    if model.feature_names and not source.feature_names:
+        _warn("X does not have valid feature names, but PCA was fitted with feature names")
+    elif source.feature_names and not model.feature_names:
+        _warn("X has feature names, but PCA was fitted without feature names")
+
+
+def _warn(text: str) -> None:
+    """At the caller's own line."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("gpu_pca.", "sklearn.")):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(text, UserWarning, stacklevel=level)
