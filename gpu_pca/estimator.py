@@ -149,7 +149,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
 
         Trailing axes are flattened. A row of weight w counts as w rows. `y` is ignored.
         """
-        request = Request.of(vars(self))
+        request = Request.of(self.__dict__)
         with self._open_fit(X, request) as job:
             self._fit(job, request, sample_weight, later_reads=0)
         return self
@@ -159,7 +159,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         library = self._output_library()
         if is_dask(X) and library is None:
             return self.fit(X, sample_weight=sample_weight).transform(X)
-        request = Request.of(vars(self))
+        request = Request.of(self.__dict__)
         with self._open_fit(X, request) as job:
             model = self._fit(job, request, sample_weight, later_reads=1)
             if library is None:
@@ -171,7 +171,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
 
         It is solved when a result is next asked for. A batch that is refused changes nothing.
         """
-        request = Request.of(vars(self))
+        request = Request.of(self.__dict__)
         if self.__sklearn_is_fitted__():
             before = self._batches[0] if self._batches else None
             outline = before.outline if before else self._model
@@ -186,7 +186,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         tell_omissions(source, {name: why for name, why in skipped.items() if name not in told}, outline)
         for name, attribute in vars(PCA).items():
             if isinstance(attribute, _Solved):
-                vars(self).pop(name, None)
+                self.__dict__.pop(name, None)
         self._describe(sums.outline, sums.n_samples)
         self._batches = sums, request.on(Options())
         return self
@@ -226,7 +226,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         return len(self.components_)
 
     def _scoring_options(self) -> Options:
-        return machine_options(vars(self))
+        return machine_options(self.__dict__)
 
     def _open_fit(self, X: Any, request: Request) -> Job:
         return open_fit(as_source(X, ReadOptions()), request.options, make_progress(self.verbose))
@@ -236,7 +236,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             request.check_shape(job.source.n_rows, job.source.n_features)
         model = request.finish(Fit(job, sample_weight, later_reads).run())
         self._adopt(model)
-        vars(self).pop("_batches", None)
+        self.__dict__.pop("_batches", None)
         tell_omissions(job.source.original, model.report.skipped)
         return model
 
@@ -256,7 +256,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
 
     def _adopt(self, model: Model) -> None:
         self._describe(model, model.n_samples)
-        vars(self).update(
+        self.__dict__.update(
             components_=model.components,
             explained_variance_=model.variances,
             explained_variance_ratio_=model.ratios,
@@ -273,12 +273,12 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         """The attributes that need no solve."""
         self.n_samples_, self.n_features_in_, self.sample_shape_ = n_samples, model.n_features, model.sample_shape
         if model.feature_names is None:
-            vars(self).pop("feature_names_in_", None)
+            self.__dict__.pop("feature_names_in_", None)
         else:
             self.feature_names_in_ = np.array(model.feature_names, dtype=object)
 
     def __sklearn_is_fitted__(self) -> bool:
-        return "n_samples_" in vars(self)
+        return "n_samples_" in self.__dict__
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -292,12 +292,12 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
-        vars(other).update(vars(self))
+        other.__dict__.update(self.__dict__)
         return other
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         other = memo[id(self)] = copy.copy(self)
-        vars(other).update(copy.deepcopy(self.__getstate__(), memo), client=self.client)
+        other.__dict__.update(copy.deepcopy(self.__getstate__(), memo), client=self.client)
         return other
 
     def __sklearn_clone__(self) -> Self:

@@ -147,7 +147,7 @@ class FittedMethods(ABC):
         path = _path(out, "out")
         check_rows_path(path)
         model, source = self._open(X)
-        check_output(path, source.files)
+        check_output(path, [*source.files, *_mapped_files(X)])
         self._run(model, source, lambda job: write_scores(job, model, path))
         return np.load(path, mmap_mode="r") if path.suffix.lower() == ".npy" else None
 
@@ -155,6 +155,15 @@ class FittedMethods(ABC):
 def framed_scores(job: Job, model: Model, data: Any, library: str, columns: Any) -> Any:
     names: list[str] = []
     return frames.scores_frame(library, gather(job, model, "scores", names), columns, data, job.source, names)
+
+
+def _mapped_files(data: Any) -> list[Path]:
+    """The file behind a memory map, which a source does not list if it reads the caller's own view."""
+    while isinstance(data, np.ndarray):
+        if name := getattr(data, "filename", None):
+            return [Path(name)]
+        data = data.base
+    return []
 
 
 def _path(given: Any, argument: str) -> Path:

@@ -4,8 +4,8 @@ import click
 
 from gpu_pca.cli.doctor import doctor
 from gpu_pca.cli.fit import fit
-from gpu_pca.cli.report import report
 from gpu_pca.cli.reconstruct import reconstruct
+from gpu_pca.cli.report import report
 from gpu_pca.cli.show import show
 from gpu_pca.cli.transform import transform
 from gpu_pca.version import VERSION

@@ -175,9 +175,11 @@ def _all_zero(sample_weight: Any, n_rows: int | None) -> bool:
     """One batch among others may weigh nothing."""
     if sample_weight is None:
         return False
-    weights = np.asarray(to_host(sample_weight))
-    fits = weights.ndim == 0 or weights.shape == (len(weights) if n_rows is None else n_rows,)
-    return fits and weights.dtype.kind in "biuf" and not weights.any()
+    try:
+        weights = np.asarray(to_host(sample_weight), DOUBLE)
+    except (TypeError, ValueError):
+        return False  # `checked_weights` says what is wrong
+    return not weights.any() and weights.shape in ((), (weights.size if n_rows is None else n_rows,))
 
 
 def _held_bytes(n_features: int) -> int:

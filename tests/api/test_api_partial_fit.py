@@ -1,0 +1,148 @@
+import copy
+import pickle
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import pytest
+from oracle import assert_matches, planted, planted_bytes
+from sklearn.exceptions import NotFittedError
+
+from gpu_pca import PCA, AccuracyWarning, InputError, load
+from gpu_pca.engine import running_sums
+
+X = planted(1500, 6, 3.0 ** -np.arange(6), offset=1e6)
+
+
+def fed(pca, *batches):
+    for batch in batches:
+        pca.partial_fit(batch)
+    return pca
+
+
+@pytest.mark.parametrize("size", [1, 7, 600, 1500])
+@pytest.mark.parametrize("settings", [{}, {"scale": True, "ddof": 0}], ids=str)
+def test_batches_of_any_size_are_exact(size, settings, device):
+    pca = fed(PCA(4, device=device, **settings), *np.split(X, range(size, 1500, size)))
+    assert pca.n_samples_ == 1500
+    assert_matches(pca, X, rtol=1e-11, **settings)
+
+
+@pytest.mark.parametrize("k", [None, 0.9, "mle"])
+def test_every_way_to_ask_for_components(k):
+    pca, direct = fed(PCA(k, whiten=True), X[:700], X[700:]), PCA(k, whiten=True).fit(X)
+    np.testing.assert_allclose(pca.transform(X), direct.transform(X), atol=1e-7)
+    assert pca.noise_variance_ == pytest.approx(direct.noise_variance_)
+
+
+def test_dtypes_may_be_mixed():
+    data = planted_bytes(2100, 5)
+    single = fed(PCA(), data[:700].astype(np.float32), data[700:710].astype(np.float32))
+    assert single.components_.dtype == np.float32
+    for pca in (
+        fed(single, data[710:]),
+        fed(PCA(), data[:700], data[700:1400].astype(np.float16), data[1400:].tolist()),
+    ):
+        assert pca.components_.dtype == np.float64
+        assert_matches(pca, data, rtol=1e-11)
+
+
+@pytest.mark.filterwarnings("ignore:No header found")
+def test_streamed_batches_with_weights(tmp_path):
+    weights = np.arange(1500) % 3
+    np.save(tmp_path / "a.npy", X[:600])
+    np.savetxt(tmp_path / "b.csv", X[600:900], delimiter=",")
+    lazy = da.from_array(X[900:1490], chunks=(50, 4))
+    pca = PCA(3)
+    batches = [tmp_path / "a.npy", tmp_path / "b.csv", lazy[lazy[:, 0] > 0], *X[1490:, None]]
+    for batch, part in zip(batches, np.split(weights, [600, 900, *range(1490, 1500)]), strict=True):
+        pca.partial_fit(batch, sample_weight=part)
+    assert pca.n_samples_ == weights.sum()
+    assert_matches(pca, X.repeat(weights, axis=0), rtol=1e-11)
+
+
+def test_a_reused_buffer_and_columns_in_another_order():
+    pca, buffer = PCA(), np.empty((10, 6))
+    for start in range(0, 50, 10):
+        buffer[:] = X[start : start + 10]
+        pca.partial_fit(buffer)
+    assert_matches(pca, X[:50])
+    frame = pd.DataFrame(X, columns=list("abcdef"))
+    assert_matches(fed(PCA(), frame[:20], frame[20:40].iloc[:, ::-1], frame[40:].iloc[:, ::-1]), X)
+
+
+def test_it_solves_only_when_asked_and_carries_on_after_a_pickle(monkeypatch):
+    solves, decompose = [], running_sums.decompose
+    monkeypatch.setattr(running_sums, "decompose", lambda *given: solves.append(1) or decompose(*given))
+    pca = pickle.loads(pickle.dumps(fed(PCA(3), X[:600], X[600:610])))
+    assert (pca.n_samples_, pca.n_features_in_, len(solves)) == (610, 6, 0)
+    assert_matches(pca, X[:610])
+    earlier = copy.copy(pca)
+    pca = fed(pickle.loads(pickle.dumps(pca)), X[610:620], X[620:])
+    assert len(solves) == 1
+    assert_matches(pca, X)
+    assert_matches(earlier.partial_fit(X[-1:]), X[[*range(610), -1]])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rows", [3, 700])
+@pytest.mark.parametrize(
+    ("spoil", "weight", "message"),
+    [
+        (lambda batch: np.r_[batch, [[np.nan] * 6]], None, "NaN"),
+        (lambda batch: np.full_like(batch, 1e200), None, "overflow"),
+        (lambda batch: batch[:, :5], None, "5 features"),
+        (lambda batch: batch[:0], None, "0 sample"),
+        (lambda batch: batch, [1, 2], "sample_weight"),
+        (lambda batch: batch, [0, 0], "sample_weight"),
+        (lambda batch: batch, [[1], [2, 3]], "sample_weight"),
+        (lambda batch: batch, -1, "sample_weight"),
+    ],
+)
+def test_a_bad_batch_changes_nothing(spoil, weight, message, rows):
+    for pca in (fed(PCA(2), X[:20], X[20:30]), PCA().fit(X)):
+        before = pickle.dumps(pca)
+        with pytest.raises(InputError, match=message):
+            pca.partial_fit(spoil(X[:rows]), sample_weight=weight)
+        assert pickle.dumps(pca) == before
+
+
+def test_too_few_rows_for_a_result_is_no_dead_end():
+    pca = PCA(3).partial_fit(X[:1])
+    assert not hasattr(pca, "components_")
+    assert "PCA" in pca._repr_html_()
+    with pytest.raises(NotFittedError, match=r"seen 1 sample.*needs 3"):
+        pca.transform(X)
+    assert_matches(pca.partial_fit(X[1:9]), X[:9])
+
+
+@pytest.mark.parametrize("settings", [{}, {"scale": True}, {"center": False, "ddof": 0}], ids=str)
+@pytest.mark.parametrize("first", [4, 500])
+def test_a_model_that_holds_all_the_variance_is_carried_on(settings, first, tmp_path):
+    data = np.insert(X - 1e6 + 1, 2, 0.1, axis=1)
+    PCA(**settings).fit(data[:first]).save(tmp_path / "model.npz")
+    pca = load(tmp_path / "model.npz").partial_fit(data[first:])
+    expected = PCA(svd_solver="full", **settings).fit(data)
+    np.testing.assert_allclose(pca.explained_variance_, expected.explained_variance_, rtol=1e-9)
+    np.testing.assert_allclose(pca.scale_, expected.scale_, rtol=1e-9)
+    with pytest.raises(InputError, match="cannot change"):
+        pca.set_params(scale=not pca.scale).partial_fit(data)
+
+
+def test_earlier_data_is_never_forgotten_in_silence():
+    for pca in (PCA(2).fit(X), fed(PCA(2), X).fit(X[:9]), fed(PCA(), X).truncated(2)):
+        with pytest.raises(InputError, match="Give every batch"):
+            pca.partial_fit(X)
+
+
+@pytest.mark.parametrize("fitted", [False, True])
+def test_a_matrix_that_cannot_fit_points_to_fit(fitted):
+    wide, pca = np.eye(3, 20_000), PCA(2, memory_limit="500MB")
+    with pytest.raises(InputError, match=r"20,000 × 20,000 .* give fit all the data"):
+        (pca.fit(wide) if fitted else pca).partial_fit(wide)
+
+
+def test_variances_beyond_the_covariance_are_warned_of():
+    pca = PCA().partial_fit(planted(50, 3, [1, 1e-3, 1e-12]))
+    with pytest.warns(AccuracyWarning, match="Variances 3"):
+        pca.summary()
