@@ -196,7 +196,10 @@ def _pacing(job: Job, model: Model, dtype: DType, errors: bool, excerpt: Excerpt
         if fits:
             return footprint.pacing
     on_gpu = footprint.device_bytes > (machine.hardware.memory or 0)
+    set_aside = (job.options.memory_limit or machine.memory_limit) - machine.memory_limit
     needed, argument = (
-        (footprint.device_bytes, "device_memory_limit") if on_gpu else (footprint.host_bytes, "memory_limit")
+        (footprint.device_bytes, "device_memory_limit")
+        if on_gpu
+        else (footprint.host_bytes + set_aside, "memory_limit")
     )
     raise InputError(f"The job cannot fit: scoring {source.name} needs {format_size(needed)}. Raise {argument}.")
