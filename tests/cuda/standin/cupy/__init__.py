@@ -21,12 +21,12 @@ _FUNCTIONS = {
     "sum mean": "axis dtype out keepdims",
     "max min any all argmax argmin": "axis out keepdims",
     "concatenate stack cumsum": "axis out",
-    "argsort sort count_nonzero take_along_axis": "axis",
+    "argsort sort count_nonzero take take_along_axis": "axis",
     "zeros ones full eye": "dtype order",
     "arange zeros_like ones_like full_like empty_like ascontiguousarray asfortranarray": "dtype",
     "tril triu diag": "k",
     "searchsorted": "side",
-    "where outer vstack hstack copyto einsum trace diagonal clip fill_diagonal broadcast_to": "",
+    "where outer vstack hstack copyto einsum trace diagonal clip fill_diagonal broadcast_to tensordot": "",
 }
 _WAITING = {"bincount": "weights minlength", "nonzero": "", "flatnonzero": ""}
 for _names, _keywords in {**_FUNCTIONS, **_WAITING}.items():
@@ -42,6 +42,7 @@ def empty(shape, dtype=float, order="C"):
 
 def asarray(a, dtype=None):
     if isinstance(a, ndarray):
+        a = a if a.device == cuda.Device() else a.copy()
         return a if dtype is None else a.astype(dtype, copy=False)
     return _array.upload(_np.asarray(a, dtype))
 

@@ -29,6 +29,7 @@ _LARGEST_POISONED = 64 << 20
 class ndarray:
     __array_priority__ = 100
     __hash__ = None
+    base = None
 
     def __init__(self, shape, dtype=float, order="C"):
         """Unwritten memory reads as NaN, or as −1."""
@@ -46,6 +47,7 @@ class ndarray:
     def _view(self, host):
         view = object.__new__(ndarray)
         view._memory, view._allocation, view._host = self._memory, self._allocation, host
+        view.base = self if self.base is None else self.base
         return view
 
     @property

@@ -39,6 +39,7 @@ class spmatrix:
 
     def __getitem__(self, index):
         cupy._card.card.wait()
+        index = tuple(map(_on_host, index)) if isinstance(index, tuple) else _on_host(index)
         return type(self)(self._host()[index])
 
     def __matmul__(self, other):
@@ -54,6 +55,10 @@ class csr_matrix(spmatrix):
 
 class csc_matrix(spmatrix):
     format = "csc"
+
+
+def _on_host(index):
+    return index.get() if isinstance(index, cupy.ndarray) else index
 
 
 def issparse(x):
