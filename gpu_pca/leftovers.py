@@ -1,11 +1,21 @@
-"""Temporary files and folders, listed so that a process which exits in mid-job can still remove them."""
+"""What a process that exits in mid-job must still do: save checkpoints, stop workers, remove temporary files."""
 
+import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+SCRATCH_NAME = r"gpu-pca-[0-9a-f]{16}"
+
 _paths: set[Path] = set()
+_duties: list[Callable[[], None]] = []
+
+
+def scratch_path() -> Path:
+    """An unused name in TMPDIR."""
+    return Path(tempfile.gettempdir(), f"gpu-pca-{secrets.token_hex(8)}")
 
 
 @contextmanager
@@ -18,13 +28,33 @@ def temporary(path: Path) -> Iterator[Path]:
         _paths.discard(path)
 
 
-def remove_all() -> None:
+@contextmanager
+def before_exit(duty: Callable[[], None]) -> Iterator[None]:
+    _duties.append(duty)
+    try:
+        yield
+    finally:
+        _duties.remove(duty)
+
+
+def wind_up() -> None:
+    """Do every duty, the latest first, and remove every path. An error is raised once the rest is done."""
+    with ExitStack() as steps:
+        steps.callback(_remove_all)
+        for duty in list(_duties):
+            steps.callback(duty)
+
+
+def _remove_all() -> None:
     for path in list(_paths):
         _remove(path)
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
+    if not path.is_dir():
         path.unlink(missing_ok=True)
+        return
+    # Under another name, tasks that are still running cannot add to it.
+    with suppress(OSError):
+        path = path.rename(path.with_name(f"{path.name}.gone"))
+    shutil.rmtree(path, ignore_errors=True)

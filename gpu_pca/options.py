@@ -104,6 +104,12 @@ def _device(name: str, value: Any) -> str:
     return value
 
 
+def _folder(name: str, value: Any) -> Any:
+    if value is not None and (not isinstance(value, str | PathLike) or value == ""):
+        raise _refuse(name, value, "the path of a folder")
+    return value
+
+
 _CHECKS: dict[str, Any] = {
     "n_components": _components,
     **dict.fromkeys(("center", "scale", "whiten"), _flag),
@@ -117,4 +123,5 @@ _CHECKS: dict[str, Any] = {
     "iterated_power": lambda name, value: value if isinstance(value, str) and value == "auto" else _count(name, value),
     "random_state": _seed,
     "device": _device,
+    "checkpoint": _folder,
 }

@@ -3,6 +3,7 @@
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -17,6 +18,10 @@ class Progress:
 
     def say(self, text: str) -> None:
         pass
+
+    def warn(self, text: str) -> None:
+        """Heard even where nothing else is."""
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     @contextmanager
     def stage(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from gpu_pca.cli.batch_flags import as_options, checkpoint_flags, cluster_flags
 from gpu_pca.cli.flags import FILE, READ_FLAGS, feature_flags, file_flags, machine_flags, take
 from gpu_pca.cli.running import supervised
 
@@ -52,6 +53,8 @@ def _count_or_share(context: click.Context, flag: click.Parameter, text: str | N
 @feature_flags
 @file_flags
 @machine_flags
+@cluster_flags
+@checkpoint_flags
 @supervised
 def fit(
     inputs: tuple[str, ...],
@@ -67,6 +70,7 @@ def fit(
     import json
     from dataclasses import replace
 
+    from gpu_pca.checkpoints.identity import check_apart
     from gpu_pca.cli.printing import hint_at_scale, plain, print_json, print_model
     from gpu_pca.engine.fitting import Fit, open_fit
     from gpu_pca.engine.scoring import write_scores
@@ -79,13 +83,15 @@ def fit(
     from gpu_pca.sources.opening import open_data
 
     reading = take(flags, READ_FLAGS)
-    options = Options.checked(**flags)
+    options = Options.checked(**as_options(flags))
     if scores:
         check_rows_path(scores)
     if report:
         check_report(report)
         from gpu_pca.report.page import write_report
         from gpu_pca.report.survey import survey_data
+    if options.checkpoint:
+        check_apart(Path(options.checkpoint), map(Path, inputs))
     source = open_data(*inputs, **reading)
     check_outputs([output, scores, report], source.files)
     if options.n_components is None:
@@ -112,7 +118,7 @@ def fit(
     if report:  # drawn once the job has given back its memory
         write_report(report, model, survey, same_data=True)
     if as_json:
-        print_json(model, inputs=inputs)
+        print_json(model, inputs=inputs, **job.record())
     else:
         print_model(model)
     hint_at_scale(model)

@@ -10,7 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from gpu_pca.errors import InputError
-from gpu_pca.leftovers import remove_all
+from gpu_pca.leftovers import wind_up
+
+# EX_TEMPFAIL: the same command can go on from its checkpoint.
+RESUMABLE = 75
+# Slurm can be asked to send SIGUSR1 ahead of a time limit.
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 def supervised(command: Callable[..., None]) -> Callable[..., None]:
@@ -27,7 +32,8 @@ def supervised(command: Callable[..., None]) -> Callable[..., None]:
                 failures.append(error)
 
         worker = threading.Thread(target=work, daemon=True)
-        handlers = {number: signal.signal(number, _stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        checkpoint = None if flags.get("dry_run") else flags.get("checkpoint")
+        handlers = {number: signal.signal(number, lambda number, _: _stop(number, checkpoint)) for number in SIGNALS}
         try:
             with warnings.catch_warnings():
                 warnings.showwarning = lambda message, *details, **more: say(f"Warning: {message}")
@@ -47,10 +53,21 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def _stop(number: int, frame: object) -> None:
-    remove_all()
-    os.write(2, b"\nInterrupted.\n")
-    os._exit(128 + number)
+def _stop(number: int, checkpoint: object) -> None:
+    for other in SIGNALS:
+        signal.signal(other, signal.SIG_IGN)
+    status, text = 128 + number, "Interrupted."
+    try:
+        wind_up()
+        if checkpoint:
+            status = RESUMABLE
+            text = f"Interrupted by {signal.Signals(number).name}. Run the same command to resume from {checkpoint}."
+    except Exception as error:
+        status, text = 1, f"Interrupted. Error: {getattr(error, 'strerror', None) or error}"
+    try:
+        os.write(2, os.fsencode(f"{os.linesep * os.isatty(2)}{text}\n"))
+    finally:  # the signal may have ended the reader of the pipe as well
+        os._exit(status)
 
 
 def _fail(error: BaseException) -> None:

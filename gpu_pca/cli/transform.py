@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from gpu_pca.cli.batch_flags import as_options, cluster_flags
 from gpu_pca.cli.flags import FILE, READ_FLAGS, file_flags, machine_flags, take
 from gpu_pca.cli.running import say, supervised
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 @click.option("-o", "--output", type=FILE, required=True, metavar="FILE", help=".npy, .csv or .parquet.")
 @file_flags
 @machine_flags
+@cluster_flags
 @supervised
 def transform(model_path: Path, inputs: tuple[str, ...], output: Path, **flags: Any) -> None:
     """Write the scores of new data, in input order. It is read as the fit read its own."""
@@ -46,7 +48,7 @@ def applying(model_path: Path, inputs: tuple[str, ...], flags: dict[str, Any]) -
     from gpu_pca.progress import make_progress
 
     reading, progress = take(flags, READ_FLAGS), make_progress(not flags.pop("quiet"))
-    options = Options.checked(**flags)
+    options = Options.checked(**as_options(flags))
     model = load_model(model_path)
     source = open_like(replace(model, read_options=replace(model.read_options, **reading)), list(inputs))
     progress.say(plain(f"Reading {source.describe()}"))

@@ -1,6 +1,7 @@
 """A fit: plan, solve, and plan again when the data turns out to need it."""
 
 import time
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,11 +9,13 @@ from gpu_pca.arrays import Array
 from gpu_pca.engine.job import Job
 from gpu_pca.engine.pacing import Reading, first_fitting
 from gpu_pca.engine.plan import Plan, Planner
+from gpu_pca.engine.resuming import follow, recovered
 from gpu_pca.engine.settling import conditioning_doubt, settle
 from gpu_pca.errors import InputError
 from gpu_pca.model import Model
 from gpu_pca.options import Options
 from gpu_pca.passes.moments import CountPass
+from gpu_pca.passes.tally import Resumption
 from gpu_pca.progress import Progress
 from gpu_pca.sizes import format_size
 from gpu_pca.solvers import SOLVERS
@@ -45,6 +48,7 @@ class Fit:
         self.sample_weight, self.later_reads = sample_weight, later_reads
         self.weights: Array | None = None
         self.notes = list(job.source.notes)
+        self._saved: Resumption | None = None  # for the next attempt to go on from
         source = job.source
         if sample_weight is None:
             if source.n_rows is not None:
@@ -58,7 +62,13 @@ class Fit:
 
     def run(self) -> Model:
         began, job = time.perf_counter(), self.job
-        plan = self._first_plan()
+        saved = journal.recover() if (journal := job.open_journal(self.sample_weight)) else None
+        if isinstance(saved, Model):
+            return recovered(saved, job)
+        job.resumed_rows = saved.tally.done if saved else 0
+        self._count_rows()
+        plan = self._resumed_plan(saved) if saved else self.preview()
+        del saved
         retries = 0
         while True:
             job.progress.say(plan.describe())
@@ -72,12 +82,40 @@ class Fit:
                     raise
                 job.halve_device_memory()
                 plan, reason = self.planner.choose(), "the GPU ran out of memory"
+                if resumed := self._rewound():
+                    job.progress.say("The GPU ran out of memory, so the fit goes on in smaller blocks.")
+                    plan = resumed
+                    continue
             self.notes.append(f"Started again with {plan.solver}, because {reason}.")
             plan = replace(plan, reason=reason)
         assert job.runner is not None
-        return settle(solution, doubts, plan, job.runner, self.options, self.notes, began)
+        model = settle(solution, doubts, plan, job.runner, self.options, self.notes, began)
+        if journal:
+            del solution
+            journal.finish(model)
+        return model
 
-    def _first_plan(self) -> Plan:
+    def _resumed_plan(self, saved: Resumption) -> Plan:
+        """The saved sums hold for their own solver and precision, with any blocks and on any device."""
+        plan = self.planner.plan_for(saved.attempt.solver, saved.attempt.double)
+        if not isinstance(plan, Plan):
+            raise InputError(
+                f"The checkpoint cannot be resumed here: its solver, {plan.solver}, {plan.text}. "
+                "Or delete the checkpoint folder to start again."
+            )
+        self._saved = saved
+        return replace(plan, reason="the checkpoint was made with it")
+
+    def _rewound(self) -> Plan | None:
+        """A plan that goes on from the work done so far, if that is saved and such a plan fits."""
+        if journal := self.job.journal:
+            journal.save()
+            if (saved := journal.recover()) and not isinstance(saved, Model):
+                with suppress(InputError):
+                    return self._resumed_plan(saved)
+        return None
+
+    def _count_rows(self) -> None:
         job, source = self.job, self.job.source
         if source.n_rows is None and (self.sample_weight is not None or not self._can_stream()):
             self._keep_rows(job.machine.memory_limit // 4, fill=True)
@@ -86,7 +124,6 @@ class Fit:
                 check_count(self.options.n_components, job.source.n_rows, source.n_features)
         if self.sample_weight is not None:
             self.weights = checked_weights(self.sample_weight, job.source.estimated_rows)
-        return self.preview()
 
     def preview(self) -> Plan:
         """The plan as far as it can be known without reading the data."""
@@ -105,6 +142,7 @@ class Fit:
 
     def _keep_rows(self, memory_bytes: int, fill: bool, block_rows: int = 1 << 16) -> None:
         job, source = self.job, self.job.source
+        memory_bytes *= job.cluster is None
         if not fill:
             job.keep_rows(memory_bytes, block_rows)
             job.set_aside(memory_bytes)
@@ -141,6 +179,9 @@ class Fit:
 
     def _attempt(self, plan: Plan) -> tuple[Solution, list[str]]:
         runner = self.job.pace(plan.pacing, self._prepare(plan))
+        saved, self._saved = self._saved, None
+        doubts = follow(self.job, plan, self.notes, saved)
+        del saved  # the runner lets go of its arrays once they are used
         iterative = plan.solver == "randomized"
         runner.planned_passes = f" of {'about ' * iterative}{runner.passes + plan.cost.passes}"
         task = Task(
@@ -151,7 +192,8 @@ class Fit:
             plan.solve_bytes,
             self.planner.weight,
             escalate=lambda remedy, reason, seconds: self._escalate(plan, remedy, reason, seconds),
-            pass_seconds=plan.seconds / plan.cost.passes,
+            pass_seconds=plan.cost.step_seconds * plan.seconds / plan.cost.seconds,
+            doubts=doubts,
         )
         with runner.backend.activate():
             solution = SOLVERS[plan.solver].solve(task)

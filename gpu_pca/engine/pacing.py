@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpu_pca.backends.base import Allowance, Hardware
+from gpu_pca.passes.cutting import traffic_bytes
 from gpu_pca.passes.runner import Pacing
 from gpu_pca.sizes import MIB
 from gpu_pca.solvers.cost import Cost
@@ -34,6 +35,15 @@ class Reading:
 
 
 @dataclass(frozen=True)
+class Driver:
+    """The process that sends a cluster its tasks."""
+
+    hardware: Hardware
+    memory: int
+    workers: int
+
+
+@dataclass(frozen=True)
 class Machine:
     hardware: Hardware
     threads: int
@@ -42,6 +52,8 @@ class Machine:
     scratch_bytes: int
     # Passes are cut into many tasks even where one would do, for a checkpoint or a cluster.
     segmented: bool = False
+    # On a cluster. The other fields then describe one worker.
+    driver: Driver | None = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,8 @@ def _footprint(
     # A block is still held while the next is read, and short ones are copied once more to join them.
     host_blocks = 0 if reading.views else tasks * (2 + ahead + reading.costly * max(1, ahead)) + (tasks > 1)
     host = host_blocks * block_bytes + reading.overhead * tasks * max(1, ahead)
+    if machine.driver:  # what comes with its tasks, and what waits to be sent back
+        host += 3 * tasks * max(block_bytes, traffic_bytes(block_bytes)) + 2 * cost.sum_bytes
     copies = 1 if tasks == 1 and not machine.segmented else tasks + 2
     buffers = tasks * (cost.work_copies * work_bytes + cost.task_bytes + (0 if on_gpu else MIB // 2))
     if on_gpu:

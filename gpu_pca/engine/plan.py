@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from gpu_pca.arrays import result_dtype
-from gpu_pca.engine.pacing import Footprint, Machine, Reading, first_fitting
+from gpu_pca.engine.pacing import Driver, Footprint, Machine, Reading, first_fitting
+from gpu_pca.engine.sharing import driver_bytes, shared_seconds, worker_share
 from gpu_pca.errors import InputError
 from gpu_pca.options import Options
 from gpu_pca.passes.runner import Pacing
@@ -39,6 +40,9 @@ class Plan:
     solve_bytes: int  # what the solver may take for its own arrays
     spare_host_bytes: int
     reason: str = ""
+    # On a cluster. The blocks and the memory above are then each worker's.
+    workers: int = 0
+    driver_bytes: int = 0
 
     def to_json(self) -> dict[str, Any]:
         chosen = {"solver": self.solver, "device": self.device, "passes": self.cost.passes}
@@ -46,6 +50,7 @@ class Plan:
             **chosen,
             "memory": self.host_bytes,
             "device_memory": self.device_bytes,
+            "workers": self.workers,
             "plan": self.describe(),
         }
 
@@ -58,6 +63,10 @@ class Plan:
             f", and {format_size(self.device_bytes)} on the GPU" * bool(self.device_bytes)
         )
         threads = f"{allowance.threads} thread{'s' * (allowance.threads > 1)}"
+        if self.workers:
+            workers = f"{self.workers} worker{'s' * (self.workers > 1)}"
+            threads += f" in each of {workers}"
+            memory += f" in each worker, and {format_size(self.driver_bytes)} in the driver"
         kept = {
             "none": "",
             "memory": "; decoded rows kept in memory",
@@ -140,6 +149,7 @@ class Planner:
         if double is None:
             double = solver == "full" or self._prefers_double(solver)
         cost = SOLVERS[solver].cost(problem, machine.hardware, double)
+        cost = worker_share(cost) if machine.driver else cost
         needs_panels = cost.by_columns and not source.has_panels
         rereads = source.costly and (cost.passes + self.later_reads > 1 or source.n_rows is None)
         cached = source.density is None and (needs_panels or rereads)
@@ -157,7 +167,8 @@ class Planner:
         cache: Cache = "none"
         data_bytes = problem.n * source.row_bytes
         # Float data may have to be read again, in double precision.
-        if (cached or (source.costly and not cost.exact)) and data_bytes <= budget - footprint.host_bytes:
+        fits_in_memory = data_bytes <= budget - footprint.host_bytes and not machine.driver
+        if (cached or (source.costly and not cost.exact)) and fits_in_memory:
             cache = "memory"
         elif cached and data_bytes <= machine.scratch_bytes and (cost.passes + self.later_reads > 1 or needs_panels):
             cache = "scratch"
@@ -171,7 +182,7 @@ class Planner:
             spare = (budget - host_bytes) * 3 // 4
         else:
             spare = device_memory - footprint.device_bytes
-            if cost.passes + self.later_reads > 1 and not problem.on_device:
+            if cost.passes + self.later_reads > 1 and not problem.on_device and not machine.driver:
                 resident = min(data_bytes + data_bytes // 8, spare - min(spare // 4, cost.solve_bytes))
                 pacing = replace(pacing, allowance=replace(pacing.allowance, resident_bytes=resident))
                 spare -= resident
@@ -181,7 +192,7 @@ class Planner:
         )
         if source.costly and cache == "none":
             seconds += (cost.passes - 1) * 20 * problem.feed_seconds(machine.hardware)
-        return Plan(
+        plan = Plan(
             solver,
             double,
             cost,
@@ -194,6 +205,17 @@ class Planner:
             cost.solve_bytes + spare,
             (budget - host_bytes) // 4,
         )
+        return self._shared(plan, machine.driver) if machine.driver else plan
+
+    def _shared(self, plan: Plan, driver: Driver) -> Plan | Refusal:
+        """One worker's plan, with the driver's part added."""
+        own = SOLVERS[plan.solver].cost(self.problem, driver.hardware, plan.double)
+        if (needed := driver_bytes(own) + self.model_bytes) > driver.memory:
+            text = f"needs {format_size(needed)} of memory on the driver, which has {format_size(driver.memory)}"
+            return Refusal(plan.solver, f"{text}. Give it more (--memory-limit), or ask for fewer components", needed)
+        seconds = shared_seconds(plan.solver, self.problem, plan.double, self.machine.hardware, driver, plan.seconds)
+        solve_bytes = own.solve_bytes + (driver.memory - needed) // 2
+        return replace(plan, seconds=seconds, solve_bytes=solve_bytes, workers=driver.workers, driver_bytes=needed)
 
     def _prefers_double(self, solver: str) -> bool:
         options, problem = self.options, self.problem

@@ -1,20 +1,27 @@
-"""Runs passes over one source. Progress, cancellation and the order of merging live here, once."""
+"""Runs passes over one source. Progress, checkpoints, cancellation and the order of merging live here, once."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from gpu_pca.arrays import spans
 from gpu_pca.backends.base import Allowance, Backend
 from gpu_pca.errors import InputError, NonFiniteError
 from gpu_pca.passes.bad_values import explain_non_finite
-from gpu_pca.passes.base import Pass, Sums
-from gpu_pca.passes.segments import Outcome, Segment, Watch, fold_segment, grouped
-from gpu_pca.passes.threads import run_in_order
+from gpu_pca.passes.base import Pass, Sums, moved
+from gpu_pca.passes.cutting import Cutter, Speed, task_seconds
+from gpu_pca.passes.segments import Outcome, Segment, Watch, fold_segment
+from gpu_pca.passes.tally import Keeper, Tally, remaining
+from gpu_pca.passes.threads import run_aside, run_in_order
 from gpu_pca.progress import Progress
 from gpu_pca.sources.base import Block, Source
 
 SAMPLING = "sampling"
+# With a checkpoint: the longest task among several, and how long a lone one may take to hand in its sums on Ctrl-C.
+LONGEST_TASK_SECONDS = 5.0
+GRACE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -25,87 +32,167 @@ class Pacing:
     allowance: Allowance
 
 
+@dataclass(frozen=True)
+class Run:
+    """One pass under way."""
+
+    work: Pass
+    cutter: Cutter
+    watch: Watch
+    speed: Speed
+    keeper: Keeper | None
+    finish: Callable[[Outcome], None]  # takes the outcomes in order
+
+
+class Remote(Protocol):
+    def run(self, run: Run, runner: "Runner") -> None:
+        """Have workers fold every segment."""
+
+
 class Runner:
-    def __init__(self, source: Source, backend: Backend, pacing: Pacing, progress: Progress) -> None:
+    def __init__(
+        self, source: Source, backend: Backend, pacing: Pacing, progress: Progress, remote: Remote | None = None
+    ) -> None:
         self.source, self.backend, self.pacing, self.progress = source, backend, pacing, progress
+        self.remote = remote
+        self.keeper: Keeper | None = None
         self.passes = 0
         self.planned_passes = ""  # for the progress line: "of 2"
+        self.sum_bytes = 0  # of one task, as planned
         self.skipped: dict[str, str] = {}
         self.seconds: dict[str, float] = {}
-        # The `state` that a solver gave to `total`, if the job resumes from a checkpoint.
-        self.resumed: Sums = {}
+        # The pass that a checkpoint was taken in, until the solver has asked for it again.
+        self.unfinished: Tally | None = None
+        self._speeds: dict[type, Speed] = defaultdict(Speed)
+
+    @property
+    def resumed(self) -> Sums:
+        """The `state` that a solver gave to `total`, if the job resumes from a checkpoint."""
+        return self.unfinished.state if self.unfinished else {}
 
     def total(self, work: Pass, state: Sums | None = None, counted: bool = True) -> Sums:
-        """The merged sums of a whole pass. `state` is all that the solver needs to start this pass again."""
+        """The merged sums of a whole pass. `state` is all that the solver needs to start this pass again.
+
+        With a state, the pass is checkpointed, and if it yields several parts, merging one twice must do no harm.
+        """
+        tally, keeper = Tally(type(work).__name__, state or {}, self.passes), None if state is None else self.keeper
+        if keeper and self.unfinished:
+            saved, self.unfinished = self.unfinished, None
+            if saved.kind == tally.kind and saved.total is not None:
+                tally = replace(saved, state=tally.state, total=moved(saved.total, self.backend.to_device))
+            del saved
         self.passes += counted
         title = f"pass {self.passes}{self.planned_passes}: {work.title}" if counted else work.title
-        return self._total(work, self._blocks(work), self._length(work), title)
+        return self._total(work, self._cutter(work, tally), title, tally, keeper)
 
     def sample(self, work: Pass, every: int) -> Sums | None:
-        """The sums over one block in `every`, spread through the rows; None if there are too few for that."""
-        if self.source.sequential or self.source.estimated_rows < every * self.pacing.block:
+        """The sums over one block in `every`, spread through the rows; None if the source does not allow that."""
+        if self.source.sequential:
             return None
-        blocks = self.source.blocks(max(1, self.pacing.block // 4))
+        blocks = self.source.blocks(max(1, min(self.pacing.block // 4, self.source.estimated_rows // (8 * every))))
         chosen = [block for number, block in enumerate(blocks) if number % every == every // 2]
+        cutter = Cutter(iter(chosen), 0, sum(block.size for block in chosen), self.pacing.block, sampled=True)
         try:
-            return self._total(work, iter(chosen), sum(block.size for block in chosen), SAMPLING)
+            return self._total(work, cutter, SAMPLING, Tally(), None)
         except NoRowsError:
             return None
 
     def stream(self, work: Pass, consume: Callable[[Sums], None]) -> None:
         """Hand on the results for rows, in order."""
-        work = work.placed(self.backend.to_device)
-        self._run(work, self._blocks(work), self._length(work), work.title, consume)
+        work, tally = work.placed(self.backend.to_device), Tally()
+        self._run(work, self._cutter(work, tally), work.title, consume, tally, None)
 
-    def _total(self, work: Pass, blocks: Iterator[Block], length: int, title: str) -> Sums:
+    def _total(self, work: Pass, cutter: Cutter, title: str, tally: Tally, keeper: Keeper | None) -> Sums:
         work = work.placed(self.backend.to_device)
-        total: Sums | None = None
 
         def merge(part: Sums) -> None:
-            nonlocal total
-            total = work.merge(self.backend, total, part)
+            tally.total = work.merge(self.backend, tally.total, part)
 
-        self._run(work, blocks, length, title, merge)
-        if total is None:
+        with keeper.following(tally) if keeper else nullcontext():
+            if not tally.complete:
+                self._run(work, cutter, title, merge, tally, keeper)
+        if tally.total is None:
             raise NoRowsError(f"{self.source.name} has 0 sample(s). PCA needs at least two rows.")
-        return total
+        return tally.total
 
     def _run(
-        self, work: Pass, blocks: Iterator[Block], length: int, title: str, consume: Callable[[Sums], None]
+        self,
+        work: Pass,
+        cutter: Cutter,
+        title: str,
+        consume: Callable[[Sums], None],
+        tally: Tally,
+        keeper: Keeper | None,
     ) -> None:
-        began, done = time.perf_counter(), 0
-        tasks, block = self.pacing.allowance.tasks, self.pacing.block
+        began, speed = time.perf_counter(), self._speeds[type(work)]
 
-        def finish(segment: Segment, outcome: Outcome) -> None:
-            nonlocal done
-            done = segment.start
-            self.skipped.update(outcome.skipped)
-            with self.backend.activate():
+        def finish(outcome: Outcome) -> None:
+            with keeper.merging() if keeper else nullcontext(), self.backend.activate():
                 while outcome.parts:
                     consume(outcome.parts.pop(0))
+                tally.done += outcome.size
+                tally.skipped.update(outcome.skipped)
+                self.skipped.update(outcome.skipped)
+            speed.observe(outcome)
 
-        with self.progress.stage(title, length) as advance, self.backend.running_tasks():
-            watch = Watch(advance)
-            if tasks == 1:
-                # One task takes the whole pass, so its sums are held once and a GPU's pipeline never drains.
-                segments, count, emit = iter([Segment(blocks, 0, 0, block)]), 1, consume
-            else:
-                size = self._segment_size(work, length)
-                segments, count, emit = _segments(blocks, size, block), -(-length // size), None
-
-            def fold(segment: Segment) -> Outcome:
-                return fold_segment(work, replace(segment, sampled=title == SAMPLING), self.backend, watch, emit)
-
+        with self.progress.stage(title, cutter.length, tally.done) as advance:
+            run = Run(work, cutter, Watch(advance), speed, keeper, finish)
             try:
-                if tasks == 1 and length <= block:  # not worth a thread
-                    whole = next(segments)
-                    finish(whole, fold(whole))
+                if remote := self.remote:
+                    run_aside(lambda: remote.run(run, self), run.watch.stop)
+                elif self.pacing.allowance.tasks > 1:
+                    self._run_shared(run)
+                elif keeper:
+                    run_aside(lambda: self._run_in_stints(run, keeper), run.watch.stop)
                 else:
-                    run_in_order(segments, fold, finish, tasks, count, watch.stop)
+                    self._run_whole(run, consume)
             except NonFiniteError:
-                raise explain_non_finite(self.source.original, 0 if work.by_columns else done) from None
-        stage = title if title == SAMPLING else work.title
+                clean = 0 if work.by_columns or cutter.sampled else tally.done
+                raise explain_non_finite(self.source.original, clean) from None
+        stage = title if cutter.sampled else work.title
         self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - began
+
+    def _run_whole(self, run: Run, consume: Callable[[Sums], None]) -> None:
+        """One task takes the whole pass, so its sums are held once and a GPU's pipeline never drains."""
+
+        def fold() -> None:
+            run.finish(fold_segment(run.work, run.cutter.whole(), self.backend, run.watch, consume))
+
+        with self.backend.running_tasks():
+            if run.cutter.length <= self.pacing.block:  # not worth a thread
+                fold()
+            else:
+                run_aside(fold, run.watch.stop)
+
+    def _run_in_stints(self, run: Run, keeper: Keeper) -> None:
+        latest: list[Sums] = []
+
+        def emit(part: Sums) -> None:
+            # A sum is a stint's only part, and must enter the total together with the new position.
+            if latest:
+                run.finish(Outcome([latest.pop()]))
+            latest.append(part)
+
+        run.watch.grace = GRACE_SECONDS
+        with self.backend.running_tasks():
+            for segment in run.cutter.stints(keeper, run.watch, self.sum_bytes):
+                run.finish(replace(fold_segment(run.work, segment, self.backend, run.watch, emit), parts=latest))
+
+    def _run_shared(self, run: Run) -> None:
+        tasks, usual = self.pacing.allowance.tasks, self._segment_size(run.work, run.cutter.length)
+        seconds = task_seconds(LONGEST_TASK_SECONDS, run.keeper)
+        first = 0 if self.source.costly or seconds < LONGEST_TASK_SECONDS else usual
+
+        def size() -> int:
+            return min(usual, run.speed.covers(seconds) if run.speed.size else first) if run.keeper else usual
+
+        def fold(segment: Segment) -> Outcome:
+            return fold_segment(run.work, segment, self.backend, run.watch)
+
+        with self.backend.running_tasks():
+            count = -(-run.cutter.length // usual)
+            segments = run.cutter.segments(size)
+            run_in_order(segments, fold, lambda segment, outcome: run.finish(outcome), tasks, count, run.watch.stop)
 
     def _segment_size(self, work: Pass, length: int) -> int:
         """Long enough to pay for the merge, yet short enough to give each task the same number."""
@@ -118,22 +205,16 @@ class Runner:
         rounds = -(-length // (wanted * tasks))
         return block * max(1, -(-length // (max(1, rounds) * tasks * block)))
 
-    def _blocks(self, work: Pass) -> Iterator[Block]:
+    def _cutter(self, work: Pass, tally: Tally) -> Cutter:
+        source, block = self.source, self.pacing.block
+        blocks: Iterator[Block]
         if work.by_columns:
-            return map(self.source.panel, spans(self.source.n_features, self.pacing.block))
-        return self.source.blocks(self.pacing.block)
-
-    def _length(self, work: Pass) -> int:
-        return self.source.n_features if work.by_columns else self.source.estimated_rows
+            length = source.n_features
+            blocks = (source.panel(slice(at, min(at + block, length))) for at in range(tally.done, length, block))
+        else:
+            length, blocks = source.estimated_rows, remaining(source.blocks(block), tally)
+        return Cutter(blocks, tally.done, length, block)
 
 
 class NoRowsError(InputError):
     pass
-
-
-def _segments(blocks: Iterator[Block], size: int, join: int) -> Iterator[Segment]:
-    first = start = 0
-    for group in grouped(blocks, size):
-        yield Segment(group, first, start, join)
-        first += len(group)
-        start += sum(block.size for block in group)

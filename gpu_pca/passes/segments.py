@@ -1,6 +1,7 @@
-"""Cutting a pass into tasks, and the work of one task."""
+"""The work of one task."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -22,10 +23,15 @@ class Watch:
 
     advance: Callable[[int], None] = lambda size: None
     stop: threading.Event = field(default_factory=threading.Event)
+    # Seconds for which a stopped task may go on, to hand in what it has.
+    grace: float = 0.0
+    _deadline: float | None = None
 
     def check(self) -> None:
         if self.stop.is_set():
-            raise Cancelled
+            self._deadline = self._deadline or time.monotonic() + self.grace
+            if time.monotonic() >= self._deadline:
+                raise Cancelled
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,6 @@ class Segment:
     """Consecutive blocks, the work of one task."""
 
     blocks: Iterable[Block]  # a list, unless one task does the whole pass
-    first: int  # the number of its first block
     start: int  # the rows, or columns, before it
     join: int  # short blocks are joined up to this size
     sampled: bool = False  # its blocks are not consecutive, so `start` does not name them
@@ -43,6 +48,8 @@ class Segment:
 class Outcome:
     parts: list[Sums] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
+    size: int = 0  # the rows, or columns, that it covers
+    seconds: float = 0.0
 
 
 def grouped(blocks: Iterable[Block], size: int) -> Iterator[list[Block]]:
@@ -66,7 +73,7 @@ def fold_segment(
     work: Pass, segment: Segment, backend: Backend, watch: Watch, emit: Callable[[Sums], None] | None = None
 ) -> Outcome:
     """Run one task. With `emit`, parts are handed on as they come and not collected."""
-    outcome = Outcome()
+    outcome, began = Outcome(), time.perf_counter()
     due: deque[_Joined] = deque()
 
     def joined() -> Iterator[Block]:
@@ -81,7 +88,7 @@ def fold_segment(
     def filled(batches: Iterator[Batch]) -> Iterator[Batch]:
         for batch in batches:
             watch.check()
-            due.popleft().arrived()
+            outcome.size += due.popleft().arrived()
             outcome.skipped.update(batch.skipped)
             if batch.values.shape[0]:
                 yield batch
@@ -91,6 +98,7 @@ def fold_segment(
         with closing(batches):
             for part in work.fold(backend, filled(batches), segment.start):
                 (emit or outcome.parts.append)(part)
+    outcome.seconds = time.perf_counter() - began
     return outcome
 
 
@@ -110,5 +118,6 @@ class _Joined(Block):
                 self.watch.advance(block.size)
         return concatenate(batches)
 
-    def arrived(self) -> None:
+    def arrived(self) -> int:
         self.watch.advance(self.size - self.counted)
+        return self.size

@@ -45,6 +45,11 @@ def run_in_order(
             raise
 
 
+def run_aside(work: Callable[[], None], stop: threading.Event) -> None:
+    """Run one task on a thread of Dask's, so that Ctrl-C reaches the caller and never tears a merge."""
+    run_in_order(iter([work]), lambda task: task(), lambda task, result: None, 1, 1, stop)
+
+
 class _Steps(Generic[Task, Result]):
     """Each step empties the list it is given, so that data is freed when used and not when Dask lets go."""
 

@@ -1,24 +1,30 @@
-"""Dask arrays of any chunking, computed in bounded rounds."""
+"""Dask arrays of any chunking, computed in bounded rounds, or band by band on a cluster."""
 
 import math
 import os
+import uuid
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from operator import getitem
 from typing import Any
 
+import dask
 import numpy as np
 from dask.base import tokenize
 from dask.core import flatten, get_dependencies
-from dask.task_spec import DataNode
+from dask.task_spec import DataNode, TaskRef
 from dask.threaded import get
 
-from gpu_pca.arrays import Array, is_on_gpu, is_sparse, module_of, spans
+from gpu_pca.arrays import Array, DType, is_instance, is_on_gpu, is_sparse, module_of, spans
 from gpu_pca.errors import InputError
+from gpu_pca.sizes import MIB
 from gpu_pca.sources.base import Batch, Block, LoadedBlock, Source, checked_dtype, checked_shape
 
 Graph = dict[Hashable, Any]
 # A round holds this many blocks' worth of chunks, so that small chunks are computed in parallel.
 ROUND_BLOCKS = 2
 _GUESSED_CHUNK_ROWS = 10_000
+_BAND_BYTES = 32 * MIB
 
 
 class DaskSource(Source):
@@ -45,16 +51,16 @@ class DaskSource(Source):
         array = self._in_bands(max_rows)
         bands = array.__dask_keys__()
         graph = dict(array.__dask_optimize__(array.__dask_graph__(), bands))
-        graph.update(_shared_results(graph, bands))
+        if keys := _shared_keys(graph, bands):
+            graph.update({key: DataNode(key, value) for key, value in zip(keys, _computed(graph, keys), strict=True)})
         position, count = 0, 1
         while position < len(bands):
             chosen = bands[position : position + count]
-            needed = {key: graph[key] for key in _ancestors(graph, list(flatten(chosen)))}
-            computed = get(needed, chosen, num_workers=_threads())
+            computed = _computed(graph, chosen)
             position += len(chosen)
             tallest = 1
             for chunks in computed:
-                values = self._assembled(chunks, array.ndim)
+                values = self._assembler(chunks)
                 tallest = max(tallest, len(values))
                 for rows in spans(len(values), max_rows):
                     yield LoadedBlock(Batch(values[rows]))
@@ -69,7 +75,7 @@ class DaskSource(Source):
             return array
         height = max(ROUND_BLOCKS * max_rows, max(array.chunks[0]) // across)
         cuts = tuple(rows.stop - rows.start for length in array.chunks[0] for rows in spans(length, height))
-        return array.rechunk({0: cuts}) if cuts else array
+        return array.rechunk({0: cuts}, method="tasks") if cuts else array
 
     @staticmethod
     def _round_length(heights: tuple[float, ...], tallest: int, last: int, rows: int) -> int:
@@ -77,16 +83,98 @@ class DaskSource(Source):
             return max(1, min(2 * last, rows // tallest, _threads()))
         return max(1, int(np.searchsorted(np.cumsum(heights[:4096]), rows, side="right")))
 
-    def _assembled(self, chunks: Any, ndim: int) -> Array:
-        band = _joined(chunks, axis=1, ndim=ndim)
+    @property
+    def _assembler(self) -> "_Assembler":
+        return _Assembler(self.name, self.array.ndim, self.n_features, self.array.dtype, self.dtype)
+
+    def on_cluster(self, client: Any) -> "ClusterDaskSource":
+        return ClusterDaskSource(self, client)
+
+
+class ClusterDaskSource(DaskSource):
+    """Its blocks refer to bands that workers compute, so no row reaches the driver."""
+
+    sequential = False
+
+    def __init__(self, source: DaskSource, client: Any) -> None:
+        array = source.array
+        if source.n_rows is None:
+            with dask.config.set(scheduler=client):
+                array = array.copy().compute_chunk_sizes()
+        super().__init__(array, source.name)
+        self.client = client
+        banded = self._in_bands(max(1, _BAND_BYTES // self.row_bytes))
+        self.band_heights: tuple[int, ...] = banded.chunks[0]
+        self._bands = banded.__dask_keys__()
+        self.graph = dict(banded.__dask_optimize__(banded.__dask_graph__(), self._bands))
+        self.costly = not all(isinstance(self.graph[key], TaskRef) for key in flatten(self._bands))
+        self._prepared = False
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        if not self._prepared and (keys := _shared_keys(self.graph, self._bands)):
+            self.graph.update(zip(keys, self.client.get(_part(self.graph, keys), keys, sync=False), strict=True))
+        self._prepared = True
+        for chunks, height in zip(self._bands, self.band_heights, strict=True):
+            band = LazyRows(self, chunks)
+            yield from (_BandRows(band, rows) for rows in spans(height, max_rows))
+
+
+class LazyRows:
+    """A band of whole rows. On its way to a worker, it is replaced by the result of `future`."""
+
+    def __init__(self, source: ClusterDaskSource, chunks: Any) -> None:
+        self.source, self.chunks = source, chunks
+
+    def future(self) -> Any:
+        source, key = self.source, f"gpu-pca-rows-{uuid.uuid4().hex}"
+        graph = {**_part(source.graph, list(flatten(self.chunks))), key: (source._assembler, self.chunks)}
+        return source.client.get(graph, key, sync=False)
+
+    def __getitem__(self, rows: slice) -> Array:
+        """For the driver, which reads rows only to name a bad value."""
+        return self.source.client.submit(getitem, self.future(), rows, pure=False).result()
+
+
+class _BandRows(Block):
+    def __init__(self, band: Any, rows: slice) -> None:
+        self.band, self.rows, self.size = band, rows, rows.stop - rows.start
+
+    def read(self) -> Batch:
+        return Batch(self.band[self.rows])
+
+
+@dataclass(frozen=True)
+class _Assembler:
+    """Makes a band's chunks into rows."""
+
+    name: str
+    ndim: int
+    n_features: int
+    claimed: DType
+    dtype: DType
+
+    def __call__(self, chunks: Any) -> Array:
+        band = _joined(chunks, axis=1, ndim=self.ndim)
         if np.ma.is_masked(band):
             raise InputError(f"{self.name} has masked entries. Fill them, or drop their rows.")
-        if not np.can_cast(band.dtype, self.dtype) and band.dtype != self.array.dtype:
+        if not np.can_cast(band.dtype, self.dtype) and band.dtype != self.claimed:
             raise InputError(
-                f"{self.name} claims to hold {self.array.dtype}, but a chunk holds {band.dtype}. "
+                f"{self.name} claims to hold {self.claimed}, but a chunk holds {band.dtype}. "
                 "Correct the dtype that was given to Dask."
             )
         return module_of(band).asarray(band).reshape(len(band), self.n_features).astype(self.dtype, copy=False)
+
+
+def _computed(graph: Graph, keys: list[Any]) -> Any:
+    """On threads, unless some of the chunks are held by a cluster."""
+    needed = _part(graph, list(flatten(keys)))
+    if held := next((task for task in needed.values() if is_instance(task, "distributed", "Future")), None):
+        return held.client.get(needed, keys)
+    return get(needed, keys, num_workers=_threads())
+
+
+def _part(graph: Graph, keys: list[Hashable]) -> Graph:
+    return {key: graph[key] for key in _ancestors(graph, keys)}
 
 
 def _threads() -> int:
@@ -115,22 +203,18 @@ def _ancestors(graph: Graph, keys: list[Hashable]) -> set[Hashable]:
     return found
 
 
-def _shared_results(graph: Graph, bands: list[Any]) -> Graph:
-    """Compute once what every round would compute again, such as the mean in `X - X.mean(0)`.
+def _shared_keys(graph: Graph, bands: list[Any]) -> list[Hashable]:
+    """What every round would compute again, such as the mean in `X - X.mean(0)`.
 
     That is whatever the first and the last band both use directly. A chunk that a band also needs for itself
     is left out, since it is only an ancestor of the shared result.
     """
     if len(bands) < 3:
-        return {}
+        return []
     first, last = (_ancestors(graph, list(flatten(band))) for band in (bands[0], bands[-1]))
     common = first & last
 
     def used_by(own: set[Hashable]) -> set[Hashable]:
         return {key for task in own - common for key in get_dependencies(graph, task) if key in common}
 
-    keys = list(used_by(first) & used_by(last))
-    if not keys:
-        return {}
-    results = get({key: graph[key] for key in _ancestors(graph, keys)}, keys, num_workers=_threads())
-    return {key: DataNode(key, result) for key, result in zip(keys, results, strict=True)}
+    return list(used_by(first) & used_by(last))

@@ -1,0 +1,1 @@
+"""Passes on a `distributed` cluster. Only `clients` may be imported where there is none."""
