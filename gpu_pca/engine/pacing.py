@@ -61,7 +61,6 @@ class Footprint:
     pacing: Pacing
     host_bytes: int
     device_bytes: int  # 0 on the CPU
-    between_bytes: int  # of the device's, what stays taken while the solver works between passes
 
 
 def footprints(cost: Cost, reading: Reading, machine: Machine) -> Iterator[Footprint]:
@@ -122,8 +121,8 @@ def _footprint(
     pacing = Pacing(block, Allowance(tasks, threads, ahead, work_bytes))
     if on_gpu:
         device = max(during, cost.solve_bytes + buffers)
-        return Footprint(pacing, host, device + min(max(device // 4, MIN_HEADROOM), MAX_HEADROOM), buffers)
-    return Footprint(pacing, max(host + during, cost.solve_bytes), 0, 0)
+        return Footprint(pacing, host, device + min(max(device // 4, MIN_HEADROOM), MAX_HEADROOM))
+    return Footprint(pacing, max(host + during, cost.solve_bytes), 0)
 
 
 def first_fitting(cost: Cost, reading: Reading, machine: Machine, host_bytes: int) -> tuple[Footprint, bool]:

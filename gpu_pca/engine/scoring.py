@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, result_dtype, to_host
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, is_on_gpu, result_dtype, to_host
 from gpu_pca.engine.job import Job
 from gpu_pca.engine.pacing import Reading, first_fitting
 from gpu_pca.engine.plan import MIN_WORKING_MEMORY
@@ -160,7 +160,10 @@ def _returned(source: Source, array: Array) -> Array:
     """`array` on the device that holds the source."""
     if source.gpu is None:
         return to_host(array)
-    cupy = sys.modules["cupy"]
+    if is_on_gpu(array) and array.device.id == source.gpu:
+        return array
+    # By way of the host, since CuPy's copy between cards does not wait for the first card's queue.
+    cupy, array = sys.modules["cupy"], to_host(array)
     with cupy.cuda.Device(source.gpu):
         return cupy.asarray(array)
 

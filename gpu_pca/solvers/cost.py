@@ -48,6 +48,7 @@ class Cost:
     efficient_lines: int  # a block shorter than this slows the products down
     # The work buffer must hold whole lines, and cannot take them a strip at a time.
     whole_lines: bool = False
+    step_seconds: float = 0.0  # of one more step, for an iteration
     work_copies: int = 1  # arrays of the work buffer's size
     by_columns: bool = False
     exact: bool = False

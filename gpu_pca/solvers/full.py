@@ -32,7 +32,7 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
         sum_bytes=8 * (side + 4) * d,
         task_bytes=8 * d * (n if n <= d else 3 * min(n, 3 * d)),
         held_bytes=0,
-        solve_bytes=8 * side * (4 * d + 7 * side),
+        solve_bytes=8 * side * (5 * d + 7 * side),
         # A block is centred into float64, joined to R, and copied twice by the QR.
         line_bytes=d * (problem.dtype.itemsize + 16),
         work_line_bytes=8 * d,

@@ -5,6 +5,8 @@ V·Vᵀ = I, W = V·C and H = V·C·Vᵀ, for the basis V. The residuals of the 
 block, so extending V by those that have not converged is block Lanczos that spends nothing on the others.
 """
 
+import math
+
 import numpy as np
 
 from gpu_pca.arrays import Array, to_host
@@ -24,6 +26,16 @@ MIN_STEPS = 3
 def block_size(count: int, oversamples: int, dimension: int) -> int:
     """Never fewer than `count`, or a repeated eigenvalue is found too few times."""
     return min(dimension, count + max(oversamples, count // 10))
+
+
+def expected_steps(gap: float, block: int, count: int, reduction: float) -> float:
+    """Steps, counted as full blocks, that divide the residuals by `reduction`.
+
+    `gap` is the ratio of the last wanted eigenvalue to the block's last. If the eigenvalues go as i^−α, convergence
+    goes with √α; the constants were fitted on such spectra and on noise.
+    """
+    decay = math.log(max(gap, 1.0)) / math.log(block / count) if block > count else 1.0
+    return math.log(max(reduction, 1.0)) * (0.72 - 0.2 * (1 - count / block) * min(decay, 1)) / max(decay, 0.01) ** 0.5
 
 
 def krylov_bytes(dimension: int, block: int, blocks: int = MIN_BLOCKS) -> int:

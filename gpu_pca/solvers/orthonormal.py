@@ -52,7 +52,7 @@ def extend_basis(block: Array, basis: Array, rng: np.random.Generator) -> Array:
 
 def strips(rows: Array) -> Iterator[tuple[slice, Array]]:
     """Column strips in float64, so that image-sized rows are never copied whole."""
-    small = 1 << (19 if module_of(rows) is np else 24)
+    small = 1 << 19 if module_of(rows) is np else min(1 << 24, rows.size // 16)  # CuPy copies a strip thrice
     for columns in spans(rows.shape[1], max(256, small // max(1, len(rows)))):
         yield columns, rows[:, columns].astype(DOUBLE, copy=False)
 

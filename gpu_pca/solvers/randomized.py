@@ -14,7 +14,7 @@ from gpu_pca.passes.moments import Moments, MomentsPass
 from gpu_pca.passes.product import ProductPass
 from gpu_pca.solvers.cost import Cost, Problem, rate
 from gpu_pca.solvers.eigen import check_room, enough_pairs, rounding_level
-from gpu_pca.solvers.krylov import MIN_STEPS, Krylov, block_size, krylov_bytes, step_flops
+from gpu_pca.solvers.krylov import Krylov, block_size, expected_steps, krylov_bytes, step_flops
 from gpu_pca.solvers.orthonormal import extend_basis, gaussian, row_norms
 from gpu_pca.solvers.task import SINGLE_SMALLEST_VARIANCE, Columns, Solution, Task, padded, precision_name
 
@@ -22,10 +22,14 @@ TOLERANCE = 1e-5
 # For svd_solver="arpack", which runs on until rounding stops it.
 FULL_TOLERANCE = 1e-12
 USUAL_PASSES = 8
+# What the first pass usually leaves.
+FIRST_RESIDUAL = 0.3
 MAX_PASSES = 200
 # The start is refined on one block in this many, this many times.
 SAMPLE_EVERY = 16
 SAMPLE_STEPS = 2
+# A sample is taken only if it has this many rows for each vector.
+SAMPLE_BLOCKS = 4
 # Rare rows that the sample missed must still show in the start.
 START_NOISE = 0.01
 # Single precision cannot give residuals of 1e-5 below about this share of the largest variance.
@@ -46,11 +50,13 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
         flops, line_bytes = 4.0 * n * d * problem.density * block, 32 * d * problem.density + 24 * block
         seconds, statistics = 12 * flops / rate(hardware, double), 0.0
     step = step_flops(d, block) / hardware.double_rate + 2e-3
+    # As for variances of 1/i.
+    steps = expected_steps(block / problem.k, block, problem.k, FIRST_RESIDUAL / TOLERANCE)
     return Cost(
         passes=USUAL_PASSES + problem.scale,
         flops=USUAL_PASSES * flops,
-        # Later blocks are narrower, since converged vectors drop out.
-        seconds=USUAL_PASSES * (0.85 * seconds + step) + statistics,
+        seconds=steps * (seconds + step) + statistics,
+        step_seconds=seconds + step,
         sum_bytes=8 * d * (block + 4),
         task_bytes=d * (2 * itemsize * block + 8 * 16),
         held_bytes=krylov_bytes(d, block) - 3 * 8 * d * block,
@@ -84,6 +90,7 @@ class _Iteration:
     def solve(self) -> Solution:
         if state := moved(self.runner.resumed, self.backend.to_device):
             self._resume(state)
+            state.clear()  # it holds a second copy of the basis
         else:
             self._begin()
         assert self.krylov is not None
@@ -112,18 +119,21 @@ class _Iteration:
         start = gaussian(
             self.backend.xp, self.rng, block_size(count, self.options.n_oversamples, self.width), self.width
         )
-        self._restart(self._sampled(start), count)
+        self._restart(self._sampled(start, count), count)
 
-    def _sampled(self, start: Array) -> Array:
-        """Power steps on a sample of the rows, which save a pass or two."""
+    def _sampled(self, start: Array, count: int) -> Array:
+        """Power steps on a sample of the rows, which save a pass or two and show a flat spectrum early."""
+        if self.runner.source.estimated_rows < SAMPLE_EVERY * SAMPLE_BLOCKS * len(start):
+            return start
         for _ in range(SAMPLE_STEPS):
             vectors = extend_basis(start, start[:0], self.rng)
             total = self.runner.sample(self._pass(vectors), SAMPLE_EVERY)
             if total is None or not bool(self.backend.xp.isfinite(total["product"].sum())):
                 return vectors
             images = total["product"] if self.columns is None else self._standardised(total["product"])
-            _, ritz = self.backend.leading_eigh(images @ vectors.T, len(vectors))
+            values, ritz = self.backend.leading_eigh(images @ vectors.T, len(vectors))
             start = ritz @ images
+        self._consider_direct(to_host(values), count, FIRST_RESIDUAL)
         start = extend_basis(start, start[:0], self.rng)
         noise = gaussian(self.backend.xp, self.rng, *start.shape)
         noise *= (START_NOISE / row_norms(noise))[:, None]
@@ -194,7 +204,8 @@ class _Iteration:
             elif finished:
                 return
             else:
-                self._consider_direct(krylov)
+                if krylov.steps > 1:  # the first step's Ritz values may say little of the spectrum
+                    self._consider_direct(krylov.values, max(1, wanted), self.history[-1])
                 krylov.advance(settled)
 
     def _wanted(self, krylov: Krylov, columns: Columns) -> int:
@@ -259,14 +270,12 @@ class _Iteration:
             self.task.needs_double(reason)
         return self.double
 
-    def _consider_direct(self, krylov: Krylov) -> None:
+    def _consider_direct(self, values: Array, count: int, residual: float) -> None:
         """On a flat spectrum, a direct solver may finish before the iteration would."""
-        if krylov.steps < MIN_STEPS or not self.history[-1]:
-            return
-        gain = max(self.history[-2] / self.history[-1], 1.3)
-        # Krylov convergence speeds up as it goes.
-        remaining = 0.7 * math.log(max(self.history[-1] / self.tolerance, 1)) / math.log(gain)
-        self.task.escalate("direct", "the spectrum is flat, and the iteration slow", self._seconds(remaining))
+        if values[-1] > 0:
+            reduction = min(residual, FIRST_RESIDUAL) / self.tolerance
+            remaining = expected_steps(values[count - 1] / values[-1], len(values), count, reduction)
+            self.task.escalate("direct", "the spectrum is flat, and the iteration slow", self._seconds(remaining))
 
     def _seconds(self, passes: float) -> float:
         return passes * self.task.pass_seconds * (2 if self.double and not self.task.double else 1)
