@@ -10,8 +10,10 @@ import numpy as np
 from gpu_pca.arrays import Array, DType, beside, is_on_gpu, module_of, result_dtype
 from gpu_pca.engine.job import Job
 from gpu_pca.engine.scoring import Scored, collect, open_like, open_scoring
+from gpu_pca.errors import InputError
 from gpu_pca.likelihood import log_densities
 from gpu_pca.model import Model
+from gpu_pca.notices import tell_omissions
 from gpu_pca.options import Options
 from gpu_pca.passes.base import dense
 from gpu_pca.progress import Progress
@@ -43,12 +45,27 @@ def read_scores(model: Model, data: Any) -> Array:
     """Scores as one array, from memory or from a file that `transform` wrote."""
     if (isinstance(data, np.ndarray) or is_on_gpu(data)) and data.shape[1:] == (0,):
         return data
-    named = ReadOptions(columns=tuple(model.score_names)) if isinstance(data, str | PathLike) else ReadOptions()
-    source = as_source(data, named)
+    names = _score_columns(model, data)
+    source = as_source(data, ReadOptions(columns=names))
+    if names is None:
+        tell_omissions(source, {})
+    elif {f"PC{len(names) + 1}", f"pca{len(names)}"} & set(getattr(source, "unused", ())):
+        raise InputError(
+            f"{source.name} has more scores than this model's {len(names)} components. Pass the model's own scores."
+        )
     parts = [dense(block.read().values) for block in source.blocks(max(1, source.estimated_rows))]
     if len(parts) == 1:
         return parts[0]
     return module_of(parts[0]).concatenate(parts) if parts else np.empty((0, source.n_features), source.dtype)
+
+
+def _score_columns(model: Model, data: Any) -> tuple[str, ...] | None:
+    """Columns that still have the names we gave them are found by name, in any order and among any labels."""
+    if isinstance(data, str | PathLike):
+        return tuple(model.score_names)
+    present = set(map(str, getattr(data, "columns", ())))
+    ours = (model.score_names, [f"pca{number}" for number in range(model.n_components)])
+    return next((tuple(names) for names in ours if present.issuperset(names)), None)
 
 
 def lazy_results(data: Any, source: Source, model: Model, quantity: Quantity, options: Options) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, Array, result_dtype, to_host
+from gpu_pca.cluster.clients import find_client
 from gpu_pca.engine.job import Job
 from gpu_pca.engine.plan import Plan
 from gpu_pca.engine.settling import conditioning_doubt, settle
@@ -150,8 +151,8 @@ class RunningSums:
         if not self.waiting:
             return self
         rows, weights = (np.concatenate(arrays) for arrays in zip(*self.waiting, strict=True))
-        local = replace(options, client=False)
-        part, _ = self._sum(ArraySource(rows), None if (weights == 1).all() else weights, local, Progress())
+        source = ArraySource(rows)
+        part, _ = self._sum(source, None if (weights == 1).all() else weights, _here(options, source), Progress())
         return replace(self, total=part.after(self.total), waiting=(), waiting_rows=0)
 
     def _sum(
@@ -207,11 +208,17 @@ def _check_solvable(outline: Model, options: Options) -> None:
 
 
 def _solving_job(outline: Model, n_rows: int, options: Options, progress: Progress) -> Job:
-    local = replace(options, client=False, checkpoint=None)
-    return Job(_Summed(outline, n_rows), local, progress, flops=10.0 * outline.n_features**3)
+    source = _Summed(outline, n_rows)
+    return Job(source, _here(options, source), progress, flops=10.0 * outline.n_features**3)
+
+
+def _here(options: Options, source: Source) -> Options:
+    """For work in this process. Beside a cluster that is on the CPU, since `device` then means the workers'."""
+    on_cluster = options.client or find_client(options.client, source, options.device)
+    return replace(options, client=False, checkpoint=None, device="cpu" if on_cluster else options.device)
 
 
 def _solving_plan(job: Job) -> Plan:
-    job.set_aside(_held_bytes(job.source.n_features))
     # Any weight makes it a plan for float64 sums, whatever the batches' dtype.
-    return replace(covariance_plan(job, 1.0, _REMEDY), reason="partial_fit sums the covariance matrix")
+    plan = covariance_plan(job, 1.0, _REMEDY, _held_bytes(job.source.n_features))
+    return replace(plan, reason="partial_fit sums the covariance matrix")

@@ -42,16 +42,18 @@ class Scatter:
         return Scatter(moments, matrix)
 
 
-def covariance_plan(job: Job, weight: float | None, remedy: str) -> Plan:
-    """In double precision, since the rows will not be read again."""
+def covariance_plan(job: Job, weight: float | None, remedy: str, held_bytes: int) -> Plan:
+    """In double precision, since the rows will not be read again. `held_bytes` are the caller's, on the host."""
+    limit = min(job.machine.memory_limit, job.machine.free_memory)
+    job.set_aside(held_bytes)
     plan = Planner(job.source, job.options, job.machine, weight).plan_for("covariance_eigh", double=True)
     if isinstance(plan, Plan):
         return plan
     d = job.source.n_features
-    raise InputError(
-        f"The {d:,} × {d:,} covariance matrix ({format_size(8 * d * d)}) cannot fit: beside what is held already, "
-        f"the job {plan.text.partition('. ')[0]}. {remedy}"
-    )
+    shortage = plan.text.partition(". ")[0]  # the planner's own remedies are a fit's
+    if job.cluster is None and "GPU" not in shortage:
+        shortage = f"needs {format_size(plan.needed + held_bytes)} of memory, and may use {format_size(limit)}"
+    raise InputError(f"The {d:,} × {d:,} covariance matrix cannot fit: the job {shortage}. {remedy}")
 
 
 def sum_scatter(
@@ -60,8 +62,7 @@ def sum_scatter(
     """One pass. Also returns the inputs that were skipped. `remedy` ends the message if the matrix cannot fit."""
     options = replace(options, n_components=1, checkpoint=None)
     with Job(source, options, progress, flops=float(source.estimated_rows) * source.n_features**2) as job:
-        job.set_aside(held_bytes)
-        plan = covariance_plan(job, None if sample_weight is None else 1.0, remedy)
+        plan = covariance_plan(job, None if sample_weight is None else 1.0, remedy, held_bytes)
         rows = job.source if sample_weight is None else _weighted(job, plan, sample_weight)
         d = source.n_features
         work = ExactScatterPass(d, source.dtype) if plan.cost.exact else ScatterPass(d, np.dtype(np.float64))

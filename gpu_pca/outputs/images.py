@@ -27,6 +27,8 @@ def check_folder(path: Path, inputs: Iterable[Path]) -> None:
     """Refuse, before any work is done, a folder that holds files or lies among the inputs."""
     target = path.resolve()
     if not target.exists():
+        if path.suffix.lower() in SUFFIXES:
+            raise InputError(f"Images are written to a folder, under their own names. Name one, such as {path.stem}.")
         check_output(path)
     elif not target.is_dir() or any(target.iterdir()):
         raise InputError(f"{path} exists already, and nothing in it is replaced. Name a new folder for the images.")

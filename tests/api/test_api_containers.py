@@ -8,10 +8,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from distributed import Client
 from oracle import planted, svd_pca
 from PIL import Image
+from sklearn.base import clone
 
-from gpu_pca import PCA, InputError, lazy, open_data
+from gpu_pca import PCA, InputError, lazy, mean_and_covariance, open_data
 
 X = planted(40, 12, 2.0 ** -np.arange(12), offset=5.0)
 EXACT = svd_pca(X, 3)
@@ -81,6 +83,16 @@ def test_a_dask_frame_gives_a_lazy_array():
     np.testing.assert_allclose(PCA(3).fit_transform(frame).compute(), EXACT.scores, atol=1e-9)
 
 
+def test_lazy_results_and_batches_on_a_cluster(pca):
+    data = da.from_array(X, chunks=(15, 5))
+    with Client(processes=False, n_workers=1, threads_per_worker=1, dashboard_address=None) as client:
+        scores = clone(PCA(3, client=client)).fit_transform(data)
+        np.testing.assert_allclose(pca.inverse_transform(scores).compute(), RESTORED)
+        np.testing.assert_allclose(mean_and_covariance(data)[1], np.cov(X.T))
+        running = PCA(3, client=client).partial_fit(data[:30]).partial_fit(X[30:])
+    np.testing.assert_allclose(running.explained_variance_, EXACT.variances)
+
+
 def test_a_wrong_width_is_refused_at_once_and_a_bad_value_when_computed(pca):
     for method in (pca.transform, pca.inverse_transform):
         with pytest.raises(InputError, match=r"5 features|3 columns"):
@@ -106,6 +118,13 @@ def test_only_float32_gives_float32(stored, result, wrap, pca):
 def test_bad_scores_are_refused(scores, pca):
     with pytest.raises(InputError):
         pca.inverse_transform(scores)
+
+
+def test_named_scores_are_found_by_name(pca):
+    for scores in (pca.scores(X), PCA(3).set_output(transform="pandas").fit_transform(X)):
+        np.testing.assert_allclose(pca.inverse_transform(scores.iloc[:, ::-1].assign(label=1.0)), RESTORED)
+        with pytest.raises(InputError, match="more scores"):
+            pca.truncated(2).inverse_transform(scores)
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".csv", ".parquet"])

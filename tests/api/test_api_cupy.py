@@ -1,19 +1,19 @@
-"""CuPy in gives CuPy out: on a card, or with `PYTHONPATH=tests/cuda/standin`."""
+"""CuPy in gives CuPy out: on the stand-in for CuPy, and on a card if there is one."""
+
+from importlib.util import module_from_spec, spec_from_file_location
 
 import dask.array as da
 import numpy as np
 import pytest
-from oracle import assert_matches, planted, svd_pca
+from oracle import ROOT, assert_matches, planted, svd_pca
 
 from gpu_pca import PCA, ScorePowers, mean_and_covariance
 
 X = planted(700, 6, 2.0 ** -np.arange(6), offset=5.0)
-pytestmark = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 
-
-@pytest.fixture
-def cupy(device):
-    return pytest.importorskip("cupy")
+_spec = spec_from_file_location("cuda_fixtures", ROOT / "tests" / "cuda" / "conftest.py")
+_spec.loader.exec_module(_fixtures := module_from_spec(_spec))
+cupy = _fixtures.cupy
 
 
 @pytest.mark.parametrize("where", ["cpu", "cuda"])
@@ -40,9 +40,9 @@ def test_results_stay_on_the_gpu(cupy, where):
     np.testing.assert_allclose(pca.scores(data), white, atol=1e-9)
 
 
-def test_sums_of_batches_on_the_gpu(cupy, device):
+def test_sums_of_batches_on_the_gpu(cupy):
     data = cupy.asarray(X)
-    assert_matches(PCA(device=device).partial_fit(data[:9]).partial_fit(data[9:20]).partial_fit(data[20:]), X)
+    assert_matches(PCA(device="cuda").partial_fit(data[:9]).partial_fit(data[9:20]).partial_fit(data[20:]), X)
     np.testing.assert_allclose(mean_and_covariance(data)[1], np.cov(X.T), rtol=1e-10)
 
 

@@ -1,8 +1,10 @@
 """gpu-pca reconstruct"""
 
 import io
+import re
 import tarfile
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -105,6 +107,7 @@ def test_no_file_is_replaced_and_a_failure_leaves_nothing(reconstruct, photos, t
         ("model.npz", "exists already"),
         ("photos/new", "inside the input"),
         ("absent/new", "does not exist"),
+        ("new.png", "to a folder"),
         ("new", "z.png"),
     ):
         assert message in reconstruct("photos", output, status=2)
@@ -129,12 +132,15 @@ def test_wide_rows_stream_within_the_memory_limit(reconstruct):
     images = pixels(3, 480, 640, 3)
     PCA(2).fit(images).save("model.npz")
     np.save("in.npy", np.tile(images, (6, 1, 1, 1)))
+    assert "Write an .npy" in reconstruct("in.npy", "out.parquet", "--memory-limit", "1GB", status=2)
+    refusal = reconstruct("in.npy", "out.npy", "--memory-limit", "1MB", "--device", "cpu", status=2)
+    needed = float(re.search(r"needs ([0-9.]+)MB", refusal)[1])
     tracemalloc.start()
     try:
-        reconstruct("in.npy", "out.npy", "--memory-limit", "90MB", "--device", "cpu")
+        reconstruct("in.npy", "out.npy", "--memory-limit", f"{needed}MB", "--device", "cpu")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     written = np.load("out.npy", mmap_mode="r")
-    assert peak < 90e6 < written.nbytes
+    assert peak < 1e6 * needed + Path("model.npz").stat().st_size < written.nbytes
     np.testing.assert_allclose(written[-1], images[-1], atol=0.01)
