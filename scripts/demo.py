@@ -22,7 +22,7 @@ def write_photos(folder: Path) -> None:
         photo = Image.fromarray(load_sample_image(f"{name}.jpg"))
         (folder / name).mkdir(parents=True, exist_ok=True)
         for number in range(WINDOWS_PER_PHOTO):
-            width = random.uniform(280, 480)
+            width = random.uniform(400, 540)
             height = width * SIZE[1] / SIZE[0]
             left, top = random.uniform(0, photo.width - width), random.uniform(0, photo.height - height)
             window = photo.resize(SIZE, box=(left, top, left + width, top + height))
@@ -32,7 +32,7 @@ def write_photos(folder: Path) -> None:
 def main(folder: Path) -> int:
     print(f"Writing {2 * WINDOWS_PER_PHOTO:,} windows of scikit-learn's sample photos to {folder / 'photos'}")
     write_photos(folder / "photos")
-    arguments = ["fit", str(folder / "photos"), "-k", "40"]
+    arguments = ["fit", str(folder / "photos"), "-k", "30"]
     for flag, name in (("-o", "model.npz"), ("--scores", "scores.csv"), ("--report", "report.html")):
         arguments += [flag, str(folder / name)]
     print(f"\n$ gpu-pca {shlex.join(arguments)}", flush=True)

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from gpu_pca.cli.batch_flags import cluster_flags
 from gpu_pca.cli.flags import FILE, file_flags, machine_flags
 from gpu_pca.cli.running import supervised
 from gpu_pca.cli.transform import applying
@@ -16,6 +17,7 @@ from gpu_pca.cli.transform import applying
 @click.option("-o", "--output", type=FILE, required=True, metavar="FILE.html", help="The page to write.")
 @file_flags
 @machine_flags
+@cluster_flags
 @supervised
 def report(model_path: Path, inputs: tuple[str, ...], output: Path, **flags: Any) -> None:
     """Write one page that shows a model. With inputs, it shows their scores and reconstructions too."""

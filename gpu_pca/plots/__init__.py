@@ -66,7 +66,7 @@ def biplot(
     max_points: int = DEFAULT_POINTS,
     ax: Axes | None = None,
 ) -> Axes:
-    """Named arrows for the `top` features with the longest loadings in the plane, over `scores` if X is given."""
+    """Named arrows for the `top` features that add most variance to the plane, over `scores` if X is given."""
     model, top = model_of(pca), positive("top", top)
     indices = [number - 1 for number in numbered(model, "components", components, (2,))]
     if X is None and label is not None:

@@ -13,6 +13,7 @@ from gpu_pca.arrays import Array, spans, to_host
 from gpu_pca.engine.scoring import open_like, open_scoring, stream_scores
 from gpu_pca.errors import InputError
 from gpu_pca.model import Model
+from gpu_pca.notices import tell_omissions
 from gpu_pca.passes.base import dense
 from gpu_pca.plots.pictures import Pictures, is_drawable
 from gpu_pca.plots.points import Colouring, natural_colouring
@@ -50,7 +51,8 @@ def numbered(model: Model, name: str, given: Any, lengths: Sequence[int] | None 
     if not numbers.size or numbers.dtype.kind not in "iu" or numbers.min() < 1 or numbers.max() > model.n_components:
         raise InputError(f"{name}={given!r} is not valid. This model's components are 1 to {model.n_components}.")
     if numbers.ndim > 1 or (lengths and len(numbers) not in lengths):
-        raise InputError(f"{name}={given!r} is not valid. Give {' or '.join(map(str, lengths or ['a list']))} of them.")
+        how_many = " or ".join(map(str, lengths)) if lengths else "a list"
+        raise InputError(f"{name}={given!r} is not valid. Give {how_many} of them.")
     return [int(number) for number in numbers]
 
 
@@ -70,8 +72,9 @@ def sampled(pca: "PCA", X: Any, components: list[int], label: Any, size: int) ->
 
     sample = Sample(components, names, positive("max_points", size))
     part = replace(model, components=model.components[components], variances=model.variances[components])
-    with open_scoring(part, source, pca._options(), make_progress(pca.verbose)) as job:
-        stream_scores(job, part, lambda scored: sample.add(to_host(scored.scores), scored.labels))
+    with open_scoring(part, source, pca._scoring_options(), make_progress(pca.verbose)) as job:
+        skipped = stream_scores(job, part, lambda scored: sample.add(to_host(scored.scores), scored.labels))
+    tell_omissions(source, skipped, model)
     _check_rows(sample.seen, source.name)
     if given is not None:
         _check_labels(given, sample.seen)

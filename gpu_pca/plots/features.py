@@ -8,10 +8,10 @@ from matplotlib.ticker import MaxNLocator
 
 from gpu_pca.arrays import Array
 from gpu_pca.model import Model
-from gpu_pca.plots.names import Names
+from gpu_pca.plots.names import PLACED_WIDTH, Names
 from gpu_pca.plots.points import Colouring, draw_points, legend_height, name_rows, title_axes
 from gpu_pca.plots.sampling import Sample
-from gpu_pca.plots.style import AMBER, BLUE, INK, LITERAL, axes, component_title, legible, open_frame
+from gpu_pca.plots.style import AMBER, BLUE, INK, LITERAL, axes, component_title, legible_apart, open_frame
 
 DEFAULT_FEATURES = 10
 
@@ -37,9 +37,10 @@ def draw_loadings(model: Model, component: int, top: int, ax: Axes | None) -> Ax
     open_frame(ax)
     places = np.arange(len(chosen))
     ax.barh(places, values, color=[BLUE if value >= 0 else AMBER for value in values])
-    ax.set_yticks(places, [legible(feature_name(model, index)) for index in chosen], **LITERAL)
+    names = legible_apart([feature_name(model, index) for index in chosen])
+    ax.set_yticks(places, names, **LITERAL)
     ax.axvline(0, color=INK, linewidth=0.8)
-    ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+    ax.xaxis.set_major_locator(MaxNLocator(6 if max(map(len, names)) < 16 else 4, steps=[1, 2, 5, 10]))
     which = f": largest {len(chosen)} of {model.n_features:,}" if len(chosen) < model.n_features else ""
     ax.set(ylim=(len(chosen) - 0.4, -0.6), xlabel=f"Loading{which}")
     ax.set_title(component_title(model, component), fontsize="medium")
@@ -57,9 +58,10 @@ def draw_biplot(
     """Both loading scales span the same range on square axes, so the angles between arrows are true."""
     ax = axes(ax, 5, 5 + legend_height(colouring))
     across, up = (model.components[index] for index in components)
-    chosen = largest(np.hypot(across, up), top)
+    spreads = np.sqrt(model.variances[list(components)])
+    chosen = largest(np.hypot(spreads[0] * across, spreads[1] * up), top)
     loadings = np.column_stack([across[chosen], up[chosen]]).astype(float)
-    limits = reach = np.full(2, 1.45 * np.abs(loadings).max())
+    limits = reach = np.full(2, 1.55 * np.abs(loadings).max() or 1)
     names = Names(ax)
     title_axes(ax, model, components)
     if sample is None:
@@ -74,17 +76,20 @@ def draw_biplot(
     tips = loadings * (limits / reach)
     origin = np.zeros(len(tips))
     ax.quiver(origin, origin, *tips.T, angles="xy", scale_units="xy", scale=1, color=INK, width=0.004, zorder=3)
-    for index, tip in zip(chosen, tips, strict=True):
-        names.at_tip(feature_name(model, index), tip)
+    shown = legible_apart([feature_name(model, index) for index in chosen], PLACED_WIDTH)
+    for name, tip in zip(shown, tips, strict=True):
+        names.at_tip(name, tip)
     ax.set(xlim=(-limits[0], limits[0]), ylim=(-limits[1], limits[1]), box_aspect=1)
     notes = [f"The strongest {len(chosen)} of {model.n_features:,} features"] * (len(chosen) < model.n_features)
     notes += [sample.describe()] if sample and not sample.is_whole else []
-    ax.set_title("\n".join(notes), fontsize="small")
+    ax.set_title("\n".join(notes), fontsize=9)
     return ax
 
 
 def _loading_scales(ax: Axes, stretch: Array, components: Sequence[int]) -> None:
     wide, tall = stretch
+    for scores_axis in (ax.xaxis, ax.yaxis):  # a common factor such as "1e8" would be written over the loading scale
+        scores_axis.set_major_formatter("{x:g}")
     above = ax.secondary_xaxis("top", functions=(lambda x: x / wide, lambda x: x * wide))
     right = ax.secondary_yaxis("right", functions=(lambda y: y / tall, lambda y: y * tall))
     for axis, index in zip((above.xaxis, right.yaxis), components, strict=True):

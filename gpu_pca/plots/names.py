@@ -11,10 +11,13 @@ from matplotlib.text import Text
 from matplotlib.transforms import Bbox
 
 from gpu_pca.arrays import Array
-from gpu_pca.plots.style import INK, LITERAL, MUTED, legible
+from gpu_pca.plots.style import INK, LITERAL, MUTED
 
+# The most letters of a name that stands inside the axes.
+PLACED_WIDTH = 20
 # Where to try a name: distances in points, and turns in degrees from its best direction.
-_POINT_GAPS, _ARROW_GAPS = (3.5,), (2, 12, 24, 36, 50, 66, 84, 104)
+_POINT_GAPS, _ARROW_GAPS = (3.5,), (2, 10, 18, 27, 36, 48, 60, 74, 90, 110)
+_LINE_STEPS = 20
 _TURNS = np.radians([0, 45, -45, 90, -90, 135, -135, 180])
 
 
@@ -28,7 +31,7 @@ class Names(Artist):
         self._ax = ax
         self._tips: list[tuple[Text, Array]] = []
         self._points: list[tuple[Text, Array]] = []
-        self._leaders = LineCollection([], colors=MUTED, linewidths=0.6, linestyles=":", zorder=3.6)
+        self._leaders = LineCollection([], colors=INK, linewidths=0.8, linestyles=":", zorder=3.6)
         self.set_in_layout(False)
         ax.add_artist(self)
         ax.add_collection(self._leaders, autolim=False)
@@ -41,55 +44,82 @@ class Names(Artist):
 
     def at_point(self, name: str, point: Array) -> None:
         """A row's name is left out where there is no room."""
-        self._points.append((self._text(name, point, MUTED, 7.5), point))
+        self._points.append((self._text(name, point, MUTED, 8), point))
 
     def _text(self, name: str, place: Array, colour: str, size: float) -> Text:
-        text = self._ax.text(*place, legible(name, 20), ha="center", va="center", zorder=4, **LITERAL)
+        text = self._ax.text(place[0], place[1], name, ha="center", va="center", zorder=4, **LITERAL)
         text.set(color=colour, fontsize=size, in_layout=False)
         return text
 
     def draw(self, renderer: RendererBase) -> None:
-        to_screen, point = self._ax.transData.transform, float(renderer.points_to_pixels(1.0))
-        taken = [_box(to_screen(tip), np.full(2, point)) for _, tip in self._tips]
-        leaders = []
-        for text, tip in self._tips:
-            across, up = to_screen(tip) - to_screen((0, 0))
-            boxes = list(self._boxes(text, tip, np.arctan2(up, across), _ARROW_GAPS, renderer))
-            free = next((i for i, box in enumerate(boxes) if self._is_free(box, taken)), 0)
-            taken.append(self._put(text, boxes[free]))
-            if free >= len(_TURNS):
-                nearest = np.clip(to_screen(tip), boxes[free].min, boxes[free].max)
-                leaders.append(np.array([tip, self._ax.transData.inverted().transform(nearest)]))
-        self._leaders.set_segments(leaders)
-
-        taken += [_box(to_screen(place), np.full(2, 2 * point)) for _, place in self._points]
+        to_screen, point = self._ax.transData.transform, _point(renderer)
+        taken = [spot for _, tip in self._tips for spot in _along(to_screen((0, 0)), to_screen(tip), point / 2)]
+        taken += [_box(to_screen(place), 2 * point).extents for _, place in self._points]
+        taken += self._name_tips(taken, renderer)
         for text, place in self._points:
             text.set_visible(True)
-            places = self._boxes(text, place, np.pi / 2, _POINT_GAPS, renderer)
-            box = next((box for box in places if self._is_free(box, taken)), None)
+            boxes, others = self._boxes(text, place, np.pi / 2, _POINT_GAPS, renderer), np.array(taken)
+            box = next((box for box in boxes if self._is_free(box, others)), None)
             text.set_visible(box is not None)
             if box is not None:
-                taken.append(self._put(text, box))
+                taken.append(self._put(text, box).extents)
+
+    def _name_tips(self, obstacles: list[Array], renderer: RendererBase) -> list[Array]:
+        """Returns the room that the names and their dotted lines take."""
+        to_screen, point = self._ax.transData.transform, _point(renderer)
+        # A name too close to another arrow's tip would be taken for that one's.
+        halos = [_box(to_screen(tip), 6 * point).extents for _, tip in self._tips]
+        names: list[Array] = []
+        dots: list[Array] = []
+        leaders = []
+        for number, (text, tip) in enumerate(self._tips):
+            start, others = to_screen(tip), np.array(obstacles + names + dots + halos[:number] + halos[number + 1 :])
+            across, up = start - to_screen((0, 0))
+            boxes = list(self._boxes(text, tip, np.arctan2(up, across), _ARROW_GAPS, renderer))
+            free = [box for box in boxes if self._is_free(box, others)] or boxes
+            lines = (_along(start, np.clip(start, box.min, box.max), point) for box in free)
+            box = next((box for box, line in zip(free, lines, strict=True) if not _meet(line, names)), free[0])
+            names.append(self._put(text, box).extents)
+            if np.hypot(*(start - (end := np.clip(start, box.min, box.max)))) > 5 * point:
+                leaders.append(self._ax.transData.inverted().transform([start, end]))
+                dots += list(_along(start, end, point))
+        self._leaders.set_segments(leaders)
+        return names + dots
 
     def _boxes(
         self, text: Text, anchor: Array, angle: float, gaps: tuple[float, ...], renderer: RendererBase
     ) -> Iterator[Bbox]:
-        point, start = float(renderer.points_to_pixels(1.0)), self._ax.transData.transform(anchor)
-        half = text.get_window_extent(renderer).size / 2 + (1.5 * point, 0.5 * point)
+        point, start = _point(renderer), self._ax.transData.transform(anchor)
+        half = np.array(text.get_window_extent(renderer).size) / 2 + (1.5 * point, 0.5 * point)
         for gap in gaps:
             for turn in angle + _TURNS:
                 direction = np.array([np.cos(turn), np.sin(turn)])
                 yield _box(start + gap * point * direction + half * direction / np.abs(direction).max(), half)
 
-    def _is_free(self, box: Bbox, taken: list[Bbox]) -> bool:
+    def _is_free(self, box: Bbox, others: Array) -> bool:
         frame = self._ax.bbox
-        return frame.contains(*box.min) and frame.contains(*box.max) and not box.count_overlaps(taken)
+        return frame.contains(*box.min) and frame.contains(*box.max) and not _meet(box.extents, others)
 
     def _put(self, text: Text, box: Bbox) -> Bbox:
-        across, up = self._ax.transData.inverted().transform((box.min + box.max) / 2)
+        across, up = self._ax.transData.inverted().transform(box.get_points().mean(axis=0))
         text.set_position((across, up))
         return box
 
 
+def _point(renderer: RendererBase) -> float:
+    return float(np.asarray(renderer.points_to_pixels(1.0)))
+
+
 def _box(centre: Array, half: Array) -> Bbox:
     return Bbox([centre - half, centre + half])
+
+
+def _along(start: Array, end: Array, half: float) -> Array:
+    """The extents of small boxes that stand for a line."""
+    spots = np.linspace(start, end, _LINE_STEPS)
+    return np.hstack([spots - half, spots + half])
+
+
+def _meet(extents: Array, others: Array) -> bool:
+    ours, theirs = np.reshape(extents, (-1, 1, 4)), np.reshape(others, (-1, 4))
+    return bool(((theirs[:, :2] < ours[..., 2:]) & (theirs[:, 2:] > ours[..., :2])).all(axis=2).any())

@@ -14,13 +14,14 @@ from matplotlib.transforms import ScaledTranslation
 
 from gpu_pca.arrays import Array
 from gpu_pca.model import Model
-from gpu_pca.plots.names import Names
+from gpu_pca.plots.names import PLACED_WIDTH, Names
 from gpu_pca.plots.sampling import Sample
-from gpu_pca.plots.style import BLUE, COLOURS, FAINT, LITERAL, axes, component_title, legible, open_frame
+from gpu_pca.plots.style import BLUE, COLOURS, FAINT, LITERAL, axes, component_title, legible, legible_apart, open_frame
+from gpu_pca.sources.paths import natural_key
 
 # Groups differ in shape as well as in colour. The last style is for all that have none of their own.
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p", "o")
-PALETTE = (*COLOURS, FAINT)
+PALETTE = (*COLOURS, "#c9cdd4")
 OTHERS = len(COLOURS)
 MAX_NAMED_ROWS = 70
 # More points than this go into a vector file as one picture.
@@ -40,16 +41,12 @@ class Colouring:
         """Each row's place in the palette, and the names of the places. The commonest values get a colour."""
         texts = [str(value) for value in self.values]
         counts = Counter(texts)
-        named = sorted((text for text, _ in counts.most_common(len(COLOURS))), key=_numbers_in_order)
+        named = sorted((text for text, _ in counts.most_common(len(COLOURS))), key=natural_key)
         places = {text: place for place, text in enumerate(named)}
-        names = [legible(text) if text.strip() else "(blank)" for text in named]
+        names = legible_apart([text if text.strip() else "(blank)" for text in named])
         if rest := len(counts) - len(named):
             names.append(f"{rest:,} other{'s' * (rest > 1)}")
         return np.array([places.get(text, OTHERS) for text in texts]), names
-
-
-def _numbers_in_order(text: str) -> tuple[int, str]:
-    return len(text) if text.isdigit() else 1 << 30, text
 
 
 def natural_colouring(sample: Sample) -> Colouring | None:
@@ -74,7 +71,7 @@ def draw_scores(
             name_rows(Names(ax), sample, components)
         ax.margins(0.08)
     title_axes(ax, model, components)
-    ax.set_title(sample.describe(), fontsize="small")
+    ax.set_title(sample.describe(), fontsize=9)
     return ax
 
 
@@ -115,8 +112,9 @@ def name_rows(names: Names, sample: Sample, components: Sequence[int]) -> None:
     if sample.is_whole and 0.9 * sample.seen < len(set(texts)) <= MAX_NAMED_ROWS:
         points = sample.along(components)
         reach = np.abs(points / np.abs(points).max(axis=0).clip(1e-300)).max(axis=1)
+        shown = legible_apart(list(texts), PLACED_WIDTH)
         for row in np.argsort(-reach):
-            names.at_point(texts[row], points[row])
+            names.at_point(shown[row], points[row])
 
 
 def _histogram(ax: Axes, scores: Array, colouring: Colouring | None) -> None:
@@ -134,7 +132,7 @@ def _histogram(ax: Axes, scores: Array, colouring: Colouring | None) -> None:
 
 
 def _legend_columns(names: Sequence[str]) -> int:
-    return max(2, min(5, 52 // (6 + max(len(name.encode()) for name in names))))
+    return max(2, min(5, 50 // (6 + max(len(name.encode()) for name in names))))
 
 
 def legend_height(colouring: Colouring | None) -> float:
@@ -142,7 +140,7 @@ def legend_height(colouring: Colouring | None) -> float:
     if colouring is None or colouring.is_continuous:
         return 0.5 * bool(colouring)
     names = colouring.groups()[1]
-    return 0.3 + 0.19 * -(-len(names) // _legend_columns(names))
+    return 0.3 + 0.2 * -(-len(names) // _legend_columns(names))
 
 
 def _legend(ax: Axes, title: str, keys: Sequence[Artist], names: Sequence[str]) -> None:
@@ -156,8 +154,8 @@ def _legend(ax: Axes, title: str, keys: Sequence[Artist], names: Sequence[str]) 
         bbox_transform=below,
         ncols=_legend_columns(names),
         frameon=False,
-        fontsize="small",
-        title_fontsize="small",
+        fontsize=9,
+        title_fontsize=9,
         handletextpad=0.1,
         columnspacing=0.8,
     )

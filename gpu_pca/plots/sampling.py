@@ -1,5 +1,6 @@
 """A bounded sample of the scores that stream past."""
 
+import zlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -69,5 +70,7 @@ def _outermost(scores: Array) -> Array:
 
 
 def _short(text: str) -> str:
-    # The hash is never shown. It keeps apart labels that differ only in the part that is cut.
-    return text if len(text) <= KEPT_LETTERS else f"{text[:40]}{hash(text)}{text[-40:]}"
+    # The checksum keeps apart labels that differ only in the part that is cut.
+    if len(text) <= KEPT_LETTERS:
+        return text
+    return f"{text[:50]}…#{zlib.crc32(text.encode(errors='replace')):08x}…{text[-50:]}"

@@ -3,15 +3,17 @@
 import io
 import re
 import unicodedata
-from itertools import accumulate
+from collections.abc import Sequence
+from itertools import accumulate, takewhile
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from gpu_pca.model import Model
 
-# The ten colours for colour-blind readers of M. A. Petroff, "Accessible Color Sequences for Data Visualization".
+# The ten colours for colour-blind readers of Petroff (2021), arXiv:2107.02270, with the greys later.
 COLOURS = ("#3f90da", "#ffa90e", "#bd1f01", "#832db6", "#92dadd", "#a96b59", "#717581", "#e76300", "#b9ac70", "#94a4a2")
 BLUE, AMBER, RED = COLOURS[:3]
 INK, MUTED, FAINT = "#1c2330", "#566070", "#d5d9df"
@@ -34,7 +36,9 @@ class _Figure(Figure):
 
 def axes(ax: Axes | None, width: float, height: float) -> Axes:
     """The caller's axes, or new ones on a figure of that many inches, which pyplot does not manage."""
-    return _Figure((width, height), layout="constrained").add_subplot() if ax is None else ax
+    if ax is not None:
+        return ax
+    return _Figure((width, height), layout=ConstrainedLayoutEngine(w_pad=0.09, h_pad=0.06)).add_subplot()
 
 
 def open_frame(ax: Axes) -> None:
@@ -46,11 +50,23 @@ def legible(text: str, width: int = NAME_WIDTH) -> str:
     if len(text) > 2 * width:
         text = text[:width] + text[-width:]
     text = _UNSHOWABLE.sub(lambda match: " " if match[0].isspace() else "\ufffd", text)
-    widths = [1 + (unicodedata.east_asian_width(sign) in "WF") for sign in text]
+    widths = [2 if unicodedata.east_asian_width(sign) in "WF" else 1.25 if sign.isupper() else 1 for sign in text]
     if sum(widths) <= width:
         return text
     head, tail = (sum(total <= (width - 1) // 2 for total in accumulate(end)) for end in (widths, widths[::-1]))
     return f"{text[:head]}…{text[len(text) - tail :]}"
+
+
+def legible_apart(texts: Sequence[str], width: int = NAME_WIDTH) -> list[str]:
+    """Names that would be cut to the same text show instead the place where they differ."""
+    shown = [legible(text, width) for text in texts]
+    for place, text in enumerate(texts):
+        alike = [other for other in texts if legible(other, width) == shown[place]]
+        if len(set(alike)) > 1:
+            shared = sum(1 for _ in takewhile(lambda signs: len(set(signs)) == 1, zip(*alike, strict=False)))
+            start = max(0, shared - width // 3)
+            shown[place] = legible(f"…{text[start : start + 2 * width // 3]}…", width)
+    return shown
 
 
 def percent(share: float) -> str:

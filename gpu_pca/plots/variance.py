@@ -2,7 +2,7 @@
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from gpu_pca.model import Model
 from gpu_pca.plots.style import BLUE, INK, MUTED, RED, axes, counted, percent
@@ -28,8 +28,9 @@ def draw_scree(model: Model, share: float, ax: Axes | None) -> Axes:
     numbers, totals = np.arange(1, count + 1), np.cumsum(ratios)
     if count <= MAX_BARS:
         ax.bar(numbers, ratios, color=BLUE, linewidth=0)
-        ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-        ax.set(xlim=(0.4, count + 0.6), xlabel="Component")
+        ticks = MaxNLocator(8, steps=[1, 2, 5, 10]).tick_values(0, count)
+        ax.set_xticks(np.intersect1d(numbers, [1, *ticks]))
+        ax.set(xlim=(0.5 - 0.02 * count, 0.5 + 1.02 * count), xlabel="Component")
     else:
         ax.stairs(ratios, np.arange(count + 1) + 0.5, color=BLUE, fill=True)
         ax.set(xscale="log", xlim=(0.7, 1.1 * count), xlabel="Component (logarithmic scale)")
@@ -44,7 +45,7 @@ def draw_scree(model: Model, share: float, ax: Axes | None) -> Axes:
     curve.set(ylim=(0, 1.04), ylabel="Cumulative share (curve)")
     for side in (ax, curve):
         side.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-        side.yaxis.set_major_formatter(PercentFormatter(1))
+        side.yaxis.set_major_formatter(lambda value, place: f"{100 * value:g}%")
         side.spines["top"].set_visible(False)
 
     goal = f"{100 * share:g}%"

@@ -18,6 +18,8 @@ SHARES = (0.5, 0.8, 0.9, 0.95, 0.99)
 LISTED_COMPONENTS, FURTHER_COMPONENTS = 500, 100
 NAMED_FEATURES = 3
 LOADING_PLOTS, EIGENIMAGES = 6, 17
+# The components that are plotted together, by how many there are.
+PLANES = {1: [[0]], 2: [[0, 1]], 3: [[0, 1], [0, 2]], 4: [[0, 1], [2, 3]]}
 
 Section = dict[str, Any]
 
@@ -61,7 +63,7 @@ def _leading_features(model: Model, index: int) -> list[tuple[str, float]]:
 
 def score_plots(model: Model, survey: Survey) -> list[Captioned]:
     sample, colouring = survey.sample, natural_colouring(survey.sample)
-    planes = {1: [(0,)], 2: [(0, 1)], 3: [(0, 1), (0, 2)], 4: [(0, 1), (2, 3)]}[len(sample.components)]
+    planes = PLANES[len(sample.components)]
     return [
         Captioned(
             "Scores on " + " and ".join(f"PC{index + 1}" for index in plane),

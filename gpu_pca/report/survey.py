@@ -67,7 +67,7 @@ class Survey:
         self.input, self.notes = "", source.notes
         self.skipped: dict[str, str] = {}
         self._examples: list[tuple[float, Row]] = []
-        self._random = np.random.default_rng(0)
+        self._random = np.random.default_rng(1)
 
     @property
     def examples(self) -> list[Row]:
