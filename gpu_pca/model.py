@@ -32,6 +32,8 @@ class Model:
     report: FitReport
     # The columns with the least and the greatest standard deviation, as (index, value); constant ones apart.
     spread_range: tuple[tuple[int, float], tuple[int, float]] | None = None
+    # The moments and scatter matrix of narrow data, for `partial_fit`. A model file does not hold them.
+    sums: dict[str, Any] | None = None
 
     @property
     def n_components(self) -> int:

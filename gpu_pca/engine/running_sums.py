@@ -78,6 +78,10 @@ class RunningSums:
     @classmethod
     def behind(cls, model: Model, options: Options) -> "RunningSums":
         """The sums that a model was solved from, if it still determines them."""
+        if model.sums:
+            total = Scatter(Moments.within(model.sums), model.sums["scatter"])
+            outline = replace(model.truncated(0), sums=None)
+            return cls(outline, total, rows=total.moments.rows, weight=total.moments.weight)
         center, scale = model.parameters["center"], model.scale is not None
         if not model.holds_all_variance or (scale and not center):
             raise InputError(

@@ -101,6 +101,7 @@ def settle(
         read_options=source.options,
         parameters=parameters,
         report=report,
+        sums=solution.sums,
         spread_range=None if ends is None else ((int(ends[0]), float(ends[2])), (int(ends[1]), float(ends[3]))),
     )
 

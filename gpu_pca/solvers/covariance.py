@@ -1,5 +1,7 @@
 """Eigenvectors of the d×d scatter matrix. One pass; the choice when d×d fits and d is not far above k."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpu_pca.arrays import Array, to_host
@@ -9,7 +11,7 @@ from gpu_pca.passes.moments import Moments
 from gpu_pca.passes.scatter import ExactScatterPass, ScatterPass
 from gpu_pca.solvers.cost import Cost, Problem, rate, tile_bytes
 from gpu_pca.solvers.eigen import eigen_cost, leading_pairs, residuals
-from gpu_pca.solvers.task import Columns, Solution, Task, padded, precision_name
+from gpu_pca.solvers.task import Columns, Solution, Task, kept_sums, padded, precision_name
 
 # Entry (i, j) errs in proportion to √(Cᵢᵢ·Cⱼⱼ), so λ errs in proportion to Σⱼ vⱼ²·Cⱼⱼ. Up to this multiple of λ,
 # single precision keeps well within 1e-5.
@@ -45,7 +47,9 @@ def solve(task: Task) -> Solution:
     work = (
         ExactScatterPass(source.n_features, source.dtype) if task.exact else ScatterPass(source.n_features, task.dtype)
     )
-    return decompose(task, *work.centred(task.backend, task.runner.total(work, {})))
+    moments, scatter = work.centred(task.backend, task.runner.total(work, {}))
+    sums = kept_sums(moments, scatter.copy) if task.exact or task.double else None
+    return replace(decompose(task, moments, scatter), sums=sums)
 
 
 def decompose(task: Task, moments: Moments, scatter: Array) -> Solution:

@@ -14,7 +14,7 @@ from gpu_pca.passes.triangle import TrianglePass
 from gpu_pca.solvers.cost import Cost, Problem
 from gpu_pca.solvers.eigen import enough_pairs
 from gpu_pca.solvers.orthonormal import row_norms
-from gpu_pca.solvers.task import Columns, Solution, Task, padded
+from gpu_pca.solvers.task import Columns, Solution, Task, kept_sums, padded
 
 # Variances below this share of the largest are not sure to be within 1e-5.
 RANGE = 1e-20
@@ -45,6 +45,7 @@ def solve(task: Task) -> Solution:
     total = task.runner.total(TrianglePass(), {})
     moments, rows = Moments.within(total), total.pop("triangle")
     columns = Columns.of(task, moments)
+    sums = kept_sums(moments, lambda: rows.T @ rows)
     if not task.options.center:
         rows = xp.concatenate([rows, math.sqrt(moments.weight) * columns.mean[None]])
     if columns.scale is not None:
@@ -71,4 +72,4 @@ def solve(task: Task) -> Solution:
         )
     residual = (left[:, :known].T @ rows) / singular[:known, None] - vectors[:known]
     residuals = to_host(row_norms(residual)) if known else np.empty(0)
-    return Solution(columns, values[:known], padded(task.backend, vectors, count), residuals, "double")
+    return Solution(columns, values[:known], padded(task.backend, vectors, count), residuals, "double", sums=sums)

@@ -35,7 +35,8 @@ def expected_steps(gap: float, block: int, count: int, reduction: float) -> floa
     goes with √α; the constants were fitted on such spectra and on noise.
     """
     decay = math.log(max(gap, 1.0)) / math.log(block / count) if block > count else 1.0
-    return math.log(max(reduction, 1.0)) * (0.72 - 0.2 * (1 - count / block) * min(decay, 1)) / max(decay, 0.01) ** 0.5
+    per_factor_e = (0.72 - 0.2 * (1 - count / block) * min(decay, 1)) / math.sqrt(max(decay, 0.01))
+    return math.log(max(reduction, 1.0)) * per_factor_e
 
 
 def krylov_bytes(dimension: int, block: int, blocks: int = MIN_BLOCKS) -> int:

@@ -105,7 +105,7 @@ class _Iteration:
             self._doubt(np.flatnonzero(left > allowed), left / values)
         components = padded(self.backend, vectors, count)
         precision = precision_name(False, self.double)
-        return Solution(self.columns, values, components, left / values, precision, converged, self.flops)
+        return Solution(self.columns, values, components, left / values, precision, converged, flops=self.flops)
 
     def _begin(self) -> None:
         source, wanted = self.runner.source, self.options.n_components

@@ -10,6 +10,7 @@ from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, to_host
 from gpu_pca.backends.base import Backend
 from gpu_pca.errors import InputError
 from gpu_pca.options import Options
+from gpu_pca.passes.base import Sums, moved
 from gpu_pca.passes.moments import Moments
 from gpu_pca.passes.runner import Runner
 
@@ -17,6 +18,8 @@ Remedy = Literal["double", "direct"]
 # Squares below these lose digits to underflow.
 SINGLE_SMALLEST_VARIANCE = 1e-30
 DOUBLE_SMALLEST_VARIANCE = 1e-280
+# A scatter matrix up to this order (2 MB) stays with the model, so that `partial_fit` can follow `fit`.
+MAX_KEPT_ORDER = 512
 
 
 @dataclass(frozen=True)
@@ -157,7 +160,15 @@ class Solution:
     residuals: Array  # ‖Cv − λv‖ / λ for each of `values`
     precision: str
     converged: bool = True
+    # Small, accurate sums of the data as stored, on the host, to which more rows can be added.
+    sums: Sums | None = None
     flops: float | None = None  # of its passes, where a plan cannot know them
+
+
+def kept_sums(moments: Moments, scatter: Callable[[], Array]) -> Sums | None:
+    if len(moments.origin) > MAX_KEPT_ORDER:
+        return None
+    return moved({**moments._asdict(), "scatter": scatter()}, to_host)
 
 
 def precision_name(exact: bool, double: bool) -> str:

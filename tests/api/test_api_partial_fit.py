@@ -129,8 +129,17 @@ def test_a_model_that_holds_all_the_variance_is_carried_on(settings, first, tmp_
         pca.set_params(scale=not pca.scale).partial_fit(data)
 
 
-def test_earlier_data_is_never_forgotten_in_silence():
-    for pca in (PCA(2).fit(X), fed(PCA(2), X).fit(X[:9]), fed(PCA(), X).truncated(2)):
+@pytest.mark.parametrize("solver", ["full", "covariance_eigh"])
+@pytest.mark.parametrize("settings", [{}, {"scale": True, "center": False}], ids=str)
+def test_a_fit_of_narrow_data_is_carried_on(solver, settings):
+    pca = PCA(2, svd_solver=solver, **settings).fit(X[:300] - 1e6)
+    for estimator in (copy.copy(pca), pca):
+        assert_matches(estimator.partial_fit(X[300:] - 1e6), X - 1e6, rtol=1e-9, **settings)
+
+
+def test_earlier_data_is_never_forgotten_in_silence(tmp_path):
+    PCA(2).fit(X).save(tmp_path / "model.npz")
+    for pca in (load(tmp_path / "model.npz"), PCA(2, svd_solver="randomized").fit(X), fed(PCA(), X).truncated(2)):
         with pytest.raises(InputError, match="Give every batch"):
             pca.partial_fit(X)
 

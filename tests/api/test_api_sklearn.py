@@ -35,7 +35,7 @@ def close(actual, expected, tolerance=1e-8):
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.SkipTestWarning")
 @pytest.mark.parametrize(
     "estimator",
-    [PCA(), PCA(whiten=True), PCA(scale=True), PCA(center=False, ddof=0), ScorePowers()]
+    [PCA(), PCA(1), PCA(2), PCA(whiten=True), PCA(scale=True), PCA(center=False, ddof=0), ScorePowers()]
     + [PCA(svd_solver=solver) for solver in [*SOLVERS, "arpack"]],
     ids=repr,
 )
