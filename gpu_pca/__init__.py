@@ -7,9 +7,9 @@ from gpu_pca.errors import AccuracyWarning, InputError
 from gpu_pca.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from gpu_pca.covariances import mean_and_covariance
-    from gpu_pca.estimator import PCA, load
-    from gpu_pca.powers import ScorePowers
+    from gpu_pca.api.covariances import mean_and_covariance
+    from gpu_pca.api.estimator import PCA, load
+    from gpu_pca.api.powers import ScorePowers
     from gpu_pca.sources.opening import open_data
 
 __all__ = [
@@ -25,10 +25,10 @@ __all__ = [
 
 # Imported on first use: scikit-learn alone takes seconds, and the command line does without it.
 _HOMES = {
-    "PCA": "gpu_pca.estimator",
-    "ScorePowers": "gpu_pca.powers",
-    "load": "gpu_pca.estimator",
-    "mean_and_covariance": "gpu_pca.covariances",
+    "PCA": "gpu_pca.api.estimator",
+    "ScorePowers": "gpu_pca.api.powers",
+    "load": "gpu_pca.api.estimator",
+    "mean_and_covariance": "gpu_pca.api.covariances",
     "open_data": "gpu_pca.sources.opening",
 }
 

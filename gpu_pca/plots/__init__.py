@@ -23,7 +23,7 @@ from gpu_pca.plots.sampling import DEFAULT_POINTS
 from gpu_pca.plots.variance import DEFAULT_SHARE, draw_scree
 
 if TYPE_CHECKING:
-    from gpu_pca.estimator import PCA
+    from gpu_pca.api.estimator import PCA
 
 __all__ = ["biplot", "eigenimages", "loadings", "mean_image", "reconstructions", "scores", "scree"]
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gpu_pca.api.notices import tell_omissions
 from gpu_pca.arrays import Array, spans, to_host
 from gpu_pca.engine.scoring import open_like, open_scoring, stream_scores
 from gpu_pca.errors import InputError
 from gpu_pca.model import Model
-from gpu_pca.notices import tell_omissions
 from gpu_pca.passes.base import dense
 from gpu_pca.plots.pictures import Pictures, is_drawable
 from gpu_pca.plots.points import Colouring, natural_colouring
@@ -21,7 +21,7 @@ from gpu_pca.plots.sampling import MAX_LABELS, Sample
 from gpu_pca.progress import make_progress
 
 if TYPE_CHECKING:
-    from gpu_pca.estimator import PCA
+    from gpu_pca.api.estimator import PCA
 
 MAX_SIDE = 512
 

@@ -13,7 +13,8 @@ from oracle import planted, svd_pca
 from PIL import Image
 from sklearn.base import clone
 
-from gpu_pca import PCA, InputError, lazy, mean_and_covariance, open_data
+from gpu_pca import PCA, InputError, mean_and_covariance, open_data
+from gpu_pca.api import lazy
 
 X = planted(40, 12, 2.0 ** -np.arange(12), offset=5.0)
 EXACT = svd_pca(X, 3)

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from gpu_pca.api.notices import tell_omissions
 from gpu_pca.arrays import Array
 from gpu_pca.engine.summing import sum_scatter
 from gpu_pca.errors import InputError
-from gpu_pca.notices import tell_omissions
 from gpu_pca.options import Options
 from gpu_pca.progress import make_progress
 from gpu_pca.solvers.task import DOUBLE_SMALLEST_VARIANCE

@@ -7,13 +7,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from gpu_pca.api.likelihood import log_densities
+from gpu_pca.api.notices import tell_omissions
 from gpu_pca.arrays import Array, DType, beside, is_on_gpu, module_of, result_dtype
 from gpu_pca.engine.job import Job
 from gpu_pca.engine.scoring import Scored, collect, open_like, open_scoring
 from gpu_pca.errors import InputError
-from gpu_pca.likelihood import log_densities
 from gpu_pca.model import Model
-from gpu_pca.notices import tell_omissions
 from gpu_pca.options import Options
 from gpu_pca.passes.base import dense
 from gpu_pca.progress import Progress
@@ -81,7 +81,7 @@ def lazy_restored(scores: Any, source: Source, model: Model) -> Any:
 
 
 def _lazily(data: Any, source: Source, work: Callable[[Any], Array], shape: tuple[int, ...], name: str) -> Any:
-    from gpu_pca.lazy import map_rows
+    from gpu_pca.api.lazy import map_rows
 
     dtype: DType = result_dtype(source.dtype)
     return map_rows(data, work, shape, dtype, source.gpu is not None, f"pca-{name}")

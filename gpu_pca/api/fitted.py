@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 from sklearn import get_config
 
-from gpu_pca import frames
-from gpu_pca.applying import Quantity, gather, lazy_restored, lazy_results, read_scores
+from gpu_pca.api import frames
+from gpu_pca.api.applying import Quantity, gather, lazy_restored, lazy_results, read_scores
+from gpu_pca.api.likelihood import covariance_matrix
+from gpu_pca.api.notices import tell_omissions, tell_unmatched_names
 from gpu_pca.arrays import Array, beside, is_instance
 from gpu_pca.engine.job import Job
 from gpu_pca.engine.scoring import open_like, open_scoring, write_scores
 from gpu_pca.errors import InputError
-from gpu_pca.likelihood import covariance_matrix
 from gpu_pca.model import Model
 from gpu_pca.model_file import save_model
-from gpu_pca.notices import tell_omissions, tell_unmatched_names
 from gpu_pca.options import Options
 from gpu_pca.outputs.atomic import check_output
 from gpu_pca.outputs.rows import check_rows_path

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gpu_pca.api.likelihood import check_mle_shape, most_likely_count
 from gpu_pca.errors import InputError
-from gpu_pca.likelihood import check_mle_shape, most_likely_count
 from gpu_pca.model import Model
 from gpu_pca.options import Options
 

@@ -1,0 +1,1 @@
+"""The Python interface: the scikit-learn estimator and what stands beside it."""
