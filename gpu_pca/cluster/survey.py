@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -50,7 +51,7 @@ class Terms:
 @dataclass(frozen=True)
 class Offer:
     host: str
-    card: tuple[str, str | None, str]  # the same for workers that share a GPU
+    card: tuple[object, ...]  # the same for workers that share a GPU
     hardware: Hardware
     threads: int
     cores: int
@@ -126,7 +127,7 @@ def _offer(terms: Terms, scratch: Path, dask_worker: Any) -> Offer:
     backend = terms.backend(dask_worker.address, threads)
     return Offer(
         host=host,
-        card=(host, (os.environ.get("CUDA_VISIBLE_DEVICES") or "").partition(",")[0], backend.hardware.device),
+        card=(host, *_card(backend.hardware.device)),
         hardware=backend.hardware,
         threads=threads,
         cores=cores,
@@ -135,6 +136,15 @@ def _offer(terms: Terms, scratch: Path, dask_worker: Any) -> Offer:
         sees_scratch=os.access(scratch, os.W_OK),
         notes=backend.notes,
     )
+
+
+def _card(device: str) -> tuple[object, ...]:
+    """The bus tells cards apart where Slurm calls each task's own card 0; the name, the MIG slices of one card."""
+    if device == "cpu":
+        return ()
+    properties = sys.modules["cupy"].cuda.runtime.getDeviceProperties(int(device.partition(":")[2]))
+    name = os.environ.get("CUDA_VISIBLE_DEVICES", "").partition(",")[0]
+    return device, name, properties.get("pciDomainID"), properties.get("pciBusID")
 
 
 def combined(offers: list[Offer]) -> Survey:

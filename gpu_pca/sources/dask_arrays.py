@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 import uuid
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
@@ -50,7 +51,7 @@ class DaskSource(Source):
     def blocks(self, max_rows: int) -> Iterator[Block]:
         array = self._in_bands(max_rows)
         bands = array.__dask_keys__()
-        graph = dict(array.__dask_optimize__(array.__dask_graph__(), bands))
+        graph = _optimised(array)
         if keys := _shared_keys(graph, bands):
             graph.update({key: DataNode(key, value) for key, value in zip(keys, _computed(graph, keys), strict=True)})
         position, count = 0, 1
@@ -106,7 +107,7 @@ class ClusterDaskSource(DaskSource):
         banded = self._in_bands(max(1, _BAND_BYTES // self.row_bytes))
         self.band_heights: tuple[int, ...] = banded.chunks[0]
         self._bands = banded.__dask_keys__()
-        self.graph = dict(banded.__dask_optimize__(banded.__dask_graph__(), self._bands))
+        self.graph = _optimised(banded)
         self.costly = not all(isinstance(self.graph[key], TaskRef) for key in flatten(self._bands))
         self._prepared = False
 
@@ -163,6 +164,14 @@ class _Assembler:
                 "Correct the dtype that was given to Dask."
             )
         return module_of(band).asarray(band).reshape(len(band), self.n_features).astype(self.dtype, copy=False)
+
+
+def _optimised(array: Any) -> Graph:
+    """With an entry for each chunk that a cluster holds, which Dask's optimiser leaves out."""
+    graph = dict(array.__dask_optimize__(array.__dask_graph__(), array.__dask_keys__()))
+    if distributed := sys.modules.get("distributed"):
+        graph.update({future.key: future for future in distributed.futures_of(array)})
+    return graph
 
 
 def _computed(graph: Graph, keys: list[Any]) -> Any:

@@ -1,0 +1,351 @@
+"""Checkpoints within one process. A copy of the folder after a write is what SIGKILL would leave behind."""
+
+import errno
+import gzip
+import json
+import os
+import re
+import shutil
+import signal
+import time
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cluster_helpers import Said, Watched, assert_right, assert_same, fit, photos, rows_for, saved
+from oracle import SOLVERS, planted
+
+from gpu_pca import PCA, AccuracyWarning, InputError, open_data
+from gpu_pca.backends import cpu
+from gpu_pca.checkpoints import folder as folders
+from gpu_pca.checkpoints.folder import Folder
+from gpu_pca.engine import fitting, job
+from gpu_pca.solvers import covariance
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v1"
+
+
+@pytest.fixture
+def block_lines(monkeypatch):
+    """Call it to set the rows, or columns, of a block: what another device or memory limit changes."""
+
+    def use(lines, tasks=1):
+        def pace(self, pacing, source=None):
+            allowance = replace(pacing.allowance, tasks=tasks, threads=tasks)
+            return original(self, replace(pacing, block=lines, allowance=allowance), source)
+
+        monkeypatch.setattr(job.Job, "pace", pace)
+        monkeypatch.setattr(job.Job, "keep_rows", lambda self, memory, rows: keep_rows(self, memory, lines))
+
+    original, keep_rows = job.Job.pace, job.Job.keep_rows
+    return use
+
+
+@pytest.fixture
+def killed(tmp_path, monkeypatch):
+    """Fits with a checkpoint after every block. Returns the model, and the folder as each write left it."""
+
+    def run(data, **options):
+        copies = []
+
+        def write(self, *arguments):
+            original(self, *arguments)
+            copies.append(shutil.copytree(self.path, tmp_path / f"killed-{len(copies)}", copy_function=os.link))
+
+        original = Folder.write
+        with monkeypatch.context() as patch:
+            patch.setattr(Folder, "write", write)
+            return fit(data, checkpoint=tmp_path / "whole", checkpoint_every=0, **options), copies
+
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    return run
+
+
+def record(folder):
+    return Folder(folder).read(Folder(folder).files()[0]).record
+
+
+def some(copies, count, seed=0):
+    return [copies[at] for at in np.random.default_rng(seed).permutation(len(copies))[:count]]
+
+
+def in_mid_pass(copies):
+    tallies = ((copy, record(copy).get("tally")) for copy in copies)
+    return [copy for copy, tally in tallies if tally and tally["done"] and not tally["complete"]]
+
+
+@pytest.mark.parametrize("kind", ["bytes", "floats"])
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_every_solver_resumes_with_other_blocks_and_threads(tmp_path, killed, block_lines, solver, kind):
+    X = rows_for(solver, kind)
+    path = saved(tmp_path, X)
+    block_lines(5000, tasks=1 if kind == "bytes" else 2)
+    whole, copies = killed(path, svd_solver=solver)
+    assert_right(whole, X)
+    for number, copy in enumerate(some(in_mid_pass(copies), 3)):
+        tally, said, starts = record(copy)["tally"], Said(), []
+        block_lines(3500, tasks=1 + number % 2)
+        model = fit(Watched(path, starts.append), said, svd_solver=solver, checkpoint=copy)
+        assert_right(model, X)
+        assert_same(model, whole)
+        assert re.search(rf"resuming pass {tally['passes'] + 1} at (row|column) {tally['done']:,} of 24,000", str(said))
+        assert model.report.passes == whole.report.passes
+        # Of what was done, at most the block that straddles the position is read again.
+        left = (whole.report.passes - tally["passes"]) * 7 - tally["done"] // 3500
+        assert len(starts) <= left
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"svd_solver": "randomized", "scale": True},
+        {"svd_solver": "randomized", "n_components": 0.9},
+        {"svd_solver": "gram_eigh", "scale": True, "center": False},
+    ],
+    ids=["moments first", "a share", "two passes"],
+)
+def test_a_kill_at_any_write_can_be_resumed(tmp_path, killed, block_lines, options):
+    X = planted(300, 200, 1 / np.arange(1, 121), offset=2.0)
+    block_lines(150)
+    _, copies = killed(saved(tmp_path, X), **options)
+    settings = {name: value for name, value in options.items() if name in ("scale", "center")}
+    for copy in [*copies[:6], *some(copies[6:-2], 4), *copies[-2:]]:
+        said = Said()
+        assert_right(fit(tmp_path / "x.npy", said, checkpoint=copy, **options), X, **settings)
+        assert "resuming" in str(said)
+
+
+def test_a_fit_that_starts_again_in_double_resumes_in_double(tmp_path, killed, block_lines, monkeypatch):
+    monkeypatch.setattr("gpu_pca.engine.plan.CHEAP_SECONDS", 0)
+    X = planted(2000, 20, np.logspace(0, -5, 20), dtype=np.float32)
+    block_lines(700)
+    options = {"n_components": 20, "svd_solver": "covariance_eigh"}
+    _, copies = killed(saved(tmp_path, X), **options)
+    assert {record(copy)["attempt"]["double"] for copy in in_mid_pass(copies)} == {False, True}
+    for copy in in_mid_pass(copies):
+        model = fit(tmp_path / "x.npy", checkpoint=copy, **options)
+        assert_right(model, X)
+        assert (model.report.precision, model.report.passes) == ("double", 2)
+        assert sum("Started again" in note for note in model.report.notes) == 1
+
+
+def test_a_warning_from_before_the_kill_is_still_given(tmp_path, killed, block_lines):
+    X = planted(20, 2000, np.logspace(0, -6, 10), dtype=np.float32)
+    options = {"n_components": 10, "svd_solver": "gram_eigh", "precision": "single"}
+    block_lines(700)
+    with pytest.warns(AccuracyWarning):
+        _, copies = killed(saved(tmp_path, X), **options)
+    for copy in copies[-3:]:
+        with pytest.warns(AccuracyWarning, match="Single precision is not enough"):
+            fit(tmp_path / "x.npy", checkpoint=copy, **options)
+
+
+@pytest.mark.parametrize("solver", ["randomized", "gram_eigh", "full"])
+def test_skipped_images_are_neither_forgotten_nor_miscounted(tmp_path, killed, block_lines, solver):
+    X = photos(tmp_path / "photos", damaged=(3, 8, 9, 12, 30))
+    source = open_data(tmp_path / "photos", skip_bad=True)
+    block_lines(1000 if solver == "gram_eigh" else 10)
+    _, copies = killed(source, svd_solver=solver)
+    block_lines(700 if solver == "gram_eigh" else 7)
+    for copy in in_mid_pass(copies)[:3]:
+        model = fit(source, svd_solver=solver, checkpoint=copy)
+        assert_right(model, X)
+        assert sorted(model.report.skipped) == ["003.png", "008.png", "009.png", "012.png", "030.png"]
+
+
+@pytest.mark.parametrize("solver", ["covariance_eigh", "randomized"])
+def test_a_compressed_table_resumes(tmp_path, killed, block_lines, solver):
+    X = planted(500, 30, 1 / np.arange(1, 31))
+    with gzip.open(tmp_path / "x.csv.gz", "wt") as file:
+        np.savetxt(file, X, delimiter=",")
+    block_lines(200)
+    _, copies = killed(tmp_path / "x.csv.gz", svd_solver=solver)
+    block_lines(130)
+    for copy in in_mid_pass(copies)[:2]:
+        assert_right(fit(tmp_path / "x.csv.gz", svd_solver=solver, checkpoint=copy), X)
+
+
+def test_weights_resume_and_are_part_of_the_job(killed, block_lines):
+    X, weights = planted(500, 10, 1 / np.arange(1, 11)), np.random.default_rng(0).integers(0, 3, 500)
+    block_lines(200)
+    copy = in_mid_pass(killed(X, sample_weight=weights)[1])[0]
+    block_lines(130)
+    with pytest.raises(InputError, match="sample_weight: was"):
+        fit(X, sample_weight=weights[::-1], checkpoint=copy)
+    assert_right(fit(X, sample_weight=weights, checkpoint=copy), np.repeat(X, weights, axis=0))
+
+
+@pytest.fixture
+def halfway(tmp_path, killed, block_lines):
+    """Rows, their file, and a folder with checkpoints at rows 200 and 400."""
+    X = planted(1000, 10, 1 / np.arange(1, 11))
+    block_lines(200)
+    return X, saved(tmp_path, X), in_mid_pass(killed(tmp_path / "x.npy")[1])[1]
+
+
+def test_changes_are_refused_by_name_and_nothing_is_lost(tmp_path, halfway):
+    X, path, folder = halfway
+    other = saved(tmp_path, X, "other.npy")
+    for data, options, named in [
+        (path, {"n_components": 4}, "n_components: was 5, is now 4"),
+        (path, {"scale": True}, "scale: was False, is now True"),
+        (other, {}, "other.npy: a new input"),
+        (X, {}, "x.npy: no longer an input"),
+    ]:
+        with pytest.raises(InputError, match=named):
+            fit(data, checkpoint=folder, **options)
+    before = path.stat()
+    np.save(path, 2 * X)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns + 1000))
+    with pytest.raises(InputError, match=r"x\.npy: was .* modified"):
+        fit(path, checkpoint=folder)
+    assert record(folder)["tally"]["done"] == 400
+
+
+@pytest.mark.parametrize("tear", ["cut short", "emptied", "a flipped bit"])
+def test_a_torn_checkpoint_gives_way_to_the_one_before(halfway, tear):
+    X, path, folder = halfway
+    newest = Folder(folder).files()[0]
+    data = bytearray(newest.read_bytes())
+    data[data.index(b"total.scatter") + 400] ^= 1
+    newest.unlink()
+    newest.write_bytes({"cut short": data[:-30], "emptied": b"", "a flipped bit": data}[tear])
+    with pytest.warns(RuntimeWarning, match=f"{newest.name} is damaged"):
+        assert_right(fit(path, said := Said(), checkpoint=folder), X)
+    assert "resuming pass 1 at row 200 of 1,000" in str(said)
+
+
+def test_checkpoints_hold_no_pickle_and_a_later_format_is_refused(halfway, monkeypatch):
+    _, path, folder = halfway
+    for file in folder.glob("*.npz"):
+        with np.load(file, allow_pickle=False) as arrays:
+            assert all(arrays[name].dtype.kind in "fiu" for name in arrays)
+            assert json.loads(arrays["record"].tobytes())["format_version"] == 1
+    monkeypatch.setattr(folders, "FORMAT_VERSION", 0)
+    with pytest.raises(InputError, match="Upgrade gpu-pca"):
+        fit(path, checkpoint=folder)
+
+
+def test_a_full_disk_keeps_the_last_checkpoint(halfway, monkeypatch):
+    X, path, folder = halfway
+    before = sorted(folder.iterdir())
+
+    def full(self, data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space left.*last good one is kept"):
+        patch.setattr(zipfile._ZipWriteFile, "write", full)
+        fit(path, checkpoint=folder, checkpoint_every=0)
+    assert sorted(folder.iterdir()) == before
+    assert_right(fit(path, said := Said(), checkpoint=folder), X)
+    assert "at row 400" in str(said)
+
+
+def test_a_finished_fit_is_not_repeated_and_blocks_no_other(tmp_path):
+    X, starts = planted(100, 10, 1 / np.arange(1, 11)), []
+    source = Watched(saved(tmp_path, X), starts.append)
+    first = fit(source, checkpoint=tmp_path / "ck")
+    starts.clear()
+    np.testing.assert_array_equal(fit(source, checkpoint=tmp_path / "ck").components, first.components)
+    assert not starts
+    assert_right(fit(X[:50], said := Said(), n_components=2, checkpoint=tmp_path / "ck"), X[:50])
+    assert "gives way" in str(said)
+
+
+def test_a_job_refused_before_any_work_does_not_block_its_correction(tmp_path):
+    X = planted(100, 10, 1 / np.arange(1, 11))
+    with pytest.raises(InputError, match="NaN"):
+        fit(np.where(np.eye(100, 10), np.nan, X), checkpoint=tmp_path / "ck")
+    assert_right(fit(X, checkpoint=tmp_path / "ck"), X)
+
+
+def test_unusable_folders_are_refused(tmp_path):
+    photos(tmp_path / "photos", count=8)
+    (tmp_path / "file").write_text("mine")
+    for folder, cause in [("photos/ck", "inside the input"), ("file", "Cannot use"), ("file/ck", "Cannot use")]:
+        with pytest.raises(InputError, match=cause):
+            fit(tmp_path / "photos", checkpoint=tmp_path / folder)
+    with pytest.raises(InputError, match="path of a folder"):
+        fit(tmp_path / "photos", checkpoint=True)
+
+
+@pytest.mark.parametrize("tasks", [1, 2])
+def test_ctrl_c_in_python_saves(tmp_path, block_lines, tasks):
+    X = planted(3000, 10, 1 / np.arange(1, 11))
+
+    def interrupt(start):
+        if start == 1000:
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.1 * (start >= 1000))
+
+    block_lines(100, tasks)
+    pca = PCA(3, checkpoint=tmp_path / "ck")
+    with pytest.raises(KeyboardInterrupt):
+        pca.fit(
+            Watched(saved(tmp_path, X), interrupt) if tasks == 1 else costly(Watched(saved(tmp_path, X), interrupt))
+        )
+    assert (1000 if tasks == 1 else 100) <= record(tmp_path / "ck")["tally"]["done"] < 3000
+    assert_right(pca.fit(tmp_path / "x.npy")._model, X)
+    assert "resuming" in pca.report_.notes[-1]
+
+
+def costly(source):
+    source.costly = True
+    return source
+
+
+@pytest.mark.parametrize("room", [True, False], ids=["copied", "written"])
+def test_ctrl_c_in_the_eigen_solve_keeps_the_pass(tmp_path, monkeypatch, room):
+    X, starts = rows_for("covariance_eigh", "bytes"), []
+    source, options = Watched(saved(tmp_path, X), starts.append), {"svd_solver": "covariance_eigh"}
+
+    def interrupted(task, columns, matrix):
+        matrix[:] = np.nan
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(covariance, "leading_pairs", interrupted)
+        if not room:
+            follow = fitting.follow
+            patch.setattr(
+                fitting, "follow", lambda job, plan, *more: follow(job, replace(plan, spare_host_bytes=0), *more)
+            )
+        fit(source, checkpoint=tmp_path / "ck", **options)
+    starts.clear()
+    assert_right(fit(source, said := Said(), checkpoint=tmp_path / "ck", **options), X)
+    assert "resuming after pass 1" in str(said)
+    assert not starts
+
+
+def test_a_gpu_that_runs_out_of_memory_goes_on_from_the_work_done(tmp_path, block_lines, monkeypatch):
+    hardware = cpu.cpu_hardware
+    monkeypatch.setattr(cpu, "cpu_hardware", lambda threads: replace(hardware(threads), memory=1 << 30))
+    X, starts = planted(1000, 10, 1 / np.arange(1, 11)), []
+
+    def read(start):
+        starts.append(start)
+        if start == 800 and starts.count(800) == 1:
+            raise MemoryError
+
+    block_lines(200)
+    assert_right(fit(Watched(saved(tmp_path, X), read), checkpoint=tmp_path / "ck", checkpoint_every=0), X)
+    assert (starts.count(0), starts.count(800)) == (1, 2)
+
+
+def fixture_rows():
+    """By integer arithmetic alone, so that no library's version changes them."""
+    row, column = np.ogrid[:120, :40]
+    return ((row * row * (column + 1) + 7 * column * column + row) % 251 // (1 + column // 3)).astype(np.uint8)
+
+
+@pytest.mark.parametrize("scale", [False, True], ids=["plain", "scaled"])
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_checkpoints_of_format_1_still_resume(tmp_path, solver, scale):
+    X = fixture_rows() if not scale else fixture_rows().astype(np.float64)
+    folder = shutil.copytree(FIXTURE / f"{solver}{'-scaled' * scale}", tmp_path / "ck")
+    assert_right(
+        fit(X, said := Said(), n_components=2, svd_solver=solver, scale=scale, checkpoint=folder), X, scale=scale
+    )
+    assert re.search(r"resuming pass \d at (row|column) [1-9]", str(said))
