@@ -55,10 +55,10 @@ def test_json_and_the_options_that_change_the_result(X):
     np.testing.assert_allclose(np.load("z.npy"), expected.scores[:300] / np.sqrt(expected.variances), atol=1e-9)
 
 
-def test_without_k_it_keeps_up_to_twenty(X):
-    np.save("few.npy", X[:6])
-    assert json.loads(invoke("fit x.npy --json").stdout)["n_components"] == 20
-    assert json.loads(invoke("fit few.npy --json").stdout)["n_components"] == 6
+def test_without_k_it_keeps_up_to_fifty(X):
+    np.save("more.npy", planted_bytes(80, 70))
+    assert json.loads(invoke("fit x.npy --json").stdout)["n_components"] == 30
+    assert json.loads(invoke("fit more.npy --json").stdout)["n_components"] == 50
 
 
 def test_a_dry_run_reads_and_writes_nothing(X):

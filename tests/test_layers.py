@@ -26,11 +26,10 @@ DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.spl
 
 def imported_parts(path):
     for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        modules = [node.module] if isinstance(node, ast.ImportFrom) else []
-        modules += [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for module in modules:
-            if module.split(".")[0] == "gpu_pca":
-                yield [*module.split("."), "__init__"][1]
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "gpu_pca":
+            yield [*node.module.split("."), "__init__"][1]
+        elif isinstance(node, ast.Import):
+            yield from (alias.name.split(".")[1] for alias in node.names if alias.name.startswith("gpu_pca."))
 
 
 def test_no_module_imports_from_its_own_layer_or_above():
@@ -38,4 +37,4 @@ def test_no_module_imports_from_its_own_layer_or_above():
     for path in (ROOT / "gpu_pca").rglob("*.py"):
         own = path.relative_to(ROOT).parts[1].removesuffix(".py")
         upward += [(str(path), part) for part in imported_parts(path) if part != own and DEPTH[part] <= DEPTH[own]]
-    assert upward == []
+    assert not upward, upward

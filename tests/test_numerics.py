@@ -239,3 +239,16 @@ def test_signs_agree_on_mirrored_images(device):
     X = np.concatenate([images, images[:, :, ::-1]])
     for solver in SOLVERS:
         np.testing.assert_allclose(fitted(X, 12, solver, device).components_, svd_pca(X, 12).components, atol=1e-3)
+
+
+@pytest.mark.parametrize("far", [1, 30])
+@pytest.mark.parametrize("dtype", ["f4", "i4", "u2"])
+def test_column_statistics_of_columns_near_and_far_from_zero(dtype, far):
+    X = np.random.default_rng(0).standard_normal((3000, 40)) * 5 + np.geomspace(30, 450, 40)
+    X[:, :far] += 60_000
+    X[:, -1], X[:, -2] = 0.1 if dtype == "f4" else 77, 0
+    X = X.astype(dtype)
+    moments, exact = measure(CpuBackend(1), X, None), X.astype(float)
+    np.testing.assert_allclose(moments.mean, exact.mean(axis=0), rtol=1e-14)
+    np.testing.assert_allclose(moments.squares[:-2], 3000 * exact.var(axis=0)[:-2], rtol=1e-10)
+    assert not moments.squares[-2:].any() and not moments.offset[-2:].any()

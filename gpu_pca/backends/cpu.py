@@ -25,8 +25,11 @@ EXACT_TERMS = 1024
 SINGLE_TERMS = 2048
 # Keeps a product's scratch small, and far from the orders at which OpenBLAS's SYRK has crashed.
 TILE_ORDER = 2048
-# Values that stay in a core's own cache from one elementwise step to the next.
-CACHED_VALUES = 48 * 1024
+# A strip that stays in cache from one elementwise step to the next. In shorter steps, threads queue for the
+# interpreter lock.
+CACHED_BYTES = MIB
+# A sum of squares may be this many times its part about the mean: four of float64's sixteen digits.
+MAX_CANCELLATION = 1e4
 
 
 def cpu_hardware(threads: int) -> Hardware:
@@ -75,24 +78,40 @@ class CpuBackend(Backend):
             raise NonFiniteError
 
     def column_sums(self, values: Array) -> tuple[Array, Array, Array]:
+        rows, first = len(values), values[0].astype(DOUBLE)
+        if values.itemsize not in (2, 4):
+            return first, *self._power_sums(values, first)
+        # float64 has digits to spare for these, so only columns far from zero need a subtraction for each value.
+        plain, plain_squares = self._power_sums(values, None)
+        sums = plain - rows * first
+        squares = plain_squares - first * (plain + sums)
+        far = np.flatnonzero(plain_squares - plain * plain / rows < plain_squares / MAX_CANCELLATION)
+        if 4 * len(far) > len(first):
+            return first, *self._power_sums(values, first)
+        if len(far):
+            sums[far], squares[far] = self._power_sums(values[:, far], first[far])
+        return first, sums, squares
+
+    def _power_sums(self, values: Array, origin: Array | None) -> tuple[Array, Array]:
         rows, width = values.shape
-        first = values[0].astype(DOUBLE)
         sums, squares = np.zeros(width), np.zeros(width)
         # 256 squared differences of bytes stay below 2²⁴, so float32 is exact for them.
         dtype = SINGLE if values.itemsize == 1 else DOUBLE
+        origin = None if origin is None else origin.astype(dtype, copy=False)
 
         def add(columns: slice) -> None:
-            origin = first[columns].astype(dtype)
-            height = CACHED_VALUES * 8 // (dtype.itemsize * len(origin))
+            length = columns.stop - columns.start
+            height = CACHED_BYTES // (dtype.itemsize * length)
             for strip in spans(rows, min(height, 256) if dtype == SINGLE else height):
-                deviations = self.buffer("sums", (strip.stop - strip.start, len(origin)), dtype)
-                np.copyto(deviations, values[strip, columns])
-                deviations -= origin
-                sums[columns] += np.einsum("ij->j", deviations)
-                squares[columns] += np.einsum("ij,ij->j", deviations, deviations)
+                terms = self.buffer("sums", (strip.stop - strip.start, length), dtype)
+                np.copyto(terms, values[strip, columns])
+                if origin is not None:
+                    terms -= origin[columns]
+                sums[columns] += np.einsum("ij->j", terms)
+                squares[columns] += np.einsum("ij,ij->j", terms, terms)
 
         self.each(add, even_spans(width, 1024), values.size)
-        return first, sums, squares
+        return sums, squares
 
     def shifted(self, values: Array, shift: Array, dtype: DType) -> Array:
         out = self.buffer("shifted", values.shape, dtype)
@@ -105,7 +124,7 @@ class CpuBackend(Backend):
                 np.copyto(out[rows], values[rows])
                 out[rows] -= shift
 
-        self.each(subtract, spans(len(values), 2 * CACHED_VALUES // values.shape[1]), values.size)
+        self.each(subtract, spans(len(values), CACHED_BYTES // 4 // values.shape[1]), values.size)
         return out
 
     def matmul(self, left: Array, right: Array) -> Array:
@@ -138,7 +157,7 @@ class CpuBackend(Backend):
 
     def each(self, work: Callable[[Item], None], items: Sequence[Item], values: int) -> None:
         """Elementwise work on `values` values. A lone task shares it out, or the cores would wait for it."""
-        shares = min(self.allowance.threads, len(items), values // (8 * CACHED_VALUES)) if self._pool else 1
+        shares = min(self.allowance.threads, len(items), 2 * values // CACHED_BYTES) if self._pool else 1
 
         def run(share: slice) -> None:
             with self.activate():
@@ -188,7 +207,7 @@ class _TiledSum:
         def cast(rows: slice) -> None:
             np.copyto(out[rows], (values[rows] ^ shift).view(np.int8))
 
-        self.backend.each(cast, spans(len(values), 4 * CACHED_VALUES // values.shape[1]), values.size)
+        self.backend.each(cast, spans(len(values), CACHED_BYTES // 4 // values.shape[1]), values.size)
         return out
 
     def result(self) -> Array:

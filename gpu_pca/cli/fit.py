@@ -9,8 +9,8 @@ from gpu_pca.cli.batch_flags import as_options, checkpoint_flags, cluster_flags
 from gpu_pca.cli.flags import FILE, READ_FLAGS, feature_flags, file_flags, machine_flags, take
 from gpu_pca.cli.running import supervised
 
-# Without -k, data with no more features than this keeps every component, and wider data this many.
-DEFAULT_COMPONENTS = 20
+# Without -k: this many, or all that smaller data has.
+DEFAULT_COMPONENTS = 50
 
 
 def _count_or_share(context: click.Context, flag: click.Parameter, text: str | None) -> int | float | None:

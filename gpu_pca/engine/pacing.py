@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gpu_pca.backends.base import Allowance, Hardware
+from gpu_pca.backends.cpu import CACHED_BYTES
 from gpu_pca.passes.cutting import traffic_bytes
 from gpu_pca.passes.runner import Pacing
 from gpu_pca.sizes import MIB
@@ -113,7 +114,9 @@ def _footprint(
     if machine.driver:  # what comes with its tasks, and what waits to be sent back
         host += 3 * tasks * max(block_bytes, traffic_bytes(block_bytes)) + 2 * cost.sum_bytes
     copies = 1 if tasks == 1 and not machine.segmented else tasks + 2
-    buffers = tasks * (cost.work_copies * work_bytes + cost.task_bytes + (0 if on_gpu else MIB // 2))
+    buffers = tasks * (
+        cost.work_copies * work_bytes + cost.task_bytes + (0 if on_gpu else min(CACHED_BYTES, 8 * block_bytes))
+    )
     if on_gpu:
         buffers += 0 if reading.on_device else DEVICE_BLOCKS * block_bytes
         host += 0 if reading.on_device else min(max(block_bytes, MIB), MAX_PINNED_BYTES)
