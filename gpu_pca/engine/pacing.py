@@ -81,7 +81,7 @@ def footprints(cost: Cost, reading: Reading, machine: Machine) -> Iterator[Footp
     shared = -(-reading.lines // threads)
     if hardware.memory is None and threads > 1 and cost.sum_bytes <= MAX_PARALLEL_SUM and shared >= MIN_LINES:
         # Equal blocks, as many for each task.
-        parallel = -(-shared // -(-shared // lines)) if shared < 4 * lines else lines
+        parallel = -(-shared // -(-shared // lines))
         for block in _halvings(parallel, min(parallel, cost.efficient_lines // 4)):
             yield _footprint(cost, reading, machine, block, tasks=threads, threads=threads, ahead=0)
     for block in _halvings(lines, min(lines, fewest)):

@@ -184,13 +184,15 @@ class Runner:
         first = 0 if self.source.costly or seconds < LONGEST_TASK_SECONDS else usual
 
         def size() -> int:
-            return min(usual, run.speed.covers(seconds) if run.speed.size else first) if run.keeper else usual
+            # Shorter towards the end, so that the tasks finish together.
+            most = min(usual, max(usual // 4, (run.cutter.length - run.cutter.start) // (2 * tasks)))
+            return min(most, run.speed.covers(seconds) if run.speed.size else first) if run.keeper else most
 
         def fold(segment: Segment) -> Outcome:
             return fold_segment(run.work, segment, self.backend, run.watch)
 
         with self.backend.running_tasks():
-            count = -(-run.cutter.length // usual)
+            count = -(-run.cutter.length // usual) + 3 * tasks
             segments = run.cutter.segments(size)
             run_in_order(segments, fold, lambda segment, outcome: run.finish(outcome), tasks, count, run.watch.stop)
 
