@@ -1,5 +1,8 @@
 """A listed file of arrays, or a folder of shards, as one source."""
 
+import os
+
+from gpu_pca.errors import InputError
 from gpu_pca.sources.base import Source
 from gpu_pca.sources.hdf5 import open_hdf5
 from gpu_pca.sources.idx import idx_layout, open_idx
@@ -22,10 +25,18 @@ def open_array_files(listing: Listing, dataset: str | None) -> Source:
         layouts = [(describe(path, name), name) for path, name in listing.located()]
         # Labels are often kept beside the samples, in the same format.
         vectors = [layout.path.name for layout, _ in layouts if len(layout.shape) < 2]
+        if len(vectors) == len(layouts) > 1:
+            raise InputError(
+                f"{listing.name} holds only one-dimensional arrays, which may be rows or columns. "
+                "Save them as one array, with a row for each sample (numpy.stack)."
+            )
         if 0 < len(vectors) < len(layouts):
             layouts = [(layout, name) for layout, name in layouts if len(layout.shape) > 1]
             notes += (f"{listing.name}: passed over one-dimensional arrays: {tally(vectors)}.",)
         parts = [open_one(layout, name) for layout, name in layouts]
+    # Sub-folders may hold different things of one shape, such as embeddings of images and of their captions.
+    if len(folders := list(dict.fromkeys(os.path.dirname(file.rstrip("/")) or "." for file in listing.files))) > 1:
+        notes += (f"{listing.name}: stacked the arrays of {len(folders):,} folders, {folders[0]} to {folders[-1]}.",)
     source = stack(parts, listing.name)
     source.notes = notes + source.notes
     return source

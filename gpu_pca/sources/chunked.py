@@ -6,7 +6,6 @@ of a band share one read of it.
 
 import math
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from itertools import product
@@ -21,6 +20,7 @@ from gpu_pca.sources.base import Batch, Block, Source, checked_dtype, checked_sh
 from gpu_pca.sources.memory import fingerprint_of_values
 from gpu_pca.sources.raw import Layout, row_name
 from gpu_pca.sources.reading import reading
+from gpu_pca.sources.shared_rows import SharedRows
 from gpu_pca.sources.streams import LoadedRows
 
 _BLOCK_BYTES = 32 * MIB
@@ -64,8 +64,7 @@ class ChunkedSource(Source):
             if self.sequential and len(parts) > 1:
                 yield from self._through_scratch(band, parts)
             else:
-                shared = _Band(self, band)
-                yield from [_Part(shared, part) for part in parts]
+                yield from _Band(self, band).blocks(parts)
 
     def fingerprint(self) -> dict[str, str]:
         return super().fingerprint() if self.files else fingerprint_of_values(self)
@@ -97,46 +96,22 @@ class ChunkedSource(Source):
                 yield LoadedRows(values.reshape(len(values), -1), band.start + part.start, self.name)
 
 
-class _Band:
-    """Rows that are read when a block first wants them, and let go when the last one has had its share."""
-
+class _Band(SharedRows):
     def __init__(self, source: ChunkedSource, rows: slice) -> None:
+        super().__init__()
         self.source, self.rows = source, rows
-        self.waiting = 0
-        self._values: Array | None = None
-        self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Band, (self.source, self.rows)
 
-    def take(self, part: slice) -> Array:
-        with self._lock:
-            values = self._read() if self._values is None else self._values
-            self.waiting -= 1
-            self._values = values if self.waiting > 0 else None
-        return values if part.stop - part.start == len(values) else values[part].copy()
-
-    def _read(self) -> Array:
+    def decode(self) -> Batch:
         values = np.empty((self.rows.stop - self.rows.start, *self.source.sample_shape), self.source.dtype)
         for place, tile in self.source.tiles(self.rows):
             if tile.shape == values.shape:
                 values = np.ascontiguousarray(tile, values.dtype)
             else:
                 values[place] = tile
-        return values.reshape(len(values), -1)
-
-
-class _Part(Block):
-    def __init__(self, band: _Band, rows: slice) -> None:
-        self.band, self.rows, self.size = band, rows, rows.stop - rows.start
-        band.waiting += 1
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Through __init__, so that a worker's band waits only for the blocks that were sent with it.
-        return _Part, (self.band, self.rows), {"key": self.key}
-
-    def read(self) -> Batch:
-        return Batch(self.band.take(self.rows))
+        return Batch(values.reshape(len(values), -1))
 
     def locate(self, row: int) -> str:
-        return row_name(self.band.rows.start + self.rows.start + row, self.band.source.name)
+        return row_name(self.rows.start + row, self.source.name)

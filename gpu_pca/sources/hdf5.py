@@ -1,5 +1,6 @@
 """HDF5 files and h5py's datasets."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from gpu_pca.errors import InputError, require
+from gpu_pca.sizes import MIB
 from gpu_pca.sources.base import Source
 from gpu_pca.sources.chunked import ChunkedSource
-from gpu_pca.sources.containers import choose
+from gpu_pca.sources.containers import absence_notes, choose, packing_notes
 from gpu_pca.sources.raw import Layout, RawSource
 from gpu_pca.sources.reading import reading
+
+# Without a cache, HDF5 makes a system call for each row of each uncompressed chunk that it reads.
+_CACHE_BYTES = 4 * MIB
 
 
 def _h5py() -> Any:
@@ -21,8 +26,8 @@ def _h5py() -> Any:
 
 def _open_file(path: Path) -> Any:
     try:
-        # Locks fail on many cluster file systems. Each chunk is read once, so a cache only takes memory.
-        return _h5py().File(path, "r", locking=False, rdcc_nbytes=0)
+        # Locks fail on many cluster file systems.
+        return _h5py().File(path, "r", locking=False, rdcc_nbytes=_CACHE_BYTES)
     except OSError as error:
         if "locking" not in str(error):
             raise
@@ -93,11 +98,35 @@ def _choose(group: Any, wanted: str | None, name: str) -> str:
 def _source(item: Any, stored: _Dataset, name: str) -> Source:
     path = _path_of(item)
     offset = item.id.get_offset() if item.id.get_storage_size() and not item.external else None
+    source: Source
     # Read directly, plain values need no turn at h5py's one lock, and can be read by columns.
     if path and offset is not None and item.id.get_type() == _h5py().h5t.py_create(item.dtype):
-        return RawSource(Layout(path, offset, item.shape, item.dtype), name)
-    filtered = item.id.get_create_plist().get_nfilters() > 0
-    source = ChunkedSource(stored, item, item.chunks if filtered else None, name)
-    source.costly |= filtered
-    source.files = tuple(dict.fromkeys(file for file in (stored.path, path) if file))
+        source = RawSource(Layout(path, offset, item.shape, item.dtype), name)
+    else:
+        filtered = item.id.get_create_plist().get_nfilters() > 0
+        source = ChunkedSource(stored, item, item.chunks if filtered else _plain_chunks(item), name)
+        source.costly |= filtered
+        source.files = tuple(dict.fromkeys(file for file in (stored.path, path) if file))
+    if item.chunks:
+        count = math.prod(-(-length // chunk) for length, chunk in zip(item.shape, item.chunks, strict=True))
+        source.notes += absence_notes(name, count, item.id.get_num_chunks(), item.fillvalue)
+    if path and item.is_virtual:
+        _check_parts(item, path.parent, name)
+    source.notes += packing_notes(name, item.attrs)
     return source
+
+
+def _plain_chunks(item: Any) -> tuple[int, ...] | None:
+    """An uncompressed chunk that is too large for the cache can be read a few rows at a time."""
+    if not item.chunks:
+        return None
+    rows, *rest = item.chunks
+    return (max(1, min(rows, _CACHE_BYTES // (math.prod(rest) * item.dtype.itemsize))), *rest)
+
+
+def _check_parts(item: Any, folder: Path, name: str) -> None:
+    """HDF5 reads a virtual dataset's lost file as the fill value. It looks for one as given, and beside the dataset."""
+    for part in dict.fromkeys(Path(source.file_name) for source in item.virtual_sources()):
+        is_pattern = "%" in str(part) or "HDF5_VDS_PREFIX" in os.environ
+        if not (is_pattern or any(place.exists() for place in (part, folder / part, folder / part.name))):
+            raise InputError(f"{name} takes its values from {part}, which is missing. Put that file in {folder}.")

@@ -32,7 +32,8 @@ class Kind(Enum):
 
 
 KNOWN_FORMATS = (
-    "gpu-pca reads images (also in zip and tar archives), .npy, .npz, HDF5, zarr, IDX, CSV, TSV, xlsx and Parquet."
+    "gpu-pca reads JPEG, PNG, TIFF, BMP, WebP, GIF and PNM images (also in zip and tar archives), "
+    ".npy, .npz, HDF5, zarr, IDX, CSV, TSV, xlsx and Parquet. Convert other formats to one of these."
 )
 
 _BY_SUFFIX = {

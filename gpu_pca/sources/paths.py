@@ -14,7 +14,11 @@ from contextlib import suppress
 from gpu_pca.errors import InputError
 
 _NUMBER = re.compile(r"([0-9]+)")
-_LITTER = frozenset({"__macosx", "thumbs.db", "desktop.ini"})
+# Left by macOS, Windows and Synology, and by Spark and Dask beside the parts of a table.
+_LITTER = frozenset(
+    {"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir"}
+    | {"_temporary", "_success", "_metadata", "_common_metadata"}
+)
 _ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 
@@ -34,7 +38,8 @@ def is_hidden(name: str) -> bool:
 
 
 def _is_litter(part: str) -> bool:
-    return part.startswith(".") or part.lower() in _LITTER
+    # Excel keeps a lock, ~$book.xlsx, beside an open workbook.
+    return part.startswith((".", "~$")) or part.lower() in _LITTER
 
 
 def suffix_of(name: str) -> str:

@@ -1,5 +1,6 @@
 """Turning a library's complaint about a file into a message that names the file."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,8 @@ def reading(name: str) -> Iterator[None]:
         ) from error
     # Parsers and codecs share no exception class.
     except Exception as error:
+        if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise InputError(f"There is no room for a scratch copy of {name}. Set TMPDIR to a larger disk.") from error
         raise InputError(
             f"{name} cannot be read: {str(error) or type(error).__name__}. If it is damaged or cut short, "
             "copy or write it again."

@@ -9,7 +9,7 @@ from typing import Any
 from gpu_pca.errors import require
 from gpu_pca.sources.base import Source
 from gpu_pca.sources.chunked import ChunkedSource
-from gpu_pca.sources.containers import choose
+from gpu_pca.sources.containers import absence_notes, choose, packing_notes
 from gpu_pca.sources.paths import digest_of_files
 from gpu_pca.sources.reading import reading
 
@@ -63,9 +63,7 @@ def from_zarr(item: Any, dataset: str | None, name: str | None = None) -> Source
         source.files = (item.store.path.absolute(),)
     elif root:
         source.files = (root.absolute() / item.path,)
-        # zarr leaves out chunks that hold only the fill value, so one that a copy lost is no error to it.
-        if item.nchunks <= _MOST_CHUNKS_TO_COUNT and (absent := item.nchunks - item.nchunks_initialized) > 0:
-            source.notes = (
-                f"{name}: {absent:,} of {item.nchunks:,} chunks are absent, and read as {item.fill_value}.",
-            )
+        if item.nchunks <= _MOST_CHUNKS_TO_COUNT:
+            source.notes += absence_notes(name, item.nchunks, item.nchunks_initialized, item.fill_value)
+    source.notes += packing_notes(name, item.attrs)
     return source

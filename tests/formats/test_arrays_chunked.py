@@ -167,8 +167,10 @@ def test_each_chunk_is_unpacked_once(tmp_path, monkeypatch, chunks, max_rows, ba
         return plain_read(dataset, place)
 
     monkeypatch.setattr(h5py.Dataset, "__getitem__", counted)
-    assert_holds(open_data(source_path), VALUES, max_rows)
+    rows = [block.read().values for block in open_data(source_path).blocks(max_rows)]
+    np.testing.assert_array_equal(np.vstack(rows), VALUES.reshape(11, -1))
     assert len(reads) == len(set(reads)) > 1
+    assert_holds(open_data(source_path), VALUES, max_rows)
 
 
 @pytest.mark.parametrize("chunks", [(4096, 1), (1024, 256)], ids=str)
@@ -183,3 +185,48 @@ def test_memory_stays_within_the_stated_overhead(tmp_path, monkeypatch, chunks):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < min(values.nbytes, source.read_overhead + 3 * 64 * source.row_bytes)
+
+
+def test_a_sample_of_the_blocks_does_not_keep_the_bands(tmp_path):
+    values = np.zeros((4096, 256), np.float32)
+    blocks = list(open_data(write_hdf5(tmp_path / "a.h5", values, chunks=(256, 64), compression="lzf")).blocks(8))
+    tracemalloc.start()
+    sample = [block.read() for block in blocks[::32]]
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert len(sample) == 16
+    assert held < values.nbytes / 4
+
+
+def test_hdf5_values_that_are_not_there(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("begun", (12, 5), "f4", chunks=(3, 5))[:6] = 1
+        virtual = h5py.VirtualLayout(VALUES.shape, "f4")
+        virtual[:] = h5py.VirtualSource("lost.h5", "x", VALUES.shape)
+        file.create_virtual_dataset("virtual", virtual)
+    assert "2 of 4 chunks are absent" in open_data(tmp_path / "a.h5", dataset="begun").notes[0]
+    with pytest.raises(InputError, match=r"lost\.h5, which is missing"):
+        open_data(tmp_path / "a.h5", dataset="virtual")
+
+
+def test_a_dense_array_does_not_stand_in_for_a_sparse_matrix(tmp_path):
+    with h5py.File(tmp_path / "cells.h5ad", "w") as file:
+        file.update({"X/data": [1.0], "X/indices": [0], "X/indptr": [0, 1], "obsm/X_umap": VALUES})
+    with pytest.raises(InputError, match="holds a sparse matrix"):
+        open_data(tmp_path / "cells.h5ad")
+    assert_holds(open_data(tmp_path / "cells.h5ad", dataset="obsm/X_umap"), VALUES)
+
+
+def test_packing_that_is_not_applied_is_named(tmp_path):
+    path = write_zarr(tmp_path / "a.zarr", attributes={"scale_factor": 0.01, "_FillValue": "AAAAAAAA+H8="})
+    assert "without applying scale_factor." in open_data(path).notes[0]
+    with h5py.File(write_hdf5(tmp_path / "a.nc"), "a") as file:
+        file["scans/x"].attrs.update({"_FillValue": np.nan, "missing_value": -999})
+    assert "without applying missing_value." in open_data(tmp_path / "a.nc").notes[0]
+
+
+def test_arrays_from_several_folders_are_announced(tmp_path):
+    for name in ("images/0.zarr", "texts/0.zarr"):
+        write_zarr(tmp_path / name)
+    assert "2 folders, images to texts" in open_data(tmp_path).notes[0]
+    assert open_data(tmp_path / "images").notes == ()

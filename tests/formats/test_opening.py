@@ -53,7 +53,7 @@ def test_home_relative_and_linked_paths(npy, monkeypatch):
         ("1.jpg 1.txt 2.txt 3.txt", "1.jpg"),
         ("1.jpg 2.jpg photos.zip model.npz scores.npy", "1.jpg 2.jpg"),
         ("1.npy 2.npy plot.png model.npz", "1.npy 2.npy"),
-        ("1.parquet _SUCCESS README.txt", "1.parquet"),
+        ("1.parquet README.txt", "1.parquet"),
         ("1.csv.gz 2.tsv notes.txt", "1.csv.gz 2.tsv"),
         ("1.txt 2.txt", "1.txt 2.txt"),
     ],

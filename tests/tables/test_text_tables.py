@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from table_helpers import NAMES, PEOPLE, VALUES, read, saved, table
 
-from gpu_pca import InputError, open_data
+from gpu_pca import PCA, InputError, open_data
 from gpu_pca.sources.tables import lines
 
 
@@ -334,3 +334,19 @@ def test_files_are_stacked_with_columns_matched_by_name(tmp_path):
     frame.drop(columns="weight").to_csv(tmp_path / "part_1.csv")
     with pytest.raises(InputError, match=r"part_1\.csv has no column 'weight'"):
         open_data(tmp_path)
+
+
+@pytest.mark.parametrize("count", [2, 25], ids=["opened at once", "opened later"])
+def test_parts_without_rows_and_lock_files_are_passed_over(tmp_path, count):
+    for number in range(count + 2):
+        saved(tmp_path, table() if 0 < number <= count else "name,height,weight,income\n", f"part-{number}.csv")
+    saved(tmp_path, b"\x07someone", "~$part-1.csv")
+    source, batch = read(tmp_path)
+    assert_array_equal(batch.values, np.tile(VALUES, (count, 1)))
+    assert "which have no rows" in source.notes[-1]
+
+
+def test_the_skipped_rows_of_a_fit_do_not_swallow_a_later_header(tmp_path):
+    pca = PCA(2).fit(open_data(saved(tmp_path, "Survey\n\n" + table(names=None, header=NAMES)), skip_rows=2))
+    with pytest.raises(InputError, match="no column names after --skip-rows 2"):
+        pca.transform(saved(tmp_path, table(names=None, header=NAMES), "later.csv"))

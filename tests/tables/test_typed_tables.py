@@ -22,7 +22,7 @@ def frame():
     return pd.DataFrame(VALUES, columns=NAMES)
 
 
-@pytest.fixture(params=["pandas", "dask", "arrow", "parquet", "streamed parquet"])
+@pytest.fixture(params=["pandas", "dask", "arrow", "parquet", "streamed parquet", "parquet by column"])
 def kept_as(request, tmp_path, monkeypatch):
     """Turns a pandas frame into each kind of typed table."""
 
@@ -34,7 +34,8 @@ def kept_as(request, tmp_path, monkeypatch):
                 return dd.from_pandas(frame, npartitions=2, sort=False)
         if request.param == "arrow":
             return pa.Table.from_pandas(frame)
-        if request.param == "streamed parquet":
+        if request.param != "parquet":
+            monkeypatch.setattr(parquet, "_MOST_OPEN_COLUMNS", 0 if request.param == "parquet by column" else 100)
             monkeypatch.setattr(parquet, "MAX_WHOLE_GROUP_BYTES", 0)
             monkeypatch.setattr(parquet, "_STREAMED_BYTES", 100)
         frame.to_parquet(tmp_path / "t.parquet", row_group_size=7)
@@ -119,6 +120,23 @@ def test_a_folder_of_parts(tmp_path, frame):
     source, batch = read(tmp_path)
     assert_array_equal(batch.values, VALUES)
     assert (source.n_rows, batch.labels) == (12, {"row": [str(i) for i in range(12)], "name": PEOPLE})
+
+
+def test_a_partitioned_table_keeps_its_columns_and_loses_its_litter(tmp_path, frame):
+    frame.assign(year=2024, city=["New York"] * 5 + ["Oslo"] * 7).to_parquet(tmp_path, partition_cols=["year", "city"])
+    (tmp_path / "_temporary").mkdir()
+    frame.to_parquet(tmp_path / "_temporary/part-0.parquet")
+    _, batch = read(tmp_path)
+    assert_array_equal(batch.values, VALUES)
+    assert (batch.labels["year"], batch.labels["city"]) == (["2024"] * 12, ["New York"] * 5 + ["Oslo"] * 7)
+
+
+def test_a_large_row_group_takes_no_more_memory_for_more_columns(tmp_path):
+    values = np.random.default_rng(0).standard_normal((12_000, 768), np.float32)
+    pq.write_table(pa.table(list(values.T), list(map(str, range(768)))), tmp_path / "t.parquet", use_dictionary=False)
+    source, batch = read(tmp_path / "t.parquet", max_rows=5000)
+    assert_array_equal(batch.values, values)
+    assert source.read_overhead < 80 << 20
 
 
 def test_row_groups_are_decoded_once_and_travel_small(tmp_path, monkeypatch):

@@ -123,7 +123,7 @@ class Archive(Store):
         yield self.path
 
     def _peek_at(self, files: list[ImageFile], others: list[str], wanted: int) -> Peek:
-        notes = (f"{self.name}: read the images and passed over {tally(others)}.",) if others else ()
+        notes = (f"{self.name}: passed over {tally(others)}.",) if others else ()
         may_have_pages = any(formats.may_have_pages(file.label) for file in files)
         has_folders = any("/" in file.label for file in files)
         return Peek(spread(files, wanted), len(files), True, may_have_pages, has_folders, notes)

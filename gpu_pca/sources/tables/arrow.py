@@ -25,11 +25,20 @@ class Decoder:
     notation: Notation
     # The label name and values of a pandas range index, which is stored in the schema and not as a column.
     index: tuple[str, range] | None = None
+    # Labels that are the same in every row, each with its text.
+    constants: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def label_fields(self) -> tuple[str, ...]:
+        return self.fields[len(self.widths) :]
 
     def place(self, row: int) -> str:
         return f"row {row + 1} of {self.name}"
 
     def decode(self, table: Any, first_row: int) -> Batch:
+        return Batch(self.values(table, first_row), self.labels(table, first_row))
+
+    def values(self, table: Any, first_row: int) -> Array:
         # Column by column into a matrix stored that way, but lists as they lie.
         values = np.empty((len(table), sum(self.widths)), self.dtype, order="F" if max(self.widths) == 1 else "C")
         start = 0
@@ -40,12 +49,15 @@ class Decoder:
                 values[row : row + len(chunk), start : start + width] = numbers
                 row += len(chunk)
             start += width
-        texts = (_texts(table[field]) for field in self.fields[len(self.widths) :])
+        return values
+
+    def labels(self, table: Any, first_row: int) -> dict[str, list[str]]:
+        texts = (_texts(table[field]) for field in self.label_fields)
         labels = dict(zip(self.label_names, texts, strict=True))
         if self.index:
             name, numbers = self.index
             labels = {name: list(map(str, numbers[first_row : first_row + len(table)])), **labels}
-        return Batch(values, labels)
+        return labels | {name: [text] * len(table) for name, text in self.constants}
 
     def _numbers(self, column: Any, field: str, width: int, first_row: int) -> Array:
         import pyarrow as pa

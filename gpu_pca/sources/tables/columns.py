@@ -17,6 +17,10 @@ from gpu_pca.sources.tables.cells import Kind, Notation, listed, quoted
 _PLACEHOLDER = re.compile(r"|Unnamed: 0(?:\.\d+)*|\.\.\.1|__index_level_\d+__|__null_dask_index__")
 
 
+class EmptyTableError(InputError):
+    """An error in a lone file, but usual among the parts of a table."""
+
+
 @dataclass(frozen=True)
 class Columns:
     names: tuple[str, ...]  # of every column in the table, each different
@@ -100,6 +104,11 @@ class TableSource(Source):
             return vectors or numbers
         found = _positions(wanted, names)
         if not named and len(wanted) == len(numbers) > 0 and not any(map(str.isdigit, wanted)):
+            if self.options.skip_rows and self.options.header is None:
+                raise InputError(
+                    f"{self.name} has no column names after --skip-rows {self.options.skip_rows}, which may have "
+                    "skipped its header and some rows. Give this file's own --skip-rows (0 for none), or --no-header."
+                )
             self.notes += (f"{self.name} has no column names, so its columns are taken in order.",)
             return numbers
         self._check_found(wanted, found, names)

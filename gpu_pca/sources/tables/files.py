@@ -1,6 +1,7 @@
 """Several table files, one below the other, with their columns matched by name."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from gpu_pca.sources.base import Block, ReadOptions, Source
 from gpu_pca.sources.stacked import stack
 from gpu_pca.sources.tables.arrow import TypedSource
 from gpu_pca.sources.tables.cells import listed
-from gpu_pca.sources.tables.columns import TableSource
+from gpu_pca.sources.tables.columns import EmptyTableError, TableSource
 from gpu_pca.sources.tables.formats import format_of
 
 # Studying a text file takes tens of milliseconds, so those past this many wait until they are read.
@@ -17,25 +18,28 @@ _OPENED_AT_ONCE = 20
 
 
 def open_files(paths: Sequence[Path], options: ReadOptions) -> Source:
-    # Spark and Dask leave parts without rows, which may not tell the length of a list.
-    paths = [path for path in paths if len(paths) == 1 or not _is_empty_part(path)] or paths
-    first = _open(paths[0], options)
-    parts: list[Source] = [first]
-    for path in paths[1:]:
-        waits = len(parts) >= _OPENED_AT_ONCE and format_of(path) == format_of(paths[0]) == "text"
-        parts.append(_Waiting(path, first) if waits else _open_like(path, first))
+    parts: list[Source] = []
+    first: TableSource | None = None
+    empty: list[EmptyTableError] = []
+    for path in paths:
+        # Spark and Dask leave parts without rows.
+        try:
+            if first is None:
+                parts.append(first := _open(path, options))
+            elif len(parts) >= _OPENED_AT_ONCE and format_of(path) == format_of(first.files[0]) == "text":
+                parts.append(_Waiting(path, first))
+            else:
+                parts.append(_open_like(path, first))
+        except EmptyTableError as error:
+            empty.append(error)
+    if first is None:
+        raise empty[0]
     # The first slice of a frame has an index that says nothing, until the other slices follow it.
     if isinstance(first, TypedSource) and any(isinstance(p, TypedSource) and p.decoder.index for p in parts):
         first.label_by_range_index()
+    if empty:
+        first.notes += (f"Passed over {len(empty):,} of {len(paths):,} files, which have no rows.",)
     return stack(parts)
-
-
-def _is_empty_part(path: Path) -> bool:
-    if format_of(path) != "parquet":
-        return False
-    from gpu_pca.sources.tables.parquet import count_rows
-
-    return count_rows(path) == 0
 
 
 def _open(path: Path, options: ReadOptions) -> TableSource:
@@ -85,4 +89,5 @@ class _Waiting(Source):
         return self.rows_by_size
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        return _open_like(self.files[0], self.first).blocks(max_rows)
+        with suppress(EmptyTableError):
+            yield from _open_like(self.files[0], self.first).blocks(max_rows)

@@ -25,7 +25,7 @@ from gpu_pca.sources.tables.cells import (
     parse_flags,
     quoted,
 )
-from gpu_pca.sources.tables.columns import TableSource, is_placeholder, notation_of, rows_of
+from gpu_pca.sources.tables.columns import EmptyTableError, TableSource, is_placeholder, notation_of, rows_of
 from gpu_pca.sources.tables.header import HeaderFinder, Record, filled_width
 
 CELLS_AT_ONCE = 1 << 15
@@ -68,7 +68,7 @@ class GridSource(TableSource):
         finder = HeaderFinder(records, self.options, self.place)
         header, data, notes = finder.find()
         if not data:
-            raise InputError(f"{self.name} has a header but no rows of data: {listed(records[-1].cells)}.")
+            raise EmptyTableError(f"{self.name} has a header but no rows of data: {listed(records[-1].cells)}.")
         self.notes += tuple(notes)
         self.first_line, self.cells_per_row = data[0].line, finder.cells_per_row
         whole = [cells for _, cells in data if len(cells) == self.cells_per_row]

@@ -62,6 +62,9 @@ class HeaderFinder:
             position = self._after_title(first)
             if wanted is False or not (wanted or self._is_header_of_numbers(position)):
                 note = "No header found: the columns are numbered from 1 (--header overrides)."
+                if wanted is None and self.options.skip_rows:
+                    # A model brings its --skip-rows to files that may have no title.
+                    note = f"Started at {self.place(records[position].line)} (--skip-rows). {note}"
                 return Start(None, records[position:], self._skipped(position) + [note] * (wanted is None))
         header, data, notes = records[position], records[position + 1 :], self._skipped(position)
         if wanted is None and self._count(header, Kind.NUMBER) > self._count(header, Kind.TEXT):

@@ -118,7 +118,8 @@ def open_lines(path: Path, name: str, encoding: str) -> Iterator[Lines]:
                 yield Lines(text, name)
         except UnicodeError as error:
             raise InputError(
-                f"{name} is not {encoding} text throughout. Name its encoding, as in --encoding cp1252."
+                f"{name} is not {encoding} text throughout. Name its encoding with --encoding: "
+                "cp1252 for Western Windows, cp932 for Japanese, gbk for Chinese."
             ) from error
 
 
