@@ -1,6 +1,7 @@
 """What must be the same for a job to go on from a checkpoint."""
 
 import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -12,6 +13,7 @@ from gpu_pca.arrays import to_host
 from gpu_pca.errors import InputError
 from gpu_pca.options import Options
 from gpu_pca.sources.base import Source
+from gpu_pca.sources.parts import leaves
 
 # Texts under names that a message can quote, in the sections "options" and "inputs".
 Identity = dict[str, dict[str, str]]
@@ -28,9 +30,26 @@ def identify(source: Source, options: Options, sample_weight: Any) -> Identity:
         settings["header"] = False
     if sample_weight is not None:
         weights = np.ascontiguousarray(to_host(sample_weight), np.float64)
-        settings["sample_weight"] = f"SHA-256 {hashlib.sha256(weights.data).hexdigest()[:16]}"
+        settings["sample_weight"] = _digest(weights.data)
     inputs = {**source.fingerprint(), "the samples": f"{source.dtype}, of shape {source.sample_shape}"}
+    if source.feature_names:
+        inputs["the names of the columns"] = _digest(json.dumps(source.feature_names).encode())
+    for number, part in enumerate(leaves(source.original), 1):
+        if window := _window(part):
+            inputs[f"the array within input {number}"] = window
     return {"options": {name: str(value) for name, value in settings.items()}, "inputs": inputs}
+
+
+def _window(source: Source) -> str | None:
+    """A file's size and time do not tell which slice of a memory map, or which array of a container, is meant."""
+    if layout := getattr(source, "layout", None):
+        return f"{layout.dtype.str} {layout.shape} at byte {layout.offset}, in steps of {layout.steps}"
+    stored = getattr(source, "stored", None)
+    return getattr(stored, "key", None) or getattr(getattr(stored, "array", None), "path", None)
+
+
+def _digest(data: bytes | memoryview) -> str:
+    return f"SHA-256 {hashlib.sha256(data).hexdigest()[:16]}"
 
 
 def differences(then: Identity, now: Identity) -> str:

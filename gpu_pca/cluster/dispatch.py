@@ -27,7 +27,8 @@ from gpu_pca.sizes import MIB
 from gpu_pca.sources.base import Block, LoadedBlock
 from gpu_pca.sources.dask_arrays import LazyRows
 
-TASK_SECONDS = 2.0
+# Of a task: as a rule, and at the end of a pass.
+TASK_SECONDS, SHORTEST_SECONDS = 2.0, 0.25
 # A task works at least this many times as long as its sums take to return.
 WORK_PER_RETURN = 20
 # Of a Dask array, as the input of one task.
@@ -149,9 +150,11 @@ class _Dispatch:
         if run.speed.size:
             # Shorter towards the end, so that the workers finish together.
             share = (cutter.length - cutter.start) // (2 * self._width)
-            size = min(run.speed.covers(seconds), max(share, run.speed.covers(min(seconds, max(0.1, paying / 2)))))
+            size = min(
+                run.speed.covers(seconds), max(share, run.speed.covers(min(seconds, max(SHORTEST_SECONDS, paying / 2))))
+            )
         else:
-            size = 0 if self.runner.source.costly or seconds < TASK_SECONDS else run.work.min_segment
+            size = 0 if self.runner.source.costly or seconds < TASK_SECONDS else run.work.min_segment // 4
         if cutter.start < cutter.length:  # else the length was an estimate, and too low
             size = min(size, -(-cutter.length // self._width))
         if run.work.min_segment == 1:  # its results may grow with the rows

@@ -8,12 +8,13 @@ from typing import Any
 
 from gpu_pca.arrays import is_instance
 from gpu_pca.sources.base import Source
-from gpu_pca.sources.stacked import StackedSource, stack
+from gpu_pca.sources.parts import leaves
+from gpu_pca.sources.stacked import stack
 
 
 class ClusterSource:
     def __init__(self, source: Source, client: Any) -> None:
-        self._name, self._parts = source.name, _leaves(source)
+        self._name, self._parts = source.name, leaves(source)
         for number, part in enumerate(self._parts):
             if _is_dask(part):
                 self._parts[number] = part.on_cluster(client)  # type: ignore[attr-defined]
@@ -48,10 +49,6 @@ class ClusterSource:
         """A stretch that is split between tasks is read by each of them."""
         at = bisect_right(self._starts, row) - 1
         return at < 0 or not self._starts[at] < row < self._stops[at]
-
-
-def _leaves(source: Source) -> list[Source]:
-    return [leaf for part in source.parts for leaf in _leaves(part)] if isinstance(source, StackedSource) else [source]
 
 
 def _is_dask(source: Source) -> bool:

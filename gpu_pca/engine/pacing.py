@@ -113,7 +113,7 @@ def _footprint(
     host = host_blocks * block_bytes + reading.overhead * tasks * max(1, ahead)
     if machine.driver:  # what comes with its tasks, and what waits to be sent back
         host += 3 * tasks * max(block_bytes, traffic_bytes(block_bytes)) + 2 * cost.sum_bytes
-    copies = 1 if tasks == 1 and not machine.segmented else tasks + 2
+    copies = 1 + machine.segmented if tasks == 1 and not machine.driver else tasks + 2
     buffers = tasks * (
         cost.work_copies * work_bytes + cost.task_bytes + (0 if on_gpu else min(CACHED_BYTES, 8 * block_bytes))
     )

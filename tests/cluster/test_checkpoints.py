@@ -204,6 +204,32 @@ def test_changes_are_refused_by_name_and_nothing_is_lost(tmp_path, halfway):
     assert record(folder)["tally"]["done"] == 400
 
 
+def test_another_part_of_the_same_file_is_another_job(tmp_path):
+    h5py = pytest.importorskip("h5py")
+    X = planted(200, 10, 1 / np.arange(1, 11))
+    mapped, halves = np.load(saved(tmp_path, X), mmap_mode="r"), [slice(0, 100), slice(100, 200)]
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        for rows in halves:
+            file.create_dataset(str(rows.start), data=X[rows], compression="gzip")
+    with h5py.File(tmp_path / "x.h5") as file:
+        for part in (lambda rows: mapped[rows], lambda rows: file[str(rows.start)]):
+            for rows in halves:
+                assert_right(fit(part(rows), checkpoint=tmp_path / "ck"), X[rows])
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_the_device_may_change(tmp_path, killed, block_lines, device, solver):
+    X = planted(300, 200, 1 / np.arange(1, 121), offset=2.0)
+    block_lines(120)
+    for first, second in {("cpu", device), (device, "cpu")}:
+        for folder in tmp_path.iterdir():
+            shutil.rmtree(folder)
+        copy = in_mid_pass(killed(X, svd_solver=solver, device=first)[1])[-1]
+        assert_right(model := fit(X, svd_solver=solver, device=second, checkpoint=copy), X)
+        assert model.report.device.startswith(second)
+        assert "resuming pass" in model.report.notes[0]
+
+
 @pytest.mark.parametrize("tear", ["cut short", "emptied", "a flipped bit"])
 def test_a_torn_checkpoint_gives_way_to_the_one_before(halfway, tear):
     X, path, folder = halfway
