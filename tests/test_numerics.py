@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 from oracle import SOLVERS, assert_matches, planted, planted_bytes, svd_pca
 
 from gpu_pca import PCA, AccuracyWarning, InputError
@@ -252,3 +253,60 @@ def test_column_statistics_of_columns_near_and_far_from_zero(dtype, far):
     np.testing.assert_allclose(moments.mean, exact.mean(axis=0), rtol=1e-14)
     np.testing.assert_allclose(moments.squares[:-2], 3000 * exact.var(axis=0)[:-2], rtol=1e-10)
     assert not moments.squares[-2:].any() and not moments.offset[-2:].any()
+
+
+@pytest.mark.parametrize("solver", [*SQUARING, "auto"])
+@pytest.mark.parametrize("cause", ["a sentinel row", "an offset that is not removed"])
+def test_variances_lost_beside_a_huge_one_are_not_taken_for_zeros(device, solver, cause):
+    X, center = planted(600, 40, falling, dtype=np.float32), cause == "a sentinel row"
+    if center:
+        X[17] = 2**31 - 1
+    else:
+        X = X.astype(float) + 1e8
+    if solver == "auto":
+        expected = svd_pca(X, 3, center=center).variances
+        np.testing.assert_allclose(fitted(X, 3, solver, device, center=center).explained_variance_, expected, rtol=1e-5)
+    else:
+        with pytest.warns(AccuracyWarning, match="from 2 on are lost"):
+            fitted(X, 3, solver, device, center=center)
+
+
+@pytest.mark.parametrize("solver", [*SQUARING, "auto"])
+@pytest.mark.parametrize("kind", ["float32", "bytes", "sparse"])
+def test_true_zeros_pass_that_check(device, solver, kind):
+    X = planted(300, 200, [3, 2, 1], offset=2, dtype=np.float32)
+    X = X if kind == "float32" else np.tile(planted_bytes(4, 200), (20, 1))
+    pca = fitted(scipy.sparse.csr_array(X) if kind == "sparse" else X, 6, solver, device)
+    assert pca.report_.solver != "full" and not pca.explained_variance_[3:].any()
+    np.testing.assert_allclose(pca.explained_variance_[:3], svd_pca(X, 3).variances, rtol=1e-5)
+
+
+def test_long_sparse_sums_of_equal_values():
+    rng, n = np.random.default_rng(0), 200_000
+    shares = 1 / np.arange(1, 61) ** 2
+    columns = rng.choice(60, n, p=shares / shares.sum())
+    pca = fitted(scipy.sparse.csr_array((np.ones(n), columns, np.arange(n + 1))), 3, "randomized", "cpu")
+    seen = np.bincount(columns) / n
+    expected = np.linalg.eigvalsh(np.diag(seen) - np.outer(seen, seen))[::-1][:3] * n / (n - 1)
+    np.testing.assert_allclose(pca.explained_variance_, expected, rtol=1e-8)
+    assert pca.report_.passes < 20
+
+
+def test_long_dense_sums_of_equal_values(device):
+    X = np.where(np.random.default_rng(0).random((2_000_000, 1)) < 0.3, 0.1, 0.7).astype(np.float32)
+    variance = fitted(X, 1, "randomized", device).explained_variance_
+    np.testing.assert_allclose(variance, X.astype(float).var(ddof=1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_tiny_weights(device, solver):
+    X = planted(300, 40, falling, dtype=np.float32)
+    assert_matches(
+        PCA(4, svd_solver=solver, ddof=0, device=device).fit(X, sample_weight=np.full(300, 1e-46)), X, ddof=0
+    )
+
+
+@pytest.mark.parametrize("total", [1 - 1e-16, 1, 1 + 1e-7])
+def test_weights_that_sum_to_one_leave_nothing_to_divide_by(total):
+    with pytest.raises(InputError, match=r"weights sum to 1.*ddof=0"):
+        PCA(2).fit(planted(64, 5, falling[:5]), sample_weight=np.full(64, total / 64))

@@ -128,7 +128,12 @@ class CpuBackend(Backend):
         return out
 
     def matmul(self, left: Array, right: Array) -> Array:
-        return left @ right
+        if left.dtype == DOUBLE or len(right) <= SINGLE_TERMS:
+            return left @ right
+        total = np.zeros((len(left), right.shape[1]))
+        for run in even_spans(len(right), SINGLE_TERMS):
+            total += left[:, run] @ right[run]
+        return total.astype(SINGLE)
 
     def symmetric_sum(self, order: int) -> "_TiledSum":
         return _TiledSum(self, order)

@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from gpu_pca.arrays import Array
+from gpu_pca.engine.conditioning import conditioning_doubt
 from gpu_pca.engine.job import Job
 from gpu_pca.engine.pacing import Reading, first_fitting
 from gpu_pca.engine.plan import Plan, Planner
 from gpu_pca.engine.resuming import follow, recovered
-from gpu_pca.engine.settling import conditioning_doubt, settle
+from gpu_pca.engine.settling import settle
 from gpu_pca.errors import InputError
 from gpu_pca.model import Model
 from gpu_pca.options import Options
@@ -198,7 +199,7 @@ class Fit:
         with runner.backend.activate():
             solution = SOLVERS[plan.solver].solve(task)
         if plan.solver != "full":
-            self._check_conditioning(plan, solution, task.doubts)
+            self._check_conditioning(solution, task.doubts)
         return solution, task.doubts
 
     def _escalate(self, plan: Plan, remedy: Remedy, reason: str, seconds: float) -> None:
@@ -211,13 +212,10 @@ class Fit:
         if fitting := [other for other in plans if isinstance(other, Plan) and other.seconds < seconds]:
             raise _Replan(min(fitting, key=lambda other: other.seconds), reason)
 
-    def _check_conditioning(self, plan: Plan, solution: Solution, doubts: list[str]) -> None:
-        """A solver that squares the data cannot resolve very small variances, nor tell them from zero."""
-        doubt = conditioning_doubt(solution)
-        zeros = len(solution.values) < min(len(solution.components), solution.columns.rank)
-        if (doubt or zeros) and self.options.svd_solver == "auto" and self.options.precision != "single":
+    def _check_conditioning(self, solution: Solution, doubts: list[str]) -> None:
+        single = self.options.precision == "single"
+        if doubt := conditioning_doubt(solution, None if doubts or single else self.job):
             full = self.planner.plan_for("full")
-            if isinstance(full, Plan) and (doubt or full.seconds < max(1.0, 4 * plan.seconds)):
+            if self.options.svd_solver == "auto" and not single and isinstance(full, Plan):
                 raise _Replan(full, "some variances are too small for a solver that squares the data")
-        if doubt:
             doubts.append(doubt)

@@ -111,6 +111,7 @@ class Planner:
             self.options.scale,
             self.weight is not None,
             self.options.n_oversamples,
+            source.peak_density,
             on_device=self.machine.hardware.device == f"cuda:{source.gpu}",
         )
 
@@ -223,7 +224,7 @@ class Planner:
             return options.precision == "double"
         # float32 holds neither float64 nor 32-bit integers.
         too_fine = problem.dtype.itemsize > (4 if problem.dtype.kind == "f" else 2)
-        # Sparse products run twice as fast in single precision, and the iteration widens them if they need it.
+        # Sparse products run twice as fast in single precision, and the iteration ends in double all the same.
         sparse_products = problem.density is not None and solver == "randomized"
         if (too_fine and not sparse_products) or options.svd_solver == "arpack" or 0 < options.tol < 1e-5:
             return True

@@ -9,9 +9,10 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, Array, result_dtype, to_host
 from gpu_pca.cluster.clients import find_client
+from gpu_pca.engine.conditioning import conditioning_doubt
 from gpu_pca.engine.job import Job
 from gpu_pca.engine.plan import Plan
-from gpu_pca.engine.settling import conditioning_doubt, settle
+from gpu_pca.engine.settling import settle
 from gpu_pca.engine.summing import Scatter, covariance_plan, sum_scatter
 from gpu_pca.errors import InputError
 from gpu_pca.model import Model

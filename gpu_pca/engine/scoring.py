@@ -114,7 +114,7 @@ def stream_scores(
             with job.backend.activate():
                 finish(fitted.total(PanelScoresPass(**vars(work)), counted=False))
             return fitted.skipped
-    runner = job.pace(_pacing(job, model, work.dtype, bool(errors), excerpt))
+    runner = job.pace(scoring_pacing(job, model.components, work.dtype, bool(errors), excerpt))
     runner.stream(work, finish)
     return runner.skipped
 
@@ -172,9 +172,9 @@ def _in_single_range(model: Model) -> bool:
     return model.spread_range is None or (model.spread_range[1][1] < 1e30 and not 0 < model.spread_range[0][1] < 1e-30)
 
 
-def _pacing(job: Job, model: Model, dtype: DType, errors: bool, excerpt: Excerpt | None) -> Pacing:
-    source, machine, (k, d) = job.source, job.machine, model.components.shape
-    stored = source.row_bytes if source.density is None else 32 * d * source.density
+def scoring_pacing(job: Job, components: Array, dtype: DType, errors: bool, excerpt: Excerpt | None = None) -> Pacing:
+    source, machine, (k, d) = job.source, job.machine, components.shape
+    stored = source.row_bytes if source.density is None else 32 * d * source.peak_density
     # An excerpt is held by the task that makes it, while it waits, and by its consumer.
     kept = 3 * 2 * excerpt.count * len(excerpt.columns) * source.dtype.itemsize if excerpt else 0
     cost = Cost(
@@ -183,18 +183,18 @@ def _pacing(job: Job, model: Model, dtype: DType, errors: bool, excerpt: Excerpt
         seconds=0,
         sum_bytes=0,
         task_bytes=8 * (4 * d + (k * d if source.density is not None else 0)) + kept,
-        held_bytes=model.components.nbytes if machine.hardware.memory else 0,
+        held_bytes=components.nbytes if machine.hardware.memory else 0,
         solve_bytes=0,
         line_bytes=stored + 16 * k,
         work_line_bytes=d * dtype.itemsize,
         efficient_lines=256,
         # Room for the errors' own temporaries, and for a strip of components in another dtype.
-        work_copies=1 + errors + (dtype != model.components.dtype),
+        work_copies=1 + errors + (dtype != components.dtype),
     )
     on_device = machine.hardware.device == f"cuda:{source.gpu}"
     reading = Reading(source.estimated_rows, source.in_memory, source.costly, source.read_overhead, on_device)
     limit = min(machine.memory_limit, machine.free_memory)
-    for budget in (min(limit, max(limit - model.components.nbytes, MIN_WORKING_MEMORY)), limit):
+    for budget in (min(limit, max(limit - components.nbytes, MIN_WORKING_MEMORY)), limit):
         footprint, fits = first_fitting(cost, reading, machine, budget)
         if fits:
             return footprint.pacing

@@ -19,28 +19,10 @@ from gpu_pca.solvers.orthonormal import complete
 from gpu_pca.solvers.task import Solution
 from gpu_pca.version import VERSION
 
-# A float64 solver that squares the data resolves variances down to this share of the largest.
-SQUARED_RANGE = 1e-9
 # Loadings this close to the largest are tied with it, or rounding would decide a sign on symmetric data.
 TIED = 1e-3
 # These belong to one run on one machine, so a model does not keep them.
 _TRANSIENT = ("device", "memory_limit", "device_memory_limit", "client", "checkpoint", "checkpoint_every")
-
-
-def conditioning_doubt(solution: Solution) -> str | None:
-    values, columns = solution.values, solution.columns
-    if not len(values):
-        return None
-    remedy = 'Use svd_solver="full", ask for fewer components, or use scale=True if the columns have different units.'
-    if (weak := np.flatnonzero(values < SQUARED_RANGE * values[0])).size:
-        return (
-            f"Variances {weak[0] + 1} to {len(values)} are below {SQUARED_RANGE:g} of the largest, and may be off "
-            f"by more than 1e-5. {remedy}"
-        )
-    zeros = len(values) < min(len(solution.components), columns.rank)
-    if zeros and columns.least_decomposed < SQUARED_RANGE * values[0]:
-        return f"Variances from {len(values) + 1} on are lost beside the largest, and are reported as 0. {remedy}"
-    return None
 
 
 def settle(

@@ -31,10 +31,11 @@ class ScoresPass(Pass):
     kept_count: int = 0
 
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Sums]:
-        centring = None
+        centring = weights = None
         for batch in batches:
             if is_sparse(batch.values):
-                result = {"scores": self._sparse_scores(batch.values)}
+                weights = self._sparse_weights() if weights is None else weights
+                result = {"scores": batch.values.astype(DOUBLE) @ weights - self.mean @ weights}
             else:
                 centring = centring or self._centring(backend, batch.values.dtype, slice(None))
                 result = {"scores": self._scores(backend, batch.values, slice(None), *centring)}
@@ -72,11 +73,12 @@ class ScoresPass(Pass):
             scores = part - rest if scores is None else backend.xp.add(scores, part, dtype=DOUBLE)
         return scores
 
-    def _sparse_scores(self, values: Array) -> Array:
-        weights = self.components.astype(DOUBLE, copy=False)
+    def _sparse_weights(self) -> Array:
+        """d×k in C order, which a sparse product takes without a copy."""
+        weights = self.components.T.astype(DOUBLE, order="C")
         if self.scale is not None:
-            weights = weights / self.scale
-        return values.astype(DOUBLE) @ weights.T - weights @ self.mean
+            weights /= self.scale[:, None]
+        return weights
 
     def _errors(self, backend: Backend, values: Array, scores: Array) -> Array:
         """From the residual itself: ‖x‖² − ‖scores‖² would lose a small error to cancellation."""

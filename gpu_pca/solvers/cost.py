@@ -16,6 +16,7 @@ class Problem:
     scale: bool = False
     weighted: bool = False
     oversamples: int = 10
+    peak_density: float = 1.0
     on_device: bool = False  # the rows are on the GPU that does the work
 
     @property

@@ -56,7 +56,8 @@ def solve(task: Task) -> Solution:
     # Rows are scaled to about unit length only to stay in range; orthonormalising settles their lengths.
     lengths = np.sqrt(values)
     left = state["vectors"] / backend.to_device(lengths)[:, None]
-    steep = values[-1] < SINGLE_RANGE * values[0] and task.options.precision == "auto"
+    steep = values[-1] < SINGLE_RANGE * values[0] or len(values) < min(count, columns.rank)
+    steep = steep and task.options.precision == "auto"
     shift = columns.mean if task.options.center else backend.xp.zeros(len(columns.mean))
     work = ComponentsPass(left, shift, columns.scale, DOUBLE if task.double or steep else SINGLE, count, result)
     components = task.runner.total(work, state)["components"]

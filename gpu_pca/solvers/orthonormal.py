@@ -88,7 +88,7 @@ def complete(components: Array, known: int) -> None:
 
     They are drawn from a fixed seed, and so come out the same from every solver.
     """
-    basis, rest = components[:known], components[known:]
+    rest = components[known:]
     if not len(rest):
         return
     rng = np.random.default_rng(0)
@@ -96,7 +96,7 @@ def complete(components: Array, known: int) -> None:
         row[:] = rng.standard_normal(len(row))
     for _ in range(2):
         if known:
-            along = sum(rest[:, columns] @ strip.T for columns, strip in strips(basis))
-            for columns, strip in strips(rest):
-                rest[:, columns] = strip - along @ basis[:, columns]
+            along = sum(strip[known:] @ strip[:known].T for _, strip in strips(components))
+            for columns, strip in strips(components):
+                rest[:, columns] = strip[known:] - along @ strip[:known]
         orthonormalise(rest)

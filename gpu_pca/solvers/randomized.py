@@ -14,7 +14,7 @@ from gpu_pca.passes.moments import Moments, MomentsPass
 from gpu_pca.passes.product import ProductPass
 from gpu_pca.solvers.cost import Cost, Problem, rate
 from gpu_pca.solvers.eigen import check_room, enough_pairs, rounding_level
-from gpu_pca.solvers.krylov import Krylov, block_size, expected_steps, krylov_bytes, step_flops
+from gpu_pca.solvers.krylov import MIN_STEPS, Krylov, block_size, expected_steps, krylov_bytes, step_flops
 from gpu_pca.solvers.orthonormal import extend_basis, gaussian, row_norms
 from gpu_pca.solvers.task import SINGLE_SMALLEST_VARIANCE, Columns, Solution, Task, padded, precision_name
 
@@ -47,7 +47,7 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
         seconds = flops / rate(hardware, double) + problem.feed_seconds(hardware)
         statistics = problem.statistics_seconds(hardware)
     else:
-        flops, line_bytes = 4.0 * n * d * problem.density * block, 32 * d * problem.density + 24 * block
+        flops, line_bytes = 4.0 * n * d * problem.density * block, 32 * d * problem.peak_density + 24 * block
         seconds, statistics = 12 * flops / rate(hardware, double), 0.0
     step = step_flops(d, block) / hardware.double_rate + 2e-3
     # As for variances of 1/i.
@@ -75,6 +75,7 @@ class _Iteration:
     def __init__(self, task: Task) -> None:
         self.task, self.backend, self.runner, self.options = task, task.backend, task.runner, task.options
         self.width = self.runner.source.n_features
+        self.sparse = self.runner.source.density is not None
         self.thorough = self.options.svd_solver == "arpack"
         self.tolerance = self.options.tol or (FULL_TOLERANCE if self.thorough else TOLERANCE)
         power = self.options.iterated_power
@@ -100,7 +101,7 @@ class _Iteration:
         known = min(count, int((values > rounding_level(self.columns.trace)).sum()))
         values, left = values[:known], self.krylov.residuals[:known]
         allowed = np.maximum(self.tolerance * values, rounding_level(values.max(initial=0)) * self.thorough)
-        converged = bool((left <= allowed).all()) and self.krylov.may_stop
+        converged = bool((left <= allowed).all()) and self.krylov.may_stop and (self.double or not self.sparse)
         if not converged:
             self._doubt(np.flatnonzero(left > allowed), left / values)
         components = padded(self.backend, vectors, count)
@@ -109,7 +110,7 @@ class _Iteration:
 
     def _begin(self) -> None:
         source, wanted = self.runner.source, self.options.n_components
-        if self.options.scale or source.density is not None:
+        if self.options.scale or self.sparse:
             self._learn(Moments.within(self.runner.total(MomentsPass(), {})))
         rows = max(source.estimated_rows, int(self.task.weight or 0)) if source.n_rows else self.width
         count = max(
@@ -140,10 +141,10 @@ class _Iteration:
         start += noise
         return start
 
-    def _restart(self, start: Array, count: int) -> None:
+    def _restart(self, start: Array, count: int, steps: int = 0) -> None:
         self.krylov = None
         self.krylov = Krylov(self.backend, start, count, self.task.solve_bytes, self.rng)
-        self.history = []
+        self.krylov.steps, self.history = steps, []
 
     def _resume(self, state: Sums) -> None:
         self.double, self.max_passes = bool(state["double"]), int(state["max_passes"])
@@ -162,7 +163,7 @@ class _Iteration:
     def _learn(self, moments: Moments) -> None:
         self.moments, self.columns = moments, Columns.of(self.task, moments)
         self.columns.count(self.task)
-        if self.runner.source.density is not None and not self.double:
+        if self.sparse and not self.double:
             spreads = self.backend.xp.sqrt(moments.squares / moments.weight)
             if bool((abs(moments.mean) > SPARSE_OFFSET * spreads).any()):
                 self._widen("a column of the sparse matrix lies far from zero")
@@ -201,6 +202,10 @@ class _Iteration:
                 if not self._widen("the smaller variances are beyond single precision"):
                     return
                 self._restart(krylov.vectors(krylov.block), krylov.count)
+            elif finished and self.sparse and not self.double:
+                # Sparse products sum long runs in single precision, with a bias that no residual of theirs shows.
+                self.double = True
+                self._restart(krylov.vectors(krylov.block), krylov.count, steps=MIN_STEPS - 1)
             elif finished:
                 return
             else:
@@ -257,13 +262,13 @@ class _Iteration:
             return krylov.may_stop or self.options.precision == "auto"
         if settled.all():
             return False
-        on_floor = (left[~settled] <= 8 * EPS_SINGLE * values[0]).all()
-        return krylov.exhausted or bool(
-            on_floor and len(self.history) > 2 and self.history[-1] > 0.7 * self.history[-3]
-        )
+        history, on_floor = self.history, (left[~settled] <= 8 * EPS_SINGLE * values[0]).all()
+        resting = on_floor and len(history) > 2 and history[-1] > 0.7 * history[-3]
+        plateau = len(history) > 5 and 0.5 * history[-6] < history[-1] < 1e-3  # on a floor higher than expected
+        return krylov.exhausted or bool(resting or plateau)
 
     def _widen(self, reason: str) -> bool:
-        if self.options.precision == "auto":
+        if self.options.precision == "auto" or self.sparse:
             self.runner.progress.say(f"Going on in double precision: {reason}.")
             self.double = True
         elif not self.task.doubts:

@@ -70,7 +70,8 @@ class Columns:
     scale: Array | None
     trace: float  # of the scatter matrix
     rank: int  # variances past this many are zero by construction
-    # The smallest variance of a column that varies, as stored and as decomposed (times the divisor).
+    # The smallest variance of a column that varies: as stored (lowered by small weights), and as decomposed
+    # (times the divisor).
     least_stored: float = np.inf
     least_decomposed: float = np.inf
     # The columns with the least and the greatest spread: two indices, then two standard deviations.
@@ -85,10 +86,10 @@ class Columns:
         if not bool(xp.isfinite(squares.sum())):
             raise InputError("The values are so large that their squares overflow. Divide the data by a constant.")
         narrowest = int(xp.where(varies, squares, np.inf).argmin())
-        least = float(squares[narrowest]) / moments.weight if bool(varies[narrowest]) else np.inf
+        least = float(squares[narrowest]) / max(moments.weight, moments.rows) if bool(varies[narrowest]) else np.inf
         if least < DOUBLE_SMALLEST_VARIANCE:
             raise InputError(
-                f"Column {narrowest} varies so little that its squares underflow. Multiply it by a constant."
+                f"Column {narrowest} varies so little that its squares underflow. Multiply it, or the weights, by a constant."
             )
         scale = xp.where(varies, xp.sqrt(squares / divisor), 1.0) if options.scale else None
         diagonal = squares if options.center else squares + moments.weight * mean * mean
@@ -125,7 +126,7 @@ def sample_count(task: Task, rows: int, weight: float) -> tuple[int, float]:
     ddof = task.options.ddof
     n_samples = max(rows, int(weight))
     check_rows(n_samples, task.runner.source.name)
-    if weight <= ddof:
+    if weight <= ddof * (1 + 1e-5):  # weights that were divided by their sum add up to about 1
         what = f"The data has {rows} rows" if weight == rows else f"The sample weights sum to {weight:g}"
         raise InputError(f"{what}, which ddof={ddof} leaves nothing of. Weights count rows: raise them, or use ddof=0.")
     return n_samples, weight - ddof

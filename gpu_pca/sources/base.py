@@ -101,6 +101,7 @@ class Source(ABC):
     read_overhead: int = 0
     # The share of stored entries, where blocks are CSR matrices.
     density: float | None = None
+    peak_density: float = 1.0  # the same in the densest run of rows, for sizing blocks
     # The GPU that holds the rows.
     gpu: int | None = None
 

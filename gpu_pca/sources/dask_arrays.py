@@ -52,7 +52,10 @@ class DaskSource(Source):
         array = self._in_bands(max_rows)
         bands = array.__dask_keys__()
         graph = _optimised(array)
-        if keys := _shared_keys(graph, bands):
+        # Bands cut from one row of chunks share those chunks, which are computed again unless they are small.
+        whole_band = self.row_bytes * max(self.array.chunks[0])
+        too_large = self.array.numblocks[0] == 1 and whole_band > 2 * _BAND_BYTES
+        if not too_large and (keys := _shared_keys(graph, bands)):
             graph.update({key: DataNode(key, value) for key, value in zip(keys, _computed(graph, keys), strict=True)})
         position, count = 0, 1
         while position < len(bands):

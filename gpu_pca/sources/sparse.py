@@ -8,6 +8,8 @@ import numpy as np
 from gpu_pca.arrays import Array, DType, is_on_gpu, spans, to_host
 from gpu_pca.sources.base import Batch, Block, LoadedBlock, Source, checked_dtype, checked_shape
 
+_RUN = 256
+
 
 class SparseSource(Source):
     """Blocks are CSR matrices. Another format is converted once, which copies its stored entries."""
@@ -21,6 +23,9 @@ class SparseSource(Source):
         self.matrix = matrix.tocsr()
         self.n_rows = matrix.shape[0]
         self.density = self.matrix.nnz / max(1, matrix.shape[0] * self.n_features)
+        edges = to_host(self.matrix.indptr[::_RUN])
+        densest = np.diff(edges, append=self.matrix.nnz).max() / (max(1, min(_RUN, matrix.shape[0])) * self.n_features)
+        self.peak_density = float(densest)
         self.gpu = self.matrix.data.device.id if is_on_gpu(matrix) else None
 
     def blocks(self, max_rows: int) -> Iterator[Block]:

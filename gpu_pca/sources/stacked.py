@@ -45,6 +45,7 @@ class StackedSource(Source):
         self.has_panels = all(part.has_panels for part in parts)
         self.read_overhead = max(part.read_overhead for part in parts)
         self.density = None if first.density is None else max(part.density or 0.0 for part in parts)
+        self.peak_density = max(part.peak_density for part in parts)
         self.gpu = first.gpu if all(part.gpu == first.gpu for part in parts) else None
 
     @property
