@@ -14,7 +14,7 @@ from gpu_pca.sources.objects import is_container, open_object
 from gpu_pca.sources.options import checked_options
 from gpu_pca.sources.paths import is_hidden, tally
 from gpu_pca.sources.reading import reading
-from gpu_pca.sources.stacked import stack
+from gpu_pca.sources.stacked import joint_name, stack
 from gpu_pca.sources.tables import is_frame, open_frame, open_tables
 
 _IMAGES = frozenset({Kind.IMAGE, Kind.ARCHIVE})
@@ -162,6 +162,8 @@ def _family_of(item: Any) -> frozenset[Kind] | None:
 def _open_tables(listings: list[Listing], options: ReadOptions) -> Source:
     paths = [path for listing in listings for path, _ in listing.located()]
     source = open_tables(paths, options)
+    if len(paths) > 1:
+        source.name = joint_name([listing.name for listing in listings])
     source.notes = tuple(note for listing in listings for note in listing.notes) + source.notes
     source.options = options
     return source

@@ -146,3 +146,10 @@ def test_fashion_mnist():
     expected = np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=16).reshape(-1, 28, 28)
     assert_holds(open_data(path), expected, max_rows=3000)
     assert open_data(FASHION).n_rows == 70_000
+
+
+def test_a_folder_of_vectors_may_be_rows_or_columns(tmp_path):
+    for name in ("height", "weight"):
+        np.save(tmp_path / name, np.arange(5.0))
+    with pytest.raises(InputError, match="only one-dimensional arrays"):
+        open_data(tmp_path)

@@ -126,7 +126,8 @@ def test_a_partitioned_table_keeps_its_columns_and_loses_its_litter(tmp_path, fr
     frame.assign(year=2024, city=["New York"] * 5 + ["Oslo"] * 7).to_parquet(tmp_path, partition_cols=["year", "city"])
     (tmp_path / "_temporary").mkdir()
     frame.to_parquet(tmp_path / "_temporary/part-0.parquet")
-    _, batch = read(tmp_path)
+    source, batch = read(tmp_path)
+    assert source.name == str(tmp_path)
     assert_array_equal(batch.values, VALUES)
     assert (batch.labels["year"], batch.labels["city"]) == (["2024"] * 12, ["New York"] * 5 + ["Oslo"] * 7)
 
@@ -137,6 +138,15 @@ def test_a_large_row_group_takes_no_more_memory_for_more_columns(tmp_path):
     source, batch = read(tmp_path / "t.parquet", max_rows=5000)
     assert_array_equal(batch.values, values)
     assert source.read_overhead < 80 << 20
+
+
+def test_a_large_footer_is_counted_and_read_once(tmp_path):
+    values = np.random.default_rng(0).standard_normal((40, 400), np.float32)
+    pq.write_table(pa.table(list(values.T), list(map(str, range(400)))), tmp_path / "t.parquet", row_group_size=1)
+    source, batch = read(tmp_path / "t.parquet")
+    assert_array_equal(batch.values, values)
+    assert source.sequential
+    assert source.read_overhead > 1000 * values.size
 
 
 def test_row_groups_are_decoded_once_and_travel_small(tmp_path, monkeypatch):

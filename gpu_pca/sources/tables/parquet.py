@@ -21,7 +21,10 @@ from gpu_pca.sources.tables.columns import EmptyTableError, rows_of
 
 # A row group can only be decoded from its start. Up to this size, tasks decode whole groups side by
 # side; a file with larger ones is streamed in order.
-MAX_WHOLE_GROUP_BYTES = 16 * MIB
+MAX_WHOLE_GROUP_BYTES = 8 * MIB
+# pyarrow holds the whole footer, with a record for each column of each group. Streaming needs only one copy of it.
+_FOOTER_BYTES_PER_CHUNK = 1200
+_MAX_SHARED_FOOTER_BYTES = 16 * MIB
 _STREAMED_BYTES = 4 * MIB
 # While streaming, each column holds a page as stored and unpacked, and its dictionary.
 _BYTES_PER_OPEN_COLUMN = 4 * MIB
@@ -53,16 +56,18 @@ class ParquetSource(TypedSource):
         self.label_names += tuple(partition)
         self.batch_row_bytes = int(self.row_bytes + 2 * label_bytes + _BYTES_PER_LABEL * len(self.label_names))
         group_bytes = largest.num_rows * self.batch_row_bytes
-        self.sequential = group_bytes > MAX_WHOLE_GROUP_BYTES
-        self.by_column = self.sequential and self.n_features == len(self.decoder.widths) > _MOST_OPEN_COLUMNS
-        pages = 3 * group_bytes
-        if self.sequential:
-            pages = min(pages, _BYTES_PER_OPEN_COLUMN * (1 if self.by_column else len(self.decoder.widths)))
-            pages += sum(min(3 * size, _BYTES_PER_OPEN_COLUMN) for size in label_sizes)
+        footer = _FOOTER_BYTES_PER_CHUNK * len(groups) * largest.num_columns
+        large_groups = group_bytes > MAX_WHOLE_GROUP_BYTES
+        self.sequential = large_groups or footer > _MAX_SHARED_FOOTER_BYTES
+        self.by_column = large_groups and self.n_features == len(self.decoder.widths) > _MOST_OPEN_COLUMNS
+        open_columns = len(self.decoder.widths) if self.sequential and not self.by_column else 1
+        pages = min(3 * group_bytes, _BYTES_PER_OPEN_COLUMN * open_columns)
+        pages += sum(min(3 * size, _BYTES_PER_OPEN_COLUMN) for size in label_sizes)
         # A list's items are decoded with two levels of two bytes each, which outweighs small items.
-        growth = 4 + (8 // self.dtype.itemsize if max(self.decoder.widths) > 1 else 0)
+        growth = 3 + (1 + 8 // self.dtype.itemsize if max(self.decoder.widths) > 1 else 0)
         kept_by_allocator = min(_ALLOCATOR_BYTES, 4 * self.row_bytes * sum(self.group_rows))
-        self.read_overhead = kept_by_allocator + pages + growth * (_STREAMED_BYTES if self.sequential else group_bytes)
+        decoded = growth * (_STREAMED_BYTES if self.sequential else group_bytes)
+        self.read_overhead = footer + kept_by_allocator + pages + decoded
 
     def _stored_label_sizes(self, group: Any) -> list[int]:
         labels = self.decoder.label_fields
