@@ -125,6 +125,20 @@ def test_a_signal_to_the_workers_too_saves_and_leaves_nothing(tmp_path, job):
     assert_resumes(tmp_path)
 
 
+def test_local_workers_outlive_the_loss_of_one_and_end_with_the_job(tmp_path, job):
+    pytest.importorskip("distributed")
+    process = job("--workers", 2, "--scores", tmp_path / "z.npy", limit="16MB")
+    wait_for_progress(process)
+    family = psutil.Process(process.pid).children(recursive=True)
+    next(member for member in family if member.net_connections()).kill()
+    log = process.stderr.read()
+    assert process.wait() == 0
+    assert all(re.match(STAMPED, line) for line in log.splitlines()), log
+    assert_gone(family, tmp_path)
+    assert_same(load_model(tmp_path / "model.npz"), fit(X, svd_solver="covariance_eigh"))
+    np.testing.assert_allclose(np.load(tmp_path / "z.npy"), svd_pca(X, 5).scores, atol=1e-6)
+
+
 def test_ctrl_c_without_a_checkpoint_leaves_no_worker_and_no_file(tmp_path, job):
     pytest.importorskip("distributed")
     process = job("--workers", 1, limit="4MB")
