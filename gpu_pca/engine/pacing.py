@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from gpu_pca.arrays import SINGLE, DType
 from gpu_pca.backends.base import Allowance, Hardware
 from gpu_pca.backends.cpu import CACHED_BYTES
 from gpu_pca.passes.cutting import traffic_bytes
 from gpu_pca.passes.runner import Pacing
 from gpu_pca.sizes import MIB
 from gpu_pca.solvers.cost import Cost
+from gpu_pca.sources.base import Source
 
 # Larger sums are held once, by one task with threaded BLAS.
 MAX_PARALLEL_SUM = 160 * MIB
@@ -33,6 +35,11 @@ class Reading:
     costly: bool
     overhead: int
     on_device: bool = False  # the rows are on the GPU that does the work
+
+    @classmethod
+    def by_rows(cls, source: Source, machine: "Machine") -> "Reading":
+        on_device = machine.hardware.device == f"cuda:{source.gpu}"
+        return cls(source.estimated_rows, source.in_memory, source.costly, source.read_overhead, on_device)
 
 
 @dataclass(frozen=True)
@@ -141,3 +148,22 @@ def first_fitting(cost: Cost, reading: Reading, machine: Machine, host_bytes: in
             smallest = footprint
     assert smallest is not None
     return smallest, False
+
+
+def scoring_cost(source: Source, machine: Machine, k: int, held: DType, working: DType, errors: bool) -> Cost:
+    """The memory of a pass for scores, with components of dtype `held`."""
+    d, sparse = source.n_features, source.density is not None
+    return Cost(
+        passes=1,
+        flops=0,
+        seconds=0,
+        sum_bytes=0,
+        task_bytes=8 * d * (1 + 3 * (working == SINGLE) + k * sparse),
+        held_bytes=k * d * held.itemsize if machine.hardware.memory else 0,
+        solve_bytes=0,
+        line_bytes=(32 * d * source.peak_density if sparse else source.row_bytes) + 16 * k,
+        work_line_bytes=d * working.itemsize,
+        efficient_lines=256,
+        # Room for the errors' own temporaries, and for a strip of components in another dtype.
+        work_copies=1 + errors + (working != held),
+    )

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from gpu_pca.arrays import result_dtype
-from gpu_pca.engine.pacing import Driver, Footprint, Machine, Reading, first_fitting
+from gpu_pca.engine.pacing import Driver, Footprint, Machine, Reading, first_fitting, scoring_cost
 from gpu_pca.engine.sharing import driver_bytes, shared_seconds, worker_share
 from gpu_pca.errors import InputError
 from gpu_pca.options import Options
@@ -154,21 +154,20 @@ class Planner:
         needs_panels = cost.by_columns and not source.has_panels
         rereads = source.costly and (cost.passes + self.later_reads > 1 or source.n_rows is None)
         cached = source.density is None and (needs_panels or rereads)
-        reading = Reading(
-            problem.d if cost.by_columns else problem.n,
-            views=source.in_memory and not cached,
-            costly=source.costly,
-            overhead=source.read_overhead,
-            on_device=problem.on_device,
-        )
+        reading = Reading.by_rows(source, machine)
+        lines = problem.d if cost.by_columns else problem.n
+        reading = replace(reading, lines=lines, views=source.in_memory and not cached)
         budget, footprint, fits = self._fit_memory(cost, reading)
-        if not fits:
-            return self._refusal(solver, footprint)
+        scoring, scores_fit = self._least_scoring() if self.later_reads else (footprint, fits)
+        if not fits or not scores_fit:
+            most = max(footprint.host_bytes * (not fits), scoring.host_bytes)
+            on_device = max(footprint.device_bytes * (not fits), scoring.device_bytes)
+            return self._refusal(solver, replace(footprint, host_bytes=most, device_bytes=on_device))
 
         cache: Cache = "none"
         data_bytes = problem.n * source.row_bytes
         # Float data may have to be read again, in double precision.
-        fits_in_memory = data_bytes <= budget - footprint.host_bytes and not machine.driver
+        fits_in_memory = data_bytes <= budget - max(footprint.host_bytes, scoring.host_bytes) and not machine.driver
         if (cached or (source.costly and not cost.exact)) and fits_in_memory:
             cache = "memory"
         elif cached and data_bytes <= machine.scratch_bytes and (cost.passes + self.later_reads > 1 or needs_panels):
@@ -244,6 +243,15 @@ class Planner:
                 break
         return budget, footprint, fits
 
+    def _least_scoring(self) -> tuple[Footprint, bool]:
+        """The smallest pass for scores, so that a job is not refused only after its fit."""
+        source, machine, dtype = self.source, self.machine, result_dtype(self.source.dtype)
+        k = 1 if isinstance(self.options.n_components, float) else self.problem.k
+        cost = scoring_cost(source, machine, k, dtype, dtype, errors=True)
+        least, _ = first_fitting(cost, Reading.by_rows(source, machine), machine, host_bytes=0)
+        limit = min(machine.memory_limit, machine.free_memory)
+        return least, least.host_bytes <= limit and least.device_bytes <= (machine.hardware.memory or 0)
+
     def _check_model_fits(self) -> None:
         if (needed := self.model_bytes) > (limit := min(self.machine.memory_limit, self.machine.free_memory)):
             raise InputError(
@@ -264,11 +272,11 @@ class Planner:
         needed = max(smallest.host_bytes, self.model_bytes)
         if self.machine.free_memory - self.model_bytes < min(smallest.host_bytes, self.machine.memory_limit):
             needed = smallest.host_bytes + self.model_bytes
-        text = (
-            f"needs {format_size(needed)} of memory, and {self._limit_text(limit)}. "
-            "Raise memory_limit (--memory-limit), or ask for fewer components"
-        )
-        return Refusal(solver, text, needed)
+        other = "ask for fewer components"
+        if 2 * (overhead := self.source.read_overhead) > needed:
+            other = f"use smaller chunks or images: reading one takes {format_size(overhead)}"
+        text = f"needs {format_size(needed)} of memory, and {self._limit_text(limit)}"
+        return Refusal(solver, f"{text}. Raise memory_limit (--memory-limit), or {other}", needed)
 
     def _limit_text(self, limit: int) -> str:
         if limit == self.options.memory_limit:

@@ -9,7 +9,7 @@ from typing import Any
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, is_on_gpu, result_dtype, to_host
 from gpu_pca.engine.job import Job
-from gpu_pca.engine.pacing import Reading, first_fitting
+from gpu_pca.engine.pacing import Reading, first_fitting, scoring_cost
 from gpu_pca.engine.plan import MIN_WORKING_MEMORY
 from gpu_pca.errors import InputError
 from gpu_pca.model import Model
@@ -20,7 +20,6 @@ from gpu_pca.passes.runner import Pacing
 from gpu_pca.passes.scores import ErrorUnits, PanelScoresPass, ScoresPass
 from gpu_pca.progress import Progress
 from gpu_pca.sizes import format_size
-from gpu_pca.solvers.cost import Cost
 from gpu_pca.sources.base import Source
 from gpu_pca.sources.opening import as_source
 
@@ -173,26 +172,11 @@ def _in_single_range(model: Model) -> bool:
 
 
 def scoring_pacing(job: Job, components: Array, dtype: DType, errors: bool, excerpt: Excerpt | None = None) -> Pacing:
-    source, machine, (k, d) = job.source, job.machine, components.shape
-    stored = source.row_bytes if source.density is None else 32 * d * source.peak_density
+    source, machine = job.source, job.machine
     # An excerpt is held by the task that makes it, while it waits, and by its consumer.
     kept = 3 * 2 * excerpt.count * len(excerpt.columns) * source.dtype.itemsize if excerpt else 0
-    cost = Cost(
-        passes=1,
-        flops=0,
-        seconds=0,
-        sum_bytes=0,
-        task_bytes=8 * (4 * d + (k * d if source.density is not None else 0)) + kept,
-        held_bytes=components.nbytes if machine.hardware.memory else 0,
-        solve_bytes=0,
-        line_bytes=stored + 16 * k,
-        work_line_bytes=d * dtype.itemsize,
-        efficient_lines=256,
-        # Room for the errors' own temporaries, and for a strip of components in another dtype.
-        work_copies=1 + errors + (dtype != components.dtype),
-    )
-    on_device = machine.hardware.device == f"cuda:{source.gpu}"
-    reading = Reading(source.estimated_rows, source.in_memory, source.costly, source.read_overhead, on_device)
+    cost = scoring_cost(source, machine, len(components), components.dtype, dtype, errors)
+    cost, reading = replace(cost, task_bytes=cost.task_bytes + kept), Reading.by_rows(source, machine)
     limit = min(machine.memory_limit, machine.free_memory)
     for budget in (min(limit, max(limit - components.nbytes, MIN_WORKING_MEMORY)), limit):
         footprint, fits = first_fitting(cost, reading, machine, budget)

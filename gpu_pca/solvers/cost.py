@@ -21,7 +21,7 @@ class Problem:
 
     @property
     def has_exact_sums(self) -> bool:
-        return self.dtype.itemsize == 1 and not self.weighted
+        return self.dtype.itemsize == 1 and not self.weighted and self.density is None
 
     def feed_seconds(self, hardware: Hardware) -> float:
         """To bring every value to the arithmetic once."""
