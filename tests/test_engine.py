@@ -240,11 +240,14 @@ def test_verbose_tells_the_plan_and_the_progress(capsys):
 def test_a_job_with_scores_is_refused_before_its_fit_or_not_at_all():
     source, outcomes = ArraySource(planted_bytes(6, 40_000)), set()
     source.costly, source.in_memory, source.read_overhead = True, False, 3_000_000
-    for limit in range(3_400_000, 6_000_000, 100_000):
+    for limit in range(3_400_000, 9_000_000, 200_000):
         pca = PCA(2, memory_limit=limit, device="cpu")
         try:
             outcomes.add(pca.fit_transform(source).shape)
         except InputError as refusal:
             outcomes.add("refused")
-            assert not hasattr(pca, "components_") and "reading one takes 3MB" in str(refusal)
+            assert not hasattr(pca, "components_") and "cannot fit" in str(refusal)
     assert outcomes == {(6, 2), "refused"}
+    source.read_overhead = 10**8
+    with pytest.raises(InputError, match="smaller chunks or images: reading one takes 100MB"):
+        PCA(2, memory_limit="50MB").fit(source)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from gpu_pca.arrays import result_dtype
-from gpu_pca.engine.pacing import Driver, Footprint, Machine, Reading, first_fitting, scoring_cost
+from gpu_pca.engine.pacing import Driver, Footprint, Machine, Reading, first_fitting, footprints, scoring_cost
 from gpu_pca.engine.sharing import driver_bytes, shared_seconds, worker_share
 from gpu_pca.errors import InputError
 from gpu_pca.options import Options
@@ -158,16 +158,14 @@ class Planner:
         lines = problem.d if cost.by_columns else problem.n
         reading = replace(reading, lines=lines, views=source.in_memory and not cached)
         budget, footprint, fits = self._fit_memory(cost, reading)
-        scoring, scores_fit = self._least_scoring() if self.later_reads else (footprint, fits)
-        if not fits or not scores_fit:
-            most = max(footprint.host_bytes * (not fits), scoring.host_bytes)
-            on_device = max(footprint.device_bytes * (not fits), scoring.device_bytes)
-            return self._refusal(solver, replace(footprint, host_bytes=most, device_bytes=on_device))
+        scoring = self._scoring_bytes() if self.later_reads else 0
+        if not fits or scoring > min(machine.memory_limit, machine.free_memory):
+            return self._refusal(solver, replace(footprint, host_bytes=max(scoring, footprint.host_bytes * (not fits))))
 
         cache: Cache = "none"
         data_bytes = problem.n * source.row_bytes
         # Float data may have to be read again, in double precision.
-        fits_in_memory = data_bytes <= budget - max(footprint.host_bytes, scoring.host_bytes) and not machine.driver
+        fits_in_memory = data_bytes <= budget - max(footprint.host_bytes, scoring) and not machine.driver
         if (cached or (source.costly and not cost.exact)) and fits_in_memory:
             cache = "memory"
         elif cached and data_bytes <= machine.scratch_bytes and (cost.passes + self.later_reads > 1 or needs_panels):
@@ -243,14 +241,12 @@ class Planner:
                 break
         return budget, footprint, fits
 
-    def _least_scoring(self) -> tuple[Footprint, bool]:
-        """The smallest pass for scores, so that a job is not refused only after its fit."""
+    def _scoring_bytes(self) -> int:
+        """The host memory of the smallest pass for scores, so that a job is not refused only after its fit."""
         source, machine, dtype = self.source, self.machine, result_dtype(self.source.dtype)
         k = 1 if isinstance(self.options.n_components, float) else self.problem.k
         cost = scoring_cost(source, machine, k, dtype, dtype, errors=True)
-        least, _ = first_fitting(cost, Reading.by_rows(source, machine), machine, host_bytes=0)
-        limit = min(machine.memory_limit, machine.free_memory)
-        return least, least.host_bytes <= limit and least.device_bytes <= (machine.hardware.memory or 0)
+        return min(way.host_bytes for way in footprints(cost, Reading.by_rows(source, machine), machine))
 
     def _check_model_fits(self) -> None:
         if (needed := self.model_bytes) > (limit := min(self.machine.memory_limit, self.machine.free_memory)):

@@ -48,7 +48,7 @@ def solve(task: Task) -> Solution:
         ExactScatterPass(source.n_features, source.dtype) if task.exact else ScatterPass(source.n_features, task.dtype)
     )
     moments, scatter = work.centred(task.backend, task.runner.total(work, {}))
-    sums = kept_sums(moments, scatter.copy) if task.exact or task.double else None
+    sums = kept_sums(task, moments, scatter.copy) if task.exact or task.double else None
     return replace(decompose(task, moments, scatter), sums=sums)
 
 

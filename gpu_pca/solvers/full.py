@@ -45,7 +45,7 @@ def solve(task: Task) -> Solution:
     total = task.runner.total(TrianglePass(), {})
     moments, rows = Moments.within(total), total.pop("triangle")
     columns = Columns.of(task, moments)
-    sums = kept_sums(moments, lambda: rows.T @ rows)
+    sums = kept_sums(task, moments, lambda: rows.T @ rows)
     if not task.options.center:
         rows = xp.concatenate([rows, math.sqrt(moments.weight) * columns.mean[None]])
     if columns.scale is not None:

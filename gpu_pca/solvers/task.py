@@ -89,7 +89,7 @@ class Columns:
         least = float(squares[narrowest]) / max(moments.weight, moments.rows) if bool(varies[narrowest]) else np.inf
         if least < DOUBLE_SMALLEST_VARIANCE:
             raise InputError(
-                f"Column {narrowest} varies so little that its squares underflow. Multiply it, or the weights, by a constant."
+                f"Column {narrowest} varies so little that its squares underflow. Scale it, or the weights, up."
             )
         scale = xp.where(varies, xp.sqrt(squares / divisor), 1.0) if options.scale else None
         diagonal = squares if options.center else squares + moments.weight * mean * mean
@@ -166,8 +166,8 @@ class Solution:
     flops: float | None = None  # of its passes, where a plan cannot know them
 
 
-def kept_sums(moments: Moments, scatter: Callable[[], Array]) -> Sums | None:
-    if len(moments.origin) > MAX_KEPT_ORDER:
+def kept_sums(task: Task, moments: Moments, scatter: Callable[[], Array]) -> Sums | None:
+    if len(moments.origin) > MAX_KEPT_ORDER or task.runner.source.gpu is not None:
         return None
     return moved({**moments._asdict(), "scatter": scatter()}, to_host)
 
