@@ -22,7 +22,7 @@ PLANNER_TARGET = 1.3
 
 METHOD = """\
 Each contender runs in a process of its own, on the same data and with the same threads, after a warm-up on a
-slice. Rounds are interleaved, and a time is their median; a fit of over 20 s runs once. A conversion that a
+slice. Rounds are interleaved, and a time is their median; a fit of over 12 s runs once. A conversion that a
 library needs counts towards its time. Memory is the process's peak resident size, with the interpreter and the
 data. Error is the worst relative error of the k variances, against LAPACK or ARPACK in float64. "Of GEMM" is the
 rate of gpu-pca's products over the whole fit, as a share of the matrix product's rate in the same run.

@@ -11,7 +11,7 @@ from workloads import SHAPES, prepare, prepare_own
 
 TIME_LIMIT = 600
 # A fit that takes longer is run once: its noise is small beside its length.
-REPEAT_BELOW = 20
+REPEAT_BELOW = 12
 # At the tiny size a process takes longer to start than to fit, so only a few are started.
 TINY = {"tall-floats": None, "wide": (OURS,), "sparse": (OURS,)}
 

@@ -44,6 +44,7 @@ def test_choice(benchmark, pytestconfig, shape, spectrum, k):
             seconds[solver] = min(seconds[solver], time.perf_counter() - began)
             chosen = report.solver if solver == "auto" else chosen
 
+    PCA(k, device="cpu").fit(X[:1000, :1000])  # loads the libraries
     benchmark.group = "planner"
     benchmark.pedantic(one_round, rounds=min(2, pytestconfig.getoption("rounds")))
     benchmark.extra_info["choice"] = {"shape": shape, "spectrum": spectrum, "k": k, "chosen": chosen, **seconds}

@@ -15,7 +15,7 @@ from gpu_pca import PCA
 from gpu_pca.resources import available_cores
 from gpu_pca.sizes import MIB
 
-ROWS = {"tiny": 20_000, "quick": 500_000, "full": 2_000_000}
+ROWS = {"tiny": 20_000, "quick": 300_000, "full": 1_000_000}
 FEATURES = {"tiny": 64, "quick": 768, "full": 768}
 COMPONENTS = 50
 

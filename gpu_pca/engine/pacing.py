@@ -112,7 +112,7 @@ def _footprint(
     work_bytes = MAX_DEVICE_WORK_BYTES if on_gpu else 8 * machine.hardware.block_bytes
     if cost.whole_lines:
         work_bytes = max(work_bytes if on_gpu else 0, cost.efficient_lines * cost.work_line_bytes)
-    elif not on_gpu and block < cost.efficient_lines:
+    elif not on_gpu and 2 * block < cost.efficient_lines:
         work_bytes = max(block_bytes // 2, MIB)
     work_bytes = max(min(work_bytes, block * cost.work_line_bytes), 4096)
     # A block is still held while the next is read, and short ones are copied once more to join them.
@@ -164,6 +164,6 @@ def scoring_cost(source: Source, machine: Machine, k: int, held: DType, working:
         line_bytes=(32 * d * source.peak_density if sparse else source.row_bytes) + 16 * k,
         work_line_bytes=d * working.itemsize,
         efficient_lines=256,
-        # Room for the errors' own temporaries, and for a strip of components in another dtype.
-        work_copies=1 + errors + (working != held),
+        # Room for a CPU task's results, the errors' own temporaries, and a strip of components in another dtype.
+        work_copies=1 + 2 * (machine.hardware.memory is None) + errors + (working != held),
     )

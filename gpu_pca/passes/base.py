@@ -34,6 +34,9 @@ class Pass(ABC):
         """Add the next part to the running total. Both may be overwritten."""
         raise TypeError(f"the results of {type(self).__name__} are streamed, not summed")
 
+    def least_segment(self, work_bytes: int) -> int:
+        return self.min_segment
+
     def placed(self, move: Callable[[Array], Array]) -> Self:
         """The same pass with its arrays moved to a device, or to the host."""
         return replace(self, **moved({item.name: getattr(self, item.name) for item in fields(self)}, move))

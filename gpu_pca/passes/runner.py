@@ -201,7 +201,9 @@ class Runner:
         tasks, block = self.pacing.allowance.tasks, self.pacing.block
         if self.source.sequential and not work.by_columns:
             return block  # its blocks hold their rows
-        wanted = work.min_segment * max(1, tasks // 8)
+        wanted = work.least_segment(self.pacing.allowance.work_bytes) * (
+            max(1, tasks // 8) if work.min_segment > 1 else 1
+        )
         if wanted <= block:
             return block
         rounds = -(-length // (wanted * tasks))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from gpu_pca.arrays import DOUBLE, Array, DType, is_sparse, spans
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, is_sparse, spans
 from gpu_pca.backends.base import Backend, exact_in
 from gpu_pca.passes.base import Pass, Sums, dense
 from gpu_pca.passes.gram import standardised
@@ -46,6 +46,11 @@ class ScoresPass(Pass):
                 result |= self._excerpt(backend, batch.values, result["errors"])
             yield {**result, "labels": batch.labels}
 
+    def least_segment(self, work_bytes: int) -> int:
+        """One block is too little work for a task. Its results, labels included, may fill a work buffer."""
+        row_bytes = len(self.components) * (4 if self.dtype == SINGLE else 8) + 100
+        return 1 if self.kept_count else work_bytes // row_bytes
+
     def _excerpt(self, backend: Backend, values: Array, errors: Array) -> Sums:
         """The `kept_count` worst rows, then up to as many that are evenly spaced."""
         xp, step = backend.xp, -(-len(errors) // self.kept_count)
@@ -70,7 +75,9 @@ class ScoresPass(Pass):
         scores = None
         for columns, shifted in standardised(backend, values, shift, scale, self.dtype):
             part = backend.matmul(shifted, components[:, columns].astype(self.dtype, copy=False).T)
-            scores = part - rest if scores is None else backend.xp.add(scores, part, dtype=DOUBLE)
+            scores = part if scores is None else backend.xp.add(scores, part, dtype=DOUBLE)
+        assert scores is not None
+        scores -= rest
         return scores
 
     def _sparse_weights(self) -> Array:
