@@ -240,7 +240,7 @@ def test_verbose_tells_the_plan_and_the_progress(capsys):
 def test_a_job_with_scores_is_refused_before_its_fit_or_not_at_all():
     source, outcomes = ArraySource(planted_bytes(6, 40_000)), set()
     source.costly, source.in_memory, source.read_overhead = True, False, 3_000_000
-    for limit in range(3_400_000, 9_000_000, 200_000):
+    for limit in range(3_400_000, 12_000_000, 300_000):
         pca = PCA(2, memory_limit=limit, device="cpu")
         try:
             outcomes.add(pca.fit_transform(source).shape)

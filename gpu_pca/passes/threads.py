@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, Generic, TypeVar
 
 Task = TypeVar("Task")
@@ -10,6 +10,8 @@ Result = TypeVar("Result")
 
 # Tasks in one Dask graph. A pass of unknown length is a series of graphs.
 MAX_WINDOW = 256
+# The caller waits in steps this long: Python misses a Ctrl-C that comes just before an endless wait.
+SIGNAL_SECONDS = 0.05
 
 
 def run_in_order(
@@ -28,7 +30,7 @@ def run_in_order(
     from dask.threaded import get
 
     steps = _Steps(tasks, work, consume, width)
-    with ThreadPoolExecutor(width + 1, thread_name_prefix="gpu-pca") as pool:
+    with ThreadPoolExecutor(width + 2, thread_name_prefix="gpu-pca") as pool:
         try:
             window = min(expected + 1, MAX_WINDOW)
             while not steps.exhausted:
@@ -38,7 +40,10 @@ def run_in_order(
                     graph["draw", i] = (steps.draw, *waits)
                     graph["fold", i] = (steps.fold, ("draw", i))
                     graph["consume", i] = (steps.consume, ("fold", i), *([("consume", i - 1)] if i else []))
-                get(graph, ("consume", window - 1), pool=pool)
+                scheduling = pool.submit(get, graph, ("consume", window - 1), pool=pool)
+                while not wait([scheduling], SIGNAL_SECONDS).done:
+                    pass
+                scheduling.result()
                 window = min(4 * window, MAX_WINDOW)
         except BaseException:
             stop.set()
