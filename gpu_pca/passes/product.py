@@ -62,7 +62,11 @@ def _add_dense(backend: Backend, product: Array, vectors: Array, batch: Batch, s
     scores = backend.xp.zeros((len(vectors), len(values)))
     for columns in strips:
         shifted = backend.shifted(values[:, columns], shift[columns], dtype)
-        scores += backend.matmul(vectors[:, columns], shifted.T)
+        # OpenBLAS is faster with the block on the left, but its scratch then grows with the rows.
+        if len(shifted) <= shifted.shape[1]:
+            scores += backend.matmul(shifted, vectors[:, columns].T).T
+        else:
+            scores += backend.matmul(vectors[:, columns], shifted.T)
     if batch.weights is not None:
         scores *= batch.weights
     scores = scores.astype(dtype, copy=False)
