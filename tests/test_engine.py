@@ -19,7 +19,7 @@ from gpu_pca.backends.cpu import cpu_hardware
 from gpu_pca.engine.pacing import Machine
 from gpu_pca.engine.plan import Planner
 from gpu_pca.options import Options
-from gpu_pca.passes.threads import run_in_order
+from gpu_pca.passes.threads import Crew, run_in_order
 from gpu_pca.sizes import format_size, parse_size
 from gpu_pca.sources.memory import ArraySource
 
@@ -127,8 +127,17 @@ def test_tasks_in_flight_are_bounded_and_consumed_in_order():
         time.sleep(0.004 * (task[0] % 7 == 0))
         return task[0]
 
-    run_in_order(tasks(), work, lambda task, result: consumed.append(result), 3, 5, threading.Event())
+    run_in_order(Crew(), tasks(), work, lambda task, result: consumed.append(result), 3, 5, threading.Event())
     assert consumed == list(range(60)) and 1 < max(ahead) <= 4
+
+
+def test_tasks_stay_on_the_same_threads_from_pass_to_pass():
+    crew, used = Crew(), set()
+    for width in (2, 2, 1):
+        work, stop = lambda task: threading.current_thread(), threading.Event()
+        run_in_order(crew, iter(range(20)), work, lambda task, thread: used.add(thread), width, 20, stop)
+    crew.resize(0)
+    assert len(used) == 2 and not any(thread.is_alive() for thread in used)
 
 
 @pytest.mark.parametrize("solver", [*SOLVERS, "auto"])

@@ -136,6 +136,7 @@ class Job:
         if runner is None:
             runner = self.runner = Runner(source, self.backend, pacing, self.progress, self.cluster)
             runner.keeper = self.journal
+            self._held.callback(runner.crew.resize, 0)
         runner.source, runner.pacing, runner.sum_bytes = source, pacing, 0
         return runner
 

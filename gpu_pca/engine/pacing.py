@@ -116,7 +116,8 @@ def _footprint(
         work_bytes = max(block_bytes // 2, MIB)
     work_bytes = max(min(work_bytes, block * cost.work_line_bytes), 4096)
     # A block is still held while the next is read, and short ones are copied once more to join them.
-    host_blocks = 0 if reading.views else tasks * (2 + ahead + reading.costly * max(1, ahead)) + (tasks > 1)
+    # One more lies freed in the thread's heap, which keeps it resident.
+    host_blocks = 0 if reading.views else tasks * (3 + ahead + reading.costly * max(1, ahead)) + (tasks > 1)
     host = host_blocks * block_bytes + reading.overhead * tasks * max(1, ahead)
     if machine.driver:  # what comes with its tasks, and what waits to be sent back
         host += 3 * tasks * max(block_bytes, traffic_bytes(block_bytes)) + 2 * cost.sum_bytes

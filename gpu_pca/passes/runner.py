@@ -14,7 +14,7 @@ from gpu_pca.passes.base import Pass, Sums, moved
 from gpu_pca.passes.cutting import Cutter, Speed, task_seconds
 from gpu_pca.passes.segments import Outcome, Segment, Watch, fold_segment
 from gpu_pca.passes.tally import Keeper, Tally, remaining
-from gpu_pca.passes.threads import run_aside, run_in_order
+from gpu_pca.passes.threads import Crew, run_aside, run_in_order
 from gpu_pca.progress import Progress
 from gpu_pca.sources.base import Block, Source
 
@@ -22,6 +22,8 @@ SAMPLING = "sampling"
 # With a checkpoint: the longest task among several, and how long a lone one may take to hand in its sums on Ctrl-C.
 LONGEST_TASK_SECONDS = 5.0
 GRACE_SECONDS = 3.0
+# Early in a long pass, a segment is up to this many times its usual size.
+STRETCH = 8
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class Runner:
     ) -> None:
         self.source, self.backend, self.pacing, self.progress = source, backend, pacing, progress
         self.remote = remote
+        self.crew = Crew()
         self.keeper: Keeper | None = None
         self.passes = 0
         self.planned_passes = ""  # for the progress line: "of 2"
@@ -139,11 +142,11 @@ class Runner:
             run = Run(work, cutter, Watch(advance), speed, keeper, finish)
             try:
                 if remote := self.remote:
-                    run_aside(lambda: remote.run(run, self), run.watch.stop)
+                    run_aside(self.crew, lambda: remote.run(run, self), run.watch.stop)
                 elif self.pacing.allowance.tasks > 1:
                     self._run_shared(run)
                 elif keeper:
-                    run_aside(lambda: self._run_in_stints(run, keeper), run.watch.stop)
+                    run_aside(self.crew, lambda: self._run_in_stints(run, keeper), run.watch.stop)
                 else:
                     self._run_whole(run, consume)
             except NonFiniteError:
@@ -162,7 +165,7 @@ class Runner:
             if run.cutter.length <= self.pacing.block:  # not worth a thread
                 fold()
             else:
-                run_aside(fold, run.watch.stop)
+                run_aside(self.crew, fold, run.watch.stop)
 
     def _run_in_stints(self, run: Run, keeper: Keeper) -> None:
         latest: list[Sums] = []
@@ -182,10 +185,13 @@ class Runner:
         tasks, usual = self.pacing.allowance.tasks, self._segment_size(run.work, run.cutter.length)
         seconds = task_seconds(LONGEST_TASK_SECONDS, run.keeper)
         first = 0 if self.source.costly or seconds < LONGEST_TASK_SECONDS else usual
+        # A task that holds only its sums may run on, which saves merges.
+        holds_rows = run.work.min_segment == 1 or self.source.sequential
+        longest = usual if holds_rows else STRETCH * usual
 
         def size() -> int:
             # Shorter towards the end, so that the tasks finish together.
-            most = min(usual, max(usual // 4, (run.cutter.length - run.cutter.start) // (2 * tasks)))
+            most = min(longest, max(usual // 4, (run.cutter.length - run.cutter.start) // (2 * tasks)))
             return min(most, run.speed.covers(seconds) if run.speed.size else first) if run.keeper else most
 
         def fold(segment: Segment) -> Outcome:
@@ -194,7 +200,9 @@ class Runner:
         with self.backend.running_tasks():
             count = -(-run.cutter.length // usual) + 3 * tasks
             segments = run.cutter.segments(size)
-            run_in_order(segments, fold, lambda segment, outcome: run.finish(outcome), tasks, count, run.watch.stop)
+            run_in_order(
+                self.crew, segments, fold, lambda _, outcome: run.finish(outcome), tasks, count, run.watch.stop
+            )
 
     def _segment_size(self, work: Pass, length: int) -> int:
         """Long enough to pay for the merge, yet short enough to give each task the same number."""

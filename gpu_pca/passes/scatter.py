@@ -15,7 +15,7 @@ class ScatterPass(Pass):
     """Products in `dtype`, of blocks shifted by their own means; sums across blocks in float64."""
 
     title = "covariance"
-    min_segment = 131072  # each segment ends with several sweeps over the d×d sum
+    min_segment = 16384
 
     width: int
     dtype: DType

@@ -1,8 +1,10 @@
-"""Running a pass's tasks on Dask's threads."""
+"""Running a pass's tasks with Dask's threaded scheduler."""
 
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 Task = TypeVar("Task")
@@ -14,7 +16,35 @@ MAX_WINDOW = 256
 SIGNAL_SECONDS = 0.05
 
 
+class Crew:
+    """The threads that do a job's arithmetic, as many as there are tasks at once, and the same in every pass.
+
+    Each thread keeps its own buffers and its own heap, so tasks that moved among Dask's would outgrow the plan.
+    """
+
+    def __init__(self) -> None:
+        self._threads: list[ThreadPoolExecutor] = []
+        self._idle: SimpleQueue[ThreadPoolExecutor] = SimpleQueue()
+
+    def resize(self, width: int) -> None:
+        """Between passes only. A width of 0 ends every thread."""
+        while len(self._threads) > width:
+            self._threads.pop().shutdown()
+        self._threads += [ThreadPoolExecutor(1, "gpu-pca-task") for _ in range(width - len(self._threads))]
+        self._idle = SimpleQueue()
+        for thread in self._threads:
+            self._idle.put(thread)
+
+    def run(self, work: Callable[[Task], Result], task: Task) -> Result:
+        thread = self._idle.get()
+        try:
+            return thread.submit(work, task).result()
+        finally:
+            self._idle.put(thread)
+
+
 def run_in_order(
+    crew: Crew,
     tasks: Iterator[Task],
     work: Callable[[Task], Result],
     consume: Callable[[Task, Result], None],
@@ -29,7 +59,8 @@ def run_in_order(
     """
     from dask.threaded import get
 
-    steps = _Steps(tasks, work, consume, width)
+    crew.resize(width)
+    steps = _Steps(tasks, partial(crew.run, work), consume)
     with ThreadPoolExecutor(width + 2, thread_name_prefix="gpu-pca") as pool:
         try:
             window = min(expected + 1, MAX_WINDOW)
@@ -50,9 +81,9 @@ def run_in_order(
             raise
 
 
-def run_aside(work: Callable[[], None], stop: threading.Event) -> None:
-    """Run one task on a thread of Dask's, so that Ctrl-C reaches the caller and never tears a merge."""
-    run_in_order(iter([work]), lambda task: task(), lambda task, result: None, 1, 1, stop)
+def run_aside(crew: Crew, work: Callable[[], None], stop: threading.Event) -> None:
+    """Run one task on another thread, so that Ctrl-C reaches the caller and never tears a merge."""
+    run_in_order(crew, iter([work]), lambda task: task(), lambda task, result: None, 1, 1, stop)
 
 
 class _Steps(Generic[Task, Result]):
@@ -63,10 +94,8 @@ class _Steps(Generic[Task, Result]):
         tasks: Iterator[Task],
         work: Callable[[Task], Result],
         consume: Callable[[Task, Result], None],
-        width: int,
     ) -> None:
         self._tasks, self._work, self._consume = tasks, work, consume
-        self._slots = threading.Semaphore(width)
         self.exhausted = False
 
     def draw(self, *_: object) -> list[Task]:
@@ -78,8 +107,7 @@ class _Steps(Generic[Task, Result]):
         if not drawn:
             return []
         task = drawn.pop()
-        with self._slots:
-            return [(task, self._work(task))]
+        return [(task, self._work(task))]
 
     def consume(self, folded: list[tuple[Task, Result]], *_: object) -> None:
         if folded:
