@@ -38,7 +38,9 @@ def gemm_rate(dtype, order):
 
 def pytest_benchmark_update_machine_info(config, machine_info):
     installed = {package.name.lower(): package.version for package in metadata.distributions()}
-    blas = next(pool for pool in threadpool_info() if pool["user_api"] == "blas")
+    # NumPy and SciPy each bring one, and they are listed in no fixed order.
+    pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
+    blas = min(pools, key=lambda pool: "numpy" not in pool["filepath"])
     order = 256 if config.getoption("size") == "tiny" else 3072
     machine_info.pop("node", None)
     machine_info |= {
