@@ -62,7 +62,7 @@ def _add_dense(backend: Backend, product: Array, vectors: Array, batch: Batch, s
     scores = backend.xp.zeros((len(vectors), len(values)))
     for columns in strips:
         shifted = backend.shifted(values[:, columns], shift[columns], dtype)
-        # OpenBLAS is faster with the block on the left, but its scratch then grows with the rows.
+        # OpenBLAS is faster with the block on the left, but on several threads its scratch then grows with the rows.
         if len(shifted) <= shifted.shape[1]:
             scores += backend.matmul(shifted, vectors[:, columns].T).T
         else:
