@@ -8,7 +8,7 @@ import psutil
 import pytest
 from threadpoolctl import threadpool_info
 
-from gpu_pca.backends.cpu.dispatch import chosen_kernels
+from gpu_pca.backends.cpu.kernels import chosen_kernels
 
 PACKAGES = ("gpu-pca", "numpy", "scipy", "dask", "scikit-learn", "dask-ml", "faiss-cpu", "torch", "pillow")
 ABSENT = pytest.StashKey[list]()

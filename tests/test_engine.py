@@ -21,7 +21,7 @@ from gpu_pca.backends.cpu.backend import cpu_hardware
 from gpu_pca.core import finalize
 from gpu_pca.core.options import Options
 from gpu_pca.io.arrays.memory import ArraySource
-from gpu_pca.planner.machine import Machine
+from gpu_pca.planner.plan import Machine
 from gpu_pca.planner.planner import Planner
 from gpu_pca.reductions.scatter import ScatterPass
 from gpu_pca.runtime.task_pool import TaskPool

@@ -6,7 +6,7 @@ import pytest
 from gpu_pca import open_data
 from gpu_pca.backends.cpu.backend import cpu_hardware
 from gpu_pca.core.options import Options
-from gpu_pca.planner.machine import Machine
+from gpu_pca.planner.plan import Machine
 from gpu_pca.planner.planner import Planner
 
 

@@ -19,8 +19,8 @@ from gpu_pca.backends.cpu.backend import CpuBackend
 from gpu_pca.backends.cuda.backend import CudaBackend
 from gpu_pca.backends.cuda.kernels import FusedKernels
 from gpu_pca.linalg import eigenpairs, krylov, orthonormal
+from gpu_pca.linalg.krylov import Workspace
 from gpu_pca.linalg.refinement import Refinement
-from gpu_pca.linalg.workspace import Workspace
 from gpu_pca.planner.planner import Planner
 from gpu_pca.runtime.runner import Runner
 from gpu_pca.solvers import gram

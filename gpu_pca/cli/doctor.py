@@ -51,7 +51,7 @@ def _host() -> Iterator[Finding]:
     import numpy
 
     from gpu_pca.backends.blas_threads import libraries
-    from gpu_pca.backends.cpu.dispatch import chosen_kernels
+    from gpu_pca.backends.cpu.kernels import chosen_kernels
     from gpu_pca.runtime.resources import available_memory, available_threads
     from gpu_pca.sizes import format_size
     from gpu_pca.version import VERSION

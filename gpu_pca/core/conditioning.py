@@ -8,7 +8,7 @@ from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, to_host
 from gpu_pca.core.job import Job
 from gpu_pca.io.source import Source
 from gpu_pca.planner.passes import scoring_schedule
-from gpu_pca.reductions.filling import FilledPass, Filling
+from gpu_pca.reductions.gaps import FilledPass, Filling
 from gpu_pca.reductions.residual import ResidualPass
 from gpu_pca.reductions.scores import Projection, ScoresPass
 from gpu_pca.solvers.base import Solution

@@ -13,8 +13,8 @@ from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, Array, DType, result_dtype
 from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
 from gpu_pca.errors import AccuracyWarning, InputError
-from gpu_pca.reductions.low_rank import Earlier, LowRankScatter
 from gpu_pca.reductions.moments import Moments
+from gpu_pca.reductions.scatter import Earlier, LowRankScatter
 from gpu_pca.solvers.base import Solution
 from gpu_pca.solvers.settings import Settings
 

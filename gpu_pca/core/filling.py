@@ -7,7 +7,7 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, EPS_SINGLE
 from gpu_pca.core.model import Model
 from gpu_pca.errors import InputError
-from gpu_pca.reductions.filling import Filling
+from gpu_pca.reductions.gaps import Filling
 from gpu_pca.solvers.completion import LEAST_NOISE, Counts, filling_dtype, shrinkage_of
 
 

@@ -18,8 +18,8 @@ from gpu_pca.io.cache import CachedSource, Store
 from gpu_pca.io.fetch.urls import local
 from gpu_pca.io.source import Source
 from gpu_pca.io.worker_cache import WorkerCachedSource
-from gpu_pca.planner.machine import Driver, Machine
-from gpu_pca.reductions.reading import CountPass
+from gpu_pca.planner.plan import Driver, Machine
+from gpu_pca.reductions.base import CountPass
 from gpu_pca.runtime.checkpoints.identity import Identity
 from gpu_pca.runtime.cluster.clients import find_client
 from gpu_pca.runtime.executor import Executor

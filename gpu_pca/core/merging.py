@@ -20,8 +20,7 @@ from gpu_pca.core.summed import Summed
 from gpu_pca.core.summing import checked_finite
 from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import column_labels
-from gpu_pca.reductions.low_rank import LowRankScatter
-from gpu_pca.reductions.scatter import ScatterStatistics
+from gpu_pca.reductions.scatter import LowRankScatter, ScatterStatistics
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.solvers.columns import check_count
 

@@ -15,8 +15,7 @@ from gpu_pca.linalg.orthonormal import complete
 from gpu_pca.planner.passes import scoring_schedule
 from gpu_pca.planner.plan import Plan
 from gpu_pca.reductions.base import map_arrays
-from gpu_pca.reductions.filling import CoefficientsPass, Filling
-from gpu_pca.reductions.gaps import GapsPass, GapStatistics
+from gpu_pca.reductions.gaps import CoefficientsPass, Filling, GapsPass, GapStatistics
 from gpu_pca.reductions.scores import Projection, ScoresPass
 from gpu_pca.runtime.filled import FilledRunner, take_saved
 from gpu_pca.runtime.runner import Runner

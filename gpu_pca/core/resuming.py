@@ -14,7 +14,7 @@ from gpu_pca.errors import AccuracyWarning, InputError
 from gpu_pca.planner.passes import reading_schedule
 from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner
-from gpu_pca.reductions.reading import RowHashPass
+from gpu_pca.reductions.base import RowHashPass
 from gpu_pca.runtime.checkpoints.identity import check_apart, identify
 from gpu_pca.runtime.checkpoints.records import AttemptRecord, SavedPass
 from gpu_pca.solvers import SOLVERS

@@ -19,8 +19,7 @@ from gpu_pca.io.source import Block, Source
 from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner
 from gpu_pca.reductions.base import array_bytes, map_arrays
-from gpu_pca.reductions.low_rank import LowRankScatter
-from gpu_pca.reductions.scatter import ScatterStatistics
+from gpu_pca.reductions.scatter import LowRankScatter, ScatterStatistics
 from gpu_pca.runtime.cluster.clients import find_client
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.solvers import covariance, update

@@ -10,15 +10,15 @@ together with H, and kept as a small triangular T for which T·V is orthonormal 
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import EPS_DOUBLE, Array, from_host, module_of, to_host
+from gpu_pca.arrays import EPS_DOUBLE, EPS_SINGLE, Array, from_host, is_on_gpu, module_of, spans, to_host
 from gpu_pca.backends.base import Backend, Hardware
-from gpu_pca.linalg.correction import Corrector
-from gpu_pca.linalg.orthonormal import extend_basis, gaussian
-from gpu_pca.linalg.workspace import Workspace
+from gpu_pca.linalg.orthonormal import extend_basis, gaussian, row_norms
 
 # The basis holds between these many blocks, as memory allows.
 MIN_BLOCKS = 3
@@ -34,6 +34,108 @@ LEAST_INDEPENDENCE = 1e-12
 LARGEST_HOST_BLOCK = 128
 OVERSAMPLES = 10
 MAX_DEGREE = 8
+POWER_STEPS = 2
+# What the rough operator misses, such as a few rare rows, must still show in the start.
+NOISE = 0.01
+
+
+class Workspace:
+    """One buffer on the rows' device, through which small float64 matrices come and go."""
+
+    def __init__(self, xp: Any, size: int, dot: Callable[..., object] | None = None) -> None:
+        self.xp, self._buffer, self._dot = xp, xp.empty(size), dot or xp.dot
+
+    def inner_products(self, blocks: list[Array], rows: Array, on_host: bool) -> Array:
+        """block · rowsᵀ for each of some blocks of one height. Nothing else shares the result's memory."""
+        out = _carve(self._buffer, len(blocks), len(blocks[0]), len(rows))
+        for block, products in zip(blocks, out, strict=True):
+            self._dot(block, rows.T, out=products)
+        return to_host(out) if on_host and is_on_gpu(out) else out.copy()
+
+    def combine(self, mix: Array, rows: Array, out: Array) -> None:
+        """out = mix · rows, where `out` does not overlap `rows`."""
+        self._dot(self.placed(mix), rows, out=out)
+
+    def combine_in_place(self, mix: Array, rows: Array, scratch: Array) -> None:
+        """rows[:len(mix)] = mix · rows, by strips of columns. CuPy would copy a strip that is not contiguous."""
+        mix, scratch = self.placed(mix), scratch.reshape(-1)
+        for columns in spans(rows.shape[1], scratch.size // (len(rows) + len(mix))):
+            width = columns.stop - columns.start
+            before = _carve(scratch, len(rows), width)
+            after = _carve(scratch[before.size :], len(mix), width)
+            before[...] = rows[:, columns]
+            self._dot(mix, before, out=after)
+            rows[: len(mix), columns] = after
+
+    def placed(self, mix: Array) -> Array:
+        """A small matrix on the device, until the workspace is next used."""
+        if self.xp is np or is_on_gpu(mix):
+            return mix
+        placed = _carve(self._buffer, *mix.shape)
+        placed.set(np.ascontiguousarray(mix))
+        return placed
+
+
+def _carve(buffer: Array, *shape: int) -> Array:
+    return buffer[: math.prod(shape)].reshape(shape)
+
+
+def degree_for(reduction: float, value: float, ceiling: float) -> int:
+    """The degree that divides the error of a Ritz vector by `reduction`, if its value is above the ceiling."""
+    return math.ceil(math.acosh(reduction) / math.acosh(2 * value / ceiling - 1))
+
+
+class Corrector:
+    """Solves the Jacobi–Davidson correction t·(θ − S) = r of `rows` Ritz vectors, outside their own space.
+
+    S is positive semidefinite. Chebyshev iteration takes no inner products of t, and so never waits for a GPU. Nothing
+    is allocated after the start.
+    """
+
+    def __init__(self, matrix: Array, rows: int, degree: int) -> None:
+        xp = self.xp = module_of(matrix)
+        self.matrix, self.degree = matrix, degree
+        self._other, self._sum = (xp.empty((rows, len(matrix))) for _ in range(2))
+        self._workspace = Workspace(xp, degree * rows)
+        self._along = xp.empty((rows, rows))
+
+    def solve(self, vectors: Array, values: Array, residuals: Array, ceiling: float, out: Array) -> None:
+        """Write each t into `out`, with `degree` − 1 products. `vectors` are orthonormal, and `values` on the host.
+
+        S is taken to have no eigenvalue above `ceiling` outside the vectors. With Tⱼ the Chebyshev polynomials on
+        [0, ceiling], the j-th iterate is tⱼ = r·(1 − Tⱼ(S)/Tⱼ(θ))/(θ − S). Their recurrence, with
+        ρⱼ = Tⱼ(θ)/Tⱼ₊₁(θ), gives tⱼ₊₁ = ρⱼ·((4/ceiling)·(tⱼ·S + r) − 2·tⱼ − ρⱼ₋₁·tⱼ₋₁).
+        """
+        xp, total = self.xp, self._sum
+        positions = np.maximum(2 * values / ceiling - 1, 1)
+        table = [1 / positions]
+        while len(table) < self.degree:
+            table.append(1 / (2 * positions - table[-1]))
+        ratios = self._workspace.placed(np.array(table))[:, :, None]
+
+        # The two buffers swap at each turn, and the last iterate must be in `out`.
+        current, previous = (out, self._other) if self.degree % 2 else (self._other, out)
+        previous.fill(0)
+        xp.multiply(residuals, ratios[0], out=current)
+        current *= 2 / ceiling
+        for turn in range(1, self.degree):
+            xp.dot(current, self.matrix, out=total)
+            total += residuals
+            total *= 2 / ceiling
+            total -= current
+            total *= 2.0
+            previous *= ratios[turn - 1]
+            xp.subtract(total, previous, out=previous)
+            previous *= ratios[turn]
+            current, previous = previous, current
+            xp.dot(current, vectors.T, out=self._along)
+            xp.dot(self._along, vectors, out=total)
+            current -= total
+
+
+def rounding_level(trace: float) -> float:
+    """Return the level below which eigenvalues of a float64 sum of squares cannot be told from zero."""
+    return 32 * EPS_DOUBLE * trace
 
 
 def block_size(count: int, oversamples: int, dimension: int) -> int:
@@ -296,3 +398,39 @@ def step_seconds(order: int, block: int, hardware: Hardware) -> tuple[float, flo
     """Of one product with a matrix, and of the rest of a step. On a GPU that is mostly the host's work on H."""
     latency = 1e-3 if hardware.device == "cpu" else 6e-3
     return 2 * order**2 * block / hardware.double_rate, step_flops(order, block) / hardware.double_rate + latency
+
+
+def power_start(
+    backend: Backend, apply: Callable[[Array], Array | None], start: Array, rng: np.random.Generator
+) -> tuple[Array, Array | None]:
+    """The rows `start` after power steps with `apply`, and its Ritz values; no values if it gives up with None."""
+    for _ in range(POWER_STEPS):
+        vectors = extend_basis(start, start[:0], rng)
+        if (images := apply(vectors.T)) is None:
+            return vectors, None
+        values, ritz = backend.leading_eigh(images.T @ vectors.T, len(vectors))
+        start = ritz @ images.T
+    start = extend_basis(start, start[:0], rng)
+    noise = gaussian(backend.xp, rng, *start.shape)
+    noise *= (NOISE / row_norms(noise))[:, None]
+    start += noise
+    return start, to_host(values)
+
+
+@dataclass
+class Convergence:
+    tolerance: float
+    history: list[float] = field(default_factory=list)  # the worst relative residual after each step
+
+    def settled(self, values: Array, residuals: Array, double: bool) -> Array:
+        """Note a step, and mark the pairs that need no more work. In double precision, rounding level is enough."""
+        floor = rounding_level(float(values.max(initial=0)))
+        self.history.append(float((residuals / np.maximum(values, floor + 1e-300)).max(initial=0)))
+        return residuals <= np.maximum(self.tolerance * values, floor if double else -np.inf)
+
+    def has_stalled(self, largest: float, unsettled_residuals: Array) -> bool:
+        """Residuals that rest on single precision's floor have not converged, however long they stay there."""
+        history, on_floor = self.history, (unsettled_residuals <= 8 * EPS_SINGLE * largest).all()
+        resting = on_floor and len(history) > 2 and history[-1] > 0.7 * history[-3]
+        on_higher_floor = len(history) > 5 and 0.5 * history[-6] < history[-1] < 1e-3
+        return bool(resting or on_higher_floor)

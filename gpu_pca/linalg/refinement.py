@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_pca.arrays import Array, from_host, module_of, to_host
-from gpu_pca.linalg.correction import Corrector, degree_for
+from gpu_pca.linalg.krylov import Corrector, degree_for
 from gpu_pca.linalg.orthonormal import orthonormalise, row_norms
 
 # The vectors beside those wanted. Tensor cores take 16 at a time, and `probes` needs some 32 to be of use.

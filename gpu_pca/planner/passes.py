@@ -5,9 +5,9 @@ from dataclasses import replace
 from gpu_pca.arrays import SINGLE, DType
 from gpu_pca.errors import InputError
 from gpu_pca.io.source import Source
-from gpu_pca.planner.machine import Machine
 from gpu_pca.planner.memory import MIN_LINES, Reading, first_fitting, fitting_beside
-from gpu_pca.reductions.filling import TILE_BYTES
+from gpu_pca.planner.plan import Machine
+from gpu_pca.reductions.gaps import TILE_BYTES
 from gpu_pca.reductions.scores import ScoresPass
 from gpu_pca.runtime.schedule import Schedule
 from gpu_pca.sizes import format_size

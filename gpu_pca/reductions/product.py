@@ -7,7 +7,7 @@ from functools import partial
 from gpu_pca.arrays import Array, DType
 from gpu_pca.backends.base import Backend
 from gpu_pca.io.source import Batch
-from gpu_pca.linalg.updates import add_outer
+from gpu_pca.linalg.orthonormal import add_outer
 from gpu_pca.reductions.base import Reduction, Statistics, Stored
 from gpu_pca.reductions.moments import BlockCentring, Moments
 

@@ -1,8 +1,9 @@
-"""The d×d scatter matrix Σ weight · (x − mean)ᵀ(x − mean), in one read."""
+"""The d×d scatter matrix Σ weight · (x − mean)ᵀ(x − mean): summed in one read, or known by its leading directions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 
@@ -10,11 +11,17 @@ from gpu_pca.arrays import Array, DType, from_host, module_of, spans, to_host
 from gpu_pca.backends.base import Backend, Standardised, byte_shift
 from gpu_pca.backends.formulas import half_units
 from gpu_pca.io.source import Batch
-from gpu_pca.linalg.updates import add_outer
+from gpu_pca.linalg.orthonormal import Tsqr, add_outer
 from gpu_pca.pickling import StablePickle
 from gpu_pca.reductions.base import Reduction, Statistics, Stored
 from gpu_pca.reductions.moments import BlockCentring, Moments, measure
-from gpu_pca.reductions.narrow import fold_narrow
+
+# Multiples of 3 and of a vector's length. Much wider, and the blocks off the diagonal cost more than is gained.
+FOLDED_WIDTH, FOLDED_BYTES = 48, 96
+# Fewer rows than this are not worth a second set of sums.
+MIN_ROWS = 4096
+
+Sums = TypeVar("Sums", bound=Statistics)
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,3 +183,97 @@ class ByteScatterPass(Reduction[ByteSums]):
             rows += batch.values.shape[0]
         if rows:
             yield ByteSums(rows, sums, products.result())
+
+
+def side_by_side(batch: Batch) -> int:
+    """How many of its rows to read as one."""
+    rows, width = batch.values.shape
+    is_plain = batch.weights is None and hasattr(batch.values, "flags") and batch.values.flags.c_contiguous
+    wanted = FOLDED_BYTES if batch.values.dtype.itemsize == 1 else FOLDED_WIDTH
+    return max(1, wanted // width) if is_plain and rows >= MIN_ROWS else 1
+
+
+def fold_narrow(
+    backend: Backend,
+    batches: Iterator[Batch],
+    width: int,
+    fold: Callable[[Backend, Iterator[Batch], int], Iterator[Sums]],
+    part: Callable[[Sums, slice], Sums],
+) -> Iterator[Sums]:
+    """Sum batches with `fold`, laying very narrow rows, such as a pixel's colours, side by side to fill the tiles.
+
+    Reading n × d values as (n / g) × (g · d) moves no byte. The diagonal blocks of that product, which `part` takes,
+    are those of every gth row, and they merge as any other statistics do.
+    """
+    if (first := next(batches, None)) is None:
+        return
+    count, batches = side_by_side(first), _after(first, batches)
+    del first
+    if count == 1:
+        yield from fold(backend, batches, width)
+        return
+    left_over: list[Array] = []
+
+    def folded() -> Iterator[Batch]:
+        for batch in batches:
+            whole = len(batch.values) - len(batch.values) % count
+            if whole < len(batch.values):
+                left_over.append(batch.values[whole:].copy())
+            if whole:
+                yield Batch(batch.values[:whole].reshape(-1, count * width))
+
+    (wide,) = fold(backend, folded(), count * width)
+    parts = [part(wide, slice(at, at + width)) for at in range(0, count * width, width)]
+    if left_over:
+        parts += fold(backend, iter([Batch(backend.xp.concatenate(left_over))]), width)
+    yield reduce(lambda total, later: total.merge(later), parts)
+
+
+def _after(first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
+    """Unlike `chain`, it lets go of the first batch."""
+    yield first
+    del first
+    yield from rest
+
+
+@dataclass(frozen=True, eq=False)
+class LowRankScatter:
+    """With S for the rows' scatter matrix and F for `factor`: 0 ⪯ S − FᵀF ⪯ diag(lost). On the host, in stored units.
+
+    A bound for each column stays true when more rows change the columns' scales.
+    """
+
+    moments: Moments
+    factor: Array
+    lost: Array
+    centred: bool  # otherwise S is about zero
+
+    def factor_beside(self, later: Moments | None) -> Array:
+        """The rows R for which the scatter matrix of all the data is that of the later rows alone, plus RᵀR."""
+        if later is None or not self.centred:
+            return self.factor
+        return np.concatenate([self.factor, self.moments.merge_with_gap(later)[1][None]])
+
+    def merge(self, later: "LowRankScatter") -> "LowRankScatter":
+        moments, gap = self.moments.merge_with_gap(later.moments)
+        factor = np.concatenate([self.factor, later.factor, gap[None][: int(self.centred)]])
+        return LowRankScatter(moments, factor, self.lost + later.lost, self.centred)
+
+    def reduced(self) -> "LowRankScatter":
+        """The same matrix from no more than d rows."""
+        return replace(self, factor=Tsqr(self.factor).factor())
+
+    def cut(self, rank: int, scale: bool) -> "LowRankScatter":
+        """The leading directions, of the columns as they are or divided by their spreads."""
+        if min(self.factor.shape) <= rank:
+            return self.reduced()
+        moments = self.moments
+        units = np.where(moments.varies, moments.squares / moments.weight, 1.0) if scale else 1.0
+        values, vectors = np.linalg.eigh((self.factor / units if scale else self.factor) @ self.factor.T)
+        reached = self.factor.any(axis=0)  # the other columns lose nothing
+        lost = self.lost + max(0.0, values[-rank - 1]) * units * reached
+        return replace(self, factor=vectors[:, : -rank - 1 : -1].T.copy() @ self.factor, lost=lost)
+
+
+# What a fit may start from: all that is known of rows which cannot be read again.
+Earlier: TypeAlias = ScatterStatistics | LowRankScatter

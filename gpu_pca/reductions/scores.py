@@ -10,7 +10,7 @@ from gpu_pca.backends.strips import column_strips
 from gpu_pca.io.source import Batch
 from gpu_pca.reductions.base import Pass, Reduction, Statistics, Stored
 from gpu_pca.reductions.excerpt import Excerpt, Extract
-from gpu_pca.reductions.filling import Filling
+from gpu_pca.reductions.gaps import Filling
 
 # The units of a squared reconstruction error: the data's own, or those after scaling.
 ErrorUnits = Literal["original", "scaled"]

@@ -6,7 +6,7 @@ from gpu_pca.arrays import Array
 from gpu_pca.backends.base import Backend
 from gpu_pca.io.source import Source
 from gpu_pca.reductions.base import Reduction, Stored, Summed
-from gpu_pca.reductions.filling import FilledPass, Filling
+from gpu_pca.reductions.gaps import FilledPass, Filling
 from gpu_pca.runtime.runner import Runner
 
 # Before the names under which a checkpoint holds the state of the filling, beside the solver's own.

@@ -1,4 +1,4 @@
-"""What a solver is given, and what it returns: a solution, or what it needs in order to find one."""
+"""What a solver is given, what it returns, and the eigen-solve that the direct solvers share."""
 
 import math
 from collections.abc import Callable
@@ -6,15 +6,17 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol
 
+import numpy as np
+
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, result_dtype, to_host
 from gpu_pca.backends.base import Backend, Hardware
 from gpu_pca.errors import InputError
 from gpu_pca.io.source import Source
-from gpu_pca.linalg.tail import Tail
+from gpu_pca.linalg.eigenpairs import Tail, leading_eigenpairs, least_dense_order, least_eigen_bytes
 from gpu_pca.reductions.base import Reduction, Stored, Summed, map_arrays
-from gpu_pca.reductions.low_rank import Earlier, LowRankScatter
 from gpu_pca.reductions.moments import Moments
-from gpu_pca.reductions.scatter import ScatterStatistics
+from gpu_pca.reductions.scatter import Earlier, LowRankScatter, ScatterStatistics
+from gpu_pca.sizes import format_size
 from gpu_pca.solvers.columns import ColumnSummary
 from gpu_pca.solvers.cost import Cost, Problem
 from gpu_pca.solvers.settings import Settings
@@ -199,3 +201,32 @@ def padded(backend: Backend, vectors: Array, count: int) -> Array:
     components = backend.xp.zeros((count, vectors.shape[1]))
     components[: len(vectors)] = vectors
     return components
+
+
+def leading_pairs(attempt: Attempt, columns: ColumnSummary, matrix: Array) -> tuple[int, Array, Array]:
+    """The number of components wanted, and the eigenvalues (on the host) and vectors of those that are not null."""
+    settings, values, vectors, converged = attempt.settings, np.empty(0), matrix[:0], True
+    while (sought := columns.to_seek(settings, values)) > len(values):
+        check_room(attempt, len(matrix), sought, least_eigen_bytes(len(matrix), sought))
+        values, vectors, converged = leading_eigenpairs(
+            attempt.backend, matrix, sought, attempt.solve_bytes, settings.random_state, bool(settings.share)
+        )
+    if not converged:
+        attempt.warnings.append("The eigen-solve did not converge, so any variance may be off. Raise memory_limit.")
+    count = columns.count(settings, values)
+    known = min(count, columns.count_nonzero(values))
+    return count, values[:known], vectors[:known]
+
+
+def check_room(attempt: Attempt, order: int, count: int, needed: int) -> None:
+    """A plan can only guess how many components a share of the variance takes."""
+    if least_dense_order(order, count) > attempt.backend.hardware.largest_eigh:
+        raise InputError(
+            f"The share of the variance calls for a search among {count} components, which is beyond this CUDA "
+            'release\'s eigensolver. Ask for less, or use device="cpu".'
+        )
+    if needed > attempt.solve_bytes and (share := attempt.settings.share):
+        raise InputError(
+            f"A share of {share:g} of the variance calls for a search among {count} components, which needs "
+            f"{format_size(needed - attempt.solve_bytes)} more memory. Raise the limit, or ask for less."
+        )

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_pca.arrays import Array
 from gpu_pca.errors import InputError
-from gpu_pca.linalg.eigenpairs import rounding_level
+from gpu_pca.linalg.krylov import rounding_level
 from gpu_pca.reductions.base import Stored
 from gpu_pca.reductions.moments import Moments
 from gpu_pca.solvers.settings import Settings

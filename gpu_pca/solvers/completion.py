@@ -10,9 +10,9 @@ from functools import cached_property
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType
-from gpu_pca.linalg.anderson import History
+from gpu_pca.linalg.imputing import History
 from gpu_pca.reductions.base import Stored
-from gpu_pca.reductions.filling import Filling
+from gpu_pca.reductions.gaps import Filling
 
 TOLERANCE = 1e-5
 USUAL_ROUNDS, MAX_ROUNDS = 6, 300

@@ -6,16 +6,13 @@ import numpy as np
 
 from gpu_pca.arrays import Array, DType, to_host
 from gpu_pca.backends.base import Hardware
-from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order, relative_residuals
-from gpu_pca.linalg.tail import tail_of_matrix
-from gpu_pca.linalg.updates import add_outer
+from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order, relative_residuals, tail_of_matrix
+from gpu_pca.linalg.orthonormal import add_outer
 from gpu_pca.reductions.base import map_arrays
-from gpu_pca.reductions.low_rank import LowRankScatter
-from gpu_pca.reductions.scatter import ByteScatterPass, ScatterPass, ScatterStatistics
-from gpu_pca.solvers.base import Attempt, Need, Passes, Solution, Solver, padded
+from gpu_pca.reductions.scatter import ByteScatterPass, LowRankScatter, ScatterPass, ScatterStatistics
+from gpu_pca.solvers.base import Attempt, Need, Passes, Solution, Solver, leading_pairs, padded
 from gpu_pca.solvers.columns import ColumnSummary
 from gpu_pca.solvers.cost import Cost, Problem, symmetric_seconds, tile_bytes
-from gpu_pca.solvers.eigen import leading_pairs
 
 # Entry (i, j) errs in proportion to √(Cᵢᵢ·Cⱼⱼ), so λ errs in proportion to Σⱼ vⱼ²·Cⱼⱼ. Up to this multiple of λ,
 # single precision keeps well within 1e-5.

@@ -9,12 +9,11 @@ import numpy as np
 
 from gpu_pca.arrays import EPS_DOUBLE, Array, to_host
 from gpu_pca.backends.base import Hardware
+from gpu_pca.linalg.eigenpairs import tail_of_values
 from gpu_pca.linalg.orthonormal import row_norms
-from gpu_pca.linalg.tail import tail_of_values
 from gpu_pca.reductions.base import map_arrays
-from gpu_pca.reductions.low_rank import LowRankScatter
-from gpu_pca.reductions.qr import QrPass
-from gpu_pca.reductions.scatter import ScatterStatistics
+from gpu_pca.reductions.rows import QrPass
+from gpu_pca.reductions.scatter import LowRankScatter, ScatterStatistics
 from gpu_pca.solvers.base import Attempt, Solution, Solver, overflow_error, padded
 from gpu_pca.solvers.columns import ColumnSummary
 from gpu_pca.solvers.cost import Cost, Problem

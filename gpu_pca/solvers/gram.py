@@ -6,17 +6,14 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, from_host, module_of, spans, to_host
 from gpu_pca.backends.base import Hardware, byte_shift
-from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order, relative_residuals
-from gpu_pca.linalg.orthonormal import mix_rows, orthonormalise
-from gpu_pca.linalg.tail import Tail, tail_of_matrix
-from gpu_pca.linalg.updates import add_outer
+from gpu_pca.linalg.eigenpairs import Tail, eigen_cost, least_dense_order, relative_residuals, tail_of_matrix
+from gpu_pca.linalg.orthonormal import add_outer, mix_rows, orthonormalise
 from gpu_pca.reductions.base import Stored
 from gpu_pca.reductions.gram import ByteGramPass, ComponentsPass, GramPass
 from gpu_pca.reductions.moments import Moments
-from gpu_pca.solvers.base import Attempt, Need, Solution, Solver, component_dtype
+from gpu_pca.solvers.base import Attempt, Need, Solution, Solver, component_dtype, leading_pairs
 from gpu_pca.solvers.columns import ColumnSummary, sample_count
 from gpu_pca.solvers.cost import Cost, Problem, rate, symmetric_seconds, tile_bytes
-from gpu_pca.solvers.eigen import leading_pairs
 
 # Single precision resolves variances down to this share of the largest.
 SINGLE_RANGE = 1e-4

@@ -10,9 +10,8 @@ import numpy as np
 
 from gpu_pca.arrays import SINGLE, Array, to_host
 from gpu_pca.backends.base import Hardware
-from gpu_pca.linalg.eigenpairs import eigen_cost, leading_eigenpairs
+from gpu_pca.linalg.eigenpairs import eigen_cost, leading_eigenpairs, tail_of_matrix
 from gpu_pca.linalg.refinement import Refinement, ceiling_outside, refinement_block, refinement_bytes
-from gpu_pca.linalg.tail import tail_of_matrix
 from gpu_pca.reductions.base import Stored
 from gpu_pca.reductions.scatter import RoughScatterPass
 from gpu_pca.solvers import covariance

@@ -10,27 +10,26 @@ import numpy as np
 
 from gpu_pca.arrays import Array
 from gpu_pca.backends.base import Hardware
-from gpu_pca.linalg.convergence import Convergence
-from gpu_pca.linalg.eigenpairs import rounding_level
+from gpu_pca.linalg.eigenpairs import tail_of_values
 from gpu_pca.linalg.krylov import (
     MIN_BLOCKS,
     MIN_STEPS,
+    Convergence,
     Krylov,
     block_size,
     expected_steps,
     krylov_bytes,
+    power_start,
+    rounding_level,
     step_flops,
     step_seconds,
 )
 from gpu_pca.linalg.orthonormal import gaussian
-from gpu_pca.linalg.starting import power_start
-from gpu_pca.linalg.tail import tail_of_values
 from gpu_pca.reductions.base import Stored
-from gpu_pca.reductions.low_rank import LowRankScatter
-from gpu_pca.solvers.base import Attempt, Need, Remedy, Solution, Solver, padded
+from gpu_pca.reductions.scatter import LowRankScatter
+from gpu_pca.solvers.base import Attempt, Need, Remedy, Solution, Solver, check_room, padded
 from gpu_pca.solvers.columns import check_count
 from gpu_pca.solvers.cost import Cost, Problem, product_seconds, rate
-from gpu_pca.solvers.eigen import check_room
 from gpu_pca.solvers.operator import CovarianceOperator
 
 TOLERANCE = 1e-5

@@ -6,14 +6,12 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, Array
 from gpu_pca.backends.base import Backend, Hardware, Standardised
-from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order, relative_residuals
+from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order, relative_residuals, tail_of_matrix
 from gpu_pca.linalg.orthonormal import orthonormalise
-from gpu_pca.linalg.tail import tail_of_matrix
-from gpu_pca.reductions.holding import HeldRows, HoldingPass
-from gpu_pca.reductions.low_rank import LowRankScatter
-from gpu_pca.solvers.base import Attempt, Solution, Solver, overflow_error, padded
+from gpu_pca.reductions.rows import HeldRows, HoldingPass
+from gpu_pca.reductions.scatter import LowRankScatter
+from gpu_pca.solvers.base import Attempt, Solution, Solver, leading_pairs, overflow_error, padded
 from gpu_pca.solvers.cost import Cost, Problem, symmetric_seconds, tile_bytes
-from gpu_pca.solvers.eigen import leading_pairs
 from gpu_pca.solvers.gram import centre_whole
 
 

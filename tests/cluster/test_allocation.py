@@ -16,7 +16,7 @@ from oracle import ROOT
 from gpu_pca import InputError, open_data
 from gpu_pca.backends.cpu.backend import cpu_hardware
 from gpu_pca.core.options import Options
-from gpu_pca.planner.machine import Driver, Machine
+from gpu_pca.planner.plan import Driver, Machine
 from gpu_pca.planner.planner import Planner
 from gpu_pca.runtime import resources
 from gpu_pca.runtime.cluster.inventory import WorkerInfo, combined

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from oracle import ROOT, planted_bytes, run_cli, svd_pca
 
-from gpu_pca.backends.cpu.dispatch import chosen_kernels
+from gpu_pca.backends.cpu.kernels import chosen_kernels
 from gpu_pca.backends.cpu.variants import VARIANTS
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the kernels are for x86-64")

@@ -13,8 +13,8 @@ from gpu_pca import PCA, InputError
 from gpu_pca.arrays import SINGLE
 from gpu_pca.backends.base import Allowance
 from gpu_pca.backends.blas_threads import libraries
-from gpu_pca.backends.cpu import dispatch, native
-from gpu_pca.backends.cpu.dispatch import SETTING, chosen_kernels
+from gpu_pca.backends.cpu import kernels, native
+from gpu_pca.backends.cpu.kernels import SETTING, chosen_kernels
 from gpu_pca.backends.cpu.variants import VARIANTS
 
 # What Linux calls the features that each variant needs.
@@ -29,17 +29,17 @@ FEATURES = {
 @pytest.fixture
 def choose_again(monkeypatch):
     monkeypatch.delenv(SETTING, raising=False)
-    dispatch._choose.cache_clear()
+    kernels._choose.cache_clear()
     yield
-    dispatch._choose.cache_clear()
+    kernels._choose.cache_clear()
 
 
 @pytest.fixture
 def built(choose_again):
     try:
         for name in ("processor", *VARIANTS):
-            dispatch._library(name)
-    except dispatch._Unavailable as problem:
+            kernels._library(name)
+    except kernels._Unavailable as problem:
         pytest.skip(str(problem))
 
 
@@ -56,7 +56,7 @@ def variant(request, monkeypatch):
 def test_the_processor_is_read_as_linux_reads_it(built):
     present = set(Path("/proc/cpuinfo").read_text().split())
     for name in VARIANTS:
-        runs = dispatch._library("processor")[f"runs_{name}"]
+        runs = kernels._library("processor")[f"runs_{name}"]
         runs.restype = ctypes.c_bool
         assert runs() == (FEATURES[name] <= present), name
     fastest = next((variant for name, variant in VARIANTS.items() if FEATURES[name] <= present), None)

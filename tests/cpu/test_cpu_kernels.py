@@ -12,9 +12,8 @@ import pytest
 from scipy.sparse import csr_array
 
 from gpu_pca.arrays import DOUBLE, SINGLE
-from gpu_pca.backends.cpu.dispatch import SETTING, chosen_kernels
-from gpu_pca.backends.cpu.kernels import BYTES, FixedPoint, Kernels, Operand
-from gpu_pca.backends.cpu.sparse_product import SparseProductSum
+from gpu_pca.backends.cpu.kernels import BYTES, SETTING, FixedPoint, Kernels, Operand, chosen_kernels
+from gpu_pca.backends.cpu.native import SparseProductSum
 from gpu_pca.backends.cpu.variants import VARIANTS
 from gpu_pca.errors import InputError
 

@@ -11,10 +11,9 @@ from typing import TypeVar
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, is_sparse, spans, to_host
-from gpu_pca.backends.base import Allowance, Hardware, SymmetricSum, byte_shift, exact_in
+from gpu_pca.backends.base import Allowance, Backend, Hardware, SymmetricSum, byte_shift, exact_in
 from gpu_pca.backends.blas_threads import blas_limit
-from gpu_pca.backends.cpu.columns import sparse_sums, weighted_sums
-from gpu_pca.backends.cpu.dispatch import chosen_kernels
+from gpu_pca.backends.cpu.kernels import chosen_kernels
 from gpu_pca.backends.prefetch import prefetch
 from gpu_pca.backends.strips import StripBackend
 from gpu_pca.errors import NonFiniteError
@@ -276,3 +275,26 @@ class _TiledSum:
             for columns in self.edges[:number]:
                 self.total[columns, rows] = self.total[rows, columns].T
         return self.total
+
+
+def weighted_sums(backend: Backend, values: Array, weights: Array, origin_row: int) -> tuple[Array, Array, Array]:
+    origin = values[origin_row].astype(DOUBLE)
+    sums, squares = np.zeros((2, len(origin)))
+    for rows in even_spans(len(values), backend.allowance.work_bytes // origin.nbytes):
+        deviations = backend.shifted(values[rows], origin, DOUBLE)
+        sums += weights[rows] @ deviations
+        deviations *= deviations
+        squares += weights[rows] @ deviations
+    return origin, sums, squares
+
+
+def sparse_sums(values: Array, weights: Array | None, origin_row: int) -> tuple[Array, Array, Array]:
+    rows, width = values.shape
+    if not values.nnz:  # `bincount` would return integers
+        return np.zeros(width), np.zeros(width), np.zeros(width)
+    is_full = np.bincount(values.indices, minlength=width) == rows
+    origin = np.where(is_full, values[origin_row : origin_row + 1].toarray()[0].astype(DOUBLE), 0.0)
+    deviations = values.data - origin[values.indices]
+    weighted = deviations if weights is None else deviations * np.repeat(weights, np.diff(values.indptr))
+    sums, squares = (np.bincount(values.indices, terms, width) for terms in (weighted, weighted * deviations))
+    return origin, sums, squares

@@ -6,12 +6,10 @@ from itertools import product
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, is_sparse
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, is_sparse, spans
 from gpu_pca.backends.base import Standardised, SymmetricSum, byte_shift
 from gpu_pca.backends.cpu.backend import SHARED_SIZE, CpuBackend
-from gpu_pca.backends.cpu.dispatch import chosen_kernels
-from gpu_pca.backends.cpu.kernels import BYTES, DIGITS, FixedPoint, Kernels, Operand
-from gpu_pca.backends.cpu.sparse_product import SparseProductSum
+from gpu_pca.backends.cpu.kernels import BYTES, DIGITS, FixedPoint, Kernels, Operand, chosen_kernels, sparse_groups
 from gpu_pca.sizes import MIB
 
 # One call of a kernel has at most this many multiplications, a fraction of a second, so that Ctrl-C is answered.
@@ -20,6 +18,10 @@ CALL_SIZE = 1 << 32
 LARGEST_PART, SMALLEST_PART = 2048, 96
 # In narrower rows, splitting the scores into digits takes longer than the integer products save.
 LEAST_FIXED_POINT_WIDTH = 2048
+# Sums in the product's own type are moved to float64 after this many rows, which bounds their rounding.
+RUN_ROWS = 8192
+# One call of the kernel has about this many stored values at most, so that Ctrl-C is answered.
+CALL_VALUES = 1 << 25
 
 
 def cpu_backend(threads: int) -> CpuBackend:
@@ -198,3 +200,38 @@ class _LowerSum:
     def result(self) -> Array:
         self.backend.kernels.mirror(self.total)
         return self.total
+
+
+class SparseProductSum:
+    """Adds to `total` when it is flushed. The kernel takes the vectors as columns, a group at a time."""
+
+    def __init__(self, kernels: Kernels, vectors: Array, total: Array) -> None:
+        self.kernels, self.vectors, self.total = kernels, vectors, total
+        self._groups, self._sums = (sparse_groups(vectors) for _ in range(2))
+        self._lanes = spans(len(vectors), self._groups.shape[2])
+        for lanes, group in zip(self._lanes, self._groups, strict=True):
+            group[:, : lanes.stop - lanes.start] = vectors[lanes].T
+        self._shift: Array | None = None
+        self._shift_scores, self._score_sums = np.zeros((2, len(self._groups), self._groups.shape[2]))
+        self._rows = 0
+
+    def add(self, values: Array, shift: Array, weights: Array | None) -> None:
+        if shift is not self._shift:
+            self.flush()
+            self._shift = shift
+            self._shift_scores.flat[: len(self.vectors)] = np.einsum("ij,j->i", self.vectors, shift)
+        length = values.shape[0]
+        for rows in spans(length, min(RUN_ROWS, CALL_VALUES * length // max(1, values.nnz))):
+            if self._rows + rows.stop - rows.start > RUN_ROWS:
+                self.flush()
+            groups = zip(self._lanes, self._groups, self._sums, self._shift_scores, self._score_sums, strict=True)
+            for lanes, *group in groups:
+                self.kernels.add_sparse_product(values, rows, weights, lanes.stop - lanes.start, *group)
+            self._rows += rows.stop - rows.start
+
+    def flush(self) -> None:
+        if not self._rows:
+            return
+        for lanes, sums, score_sums in zip(self._lanes, self._sums, self._score_sums, strict=True):
+            self.kernels.move_sparse_sums(sums, score_sums, self._shift, self.total[lanes])
+        self._rows = 0
