@@ -1,5 +1,6 @@
 """What a process that exits in mid-job must still do: save checkpoints, stop workers, remove temporary files."""
 
+import hashlib
 import secrets
 import shutil
 import tempfile
@@ -13,9 +14,17 @@ _paths: set[Path] = set()
 _duties: list[Callable[[], None]] = []
 
 
-def scratch_path() -> Path:
-    """An unused name in TMPDIR."""
-    return Path(tempfile.gettempdir(), f"gpu-pca-{secrets.token_hex(8)}")
+def scratch_path(checkpoint: str | Path | None = None) -> Path:
+    """Return an unused name in TMPDIR. The names for one `checkpoint` folder differ only in their last eight digits."""
+    family = hashlib.sha256(bytes(Path(checkpoint).resolve())).hexdigest()[:8] if checkpoint else secrets.token_hex(4)
+    return Path(tempfile.gettempdir(), f"gpu-pca-{family}{secrets.token_hex(4)}")
+
+
+def remove_earlier(scratch: Path) -> None:
+    """Remove what killed runs with the same checkpoint folder have left. The caller holds that folder's lock."""
+    for path in scratch.parent.glob(f"{scratch.name[:-8]}*"):
+        if path != scratch:
+            shutil.rmtree(path, ignore_errors=True)
 
 
 @contextmanager

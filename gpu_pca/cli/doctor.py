@@ -11,7 +11,7 @@ Finding = tuple[str, str, bool]
 
 # For each extra, its modules and what each is needed for.
 EXTRAS = {
-    "cluster": {"distributed": "Dask clusters"},
+    "cluster": {"distributed": "Dask clusters", "cryptography": "the keys of --workers"},
     "excel": {"python_calamine": "workbooks"},
     "gcs": {"gcsfs": "gs:// URLs"},
     "hdf5": {"h5py": "HDF5 and netCDF-4 files", "hdf5plugin": "HDF5 compressed with Blosc, LZ4 or Zstandard"},

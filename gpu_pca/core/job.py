@@ -21,7 +21,7 @@ from gpu_pca.io.worker_cache import WorkerCachedSource
 from gpu_pca.planner.plan import Driver, Machine
 from gpu_pca.reductions.base import CountPass
 from gpu_pca.runtime.checkpoints.identity import Identity
-from gpu_pca.runtime.cluster.clients import find_client
+from gpu_pca.runtime.cluster.clients import connect, find_client
 from gpu_pca.runtime.executor import Executor
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.runtime.resources import available_memory, available_threads
@@ -51,12 +51,13 @@ class Job:
         self.cluster: Cluster | None = None
         self.journal: Journal | None = None
         self.worker_notes: list[str] = []  # what workers have found in the files that they read
-        self._scratch, self._running = scratch_path(), ExitStack()
+        self._scratch = scratch_path(options.checkpoint)
+        self._running = ExitStack()
         threads, free = available_threads(), int(MEMORY_SHARE * available_memory())
         cpu_seconds = flops / cpu_hardware(threads).single_rate
-        connection = find_client(options.client, source, options.device)
+        cluster = find_client(options.client, source, options.device)
         # On a cluster, the driver solves on its CPU.
-        device = "cpu" if connection else options.device
+        device = "cpu" if cluster is not None else options.device
         self.backend = select_backend(
             device, threads, options.device_memory_limit, source.gpu, cpu_seconds, progress.say
         )
@@ -66,8 +67,8 @@ class Job:
         with ExitStack() as stack:
             if (blas_threads() or 0) > threads:  # BLAS knows of neither a quota nor Slurm
                 stack.enter_context(blas_limit(threads))
-            if connection:
-                self._join(stack.enter_context(connection), stack, cpu_seconds)
+            if cluster is not None:
+                self._join(cluster, stack, cpu_seconds)
             stack.callback(self._stop_executor)
             self._held = stack.pop_all()
 
@@ -84,7 +85,7 @@ class Job:
                 "device_memory_limit, so that the job takes smaller blocks."
             ) from error
 
-    def _join(self, client: Any, stack: ExitStack, cpu_seconds: float) -> None:
+    def _join(self, given: Any, stack: ExitStack, cpu_seconds: float) -> None:
         """From now on, `machine` describes a worker, and `source` is as workers read it."""
         from gpu_pca.runtime.cluster.inventory import Requirements, landmarks
         from gpu_pca.runtime.cluster.session import Cluster
@@ -92,6 +93,7 @@ class Job:
         options, own = self.options, self.machine
         # Made now, to learn whether the workers see it.
         stack.enter_context(temporary(self._scratch)).mkdir(mode=0o700)
+        client = stack.enter_context(connect(given, options.device, self._scratch))
         files = landmarks(local(self.source.worker_files))
         required = Requirements(files, options.device, options.device_memory_limit, cpu_seconds)
         cluster = self.cluster = Cluster(client, required, self._scratch, self.progress)

@@ -5,7 +5,7 @@
 #       scripts/slurm/many-nodes.sbatch embeddings/ -k 256 -o model.npz
 #
 # Submit it from a shell in which gpu-pca, dask and python run, in a folder that every node can see.
-# INTERFACE names the network between the nodes. Dask runs code for anyone who can reach it there: see docs/clusters.md.
+# INTERFACE names the network between the nodes. The cluster answers only to a key that is made for this run.
 #
 #SBATCH --job-name=gpu-pca
 #SBATCH --requeue
@@ -14,26 +14,29 @@
 set -u
 
 cpus=${SLURM_CPUS_PER_TASK:-1}
-scheduler=$PWD/gpu-pca-$SLURM_JOB_ID.scheduler.json
+private=$PWD/gpu-pca-$SLURM_JOB_ID.cluster
+scheduler=$private/scheduler.json
 network=(--interface "${INTERFACE:?set it to the network between the nodes, such as ib0 or eth0}")
-network+=(--scheduler-file "$scheduler" --no-dashboard --dashboard-address 127.0.0.1:0)
+network+=(--protocol tls --scheduler-file "$scheduler" --no-dashboard --dashboard-address 127.0.0.1:0)
 export DASK_LOGGING__DISTRIBUTED=warning
 
 # USR1 warns of the time limit. After TERM, Slurm itself requeues a job that was pre-empted, and not one that was cancelled.
 fit= ended= warned=
 trap 'warned=yes; kill -USR1 $fit 2>/dev/null' USR1
 trap 'ended=yes; kill -TERM $fit 2>/dev/null' TERM
-trap 'kill $(jobs -p) 2>/dev/null; rm -f "$scheduler"' EXIT
+trap 'kill $(jobs -p) 2>/dev/null; rm -rf "$private"' EXIT
 
 ask() { # seconds, then a call on the cluster's client
     timeout "$1" python -c "import sys, distributed; distributed.Client(scheduler_file=sys.argv[1]).$2" "$scheduler"
 }
 
-# That of an earlier run would send the workers to a scheduler that has gone.
-rm -f "$scheduler"
+# The folder is for the job's owner alone. That of a killed run would send the workers to a scheduler that has gone.
+rm -rf "$private"
+settings=$(python -m gpu_pca.runtime.cluster.security "$private") || exit 1
+while IFS= read -r setting; do export "$setting"; done <<<"$settings"
 dask scheduler "${network[@]}" --port 0 &
 # Each task sees only its own GPU. The fit's plan bounds memory, so Dask's own limit is off.
-srun --cpus-per-task="$cpus" --kill-on-bad-exit=0 \
+srun --export=ALL --cpus-per-task="$cpus" --kill-on-bad-exit=0 \
     dask worker "${network[@]}" --nworkers 1 --nthreads "$cpus" --memory-limit 0 --death-timeout 120 &
 workers=$!
 

@@ -2,13 +2,18 @@
 
 import os
 import signal
+import socket
+import ssl
 import subprocess
 import sys
 import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from oracle import ROOT, assert_matches, planted, planted_bytes
 from PIL import Image
 
@@ -155,6 +160,31 @@ def start_cli(*arguments, **environment):
         text=True,
         start_new_session=True,
     )
+
+
+def assert_private(processes):
+    """Each port of a job that the test has started refuses a client without the job's key, and none speaks HTTP."""
+    from distributed import Security
+
+    # These clients trust any server, so it is the server that refuses.
+    clients = [Security.temporary().get_connection_args("client")["ssl_context"], ssl.create_default_context()]
+    for client in clients:
+        client.check_hostname = False
+        client.verify_mode = ssl.CERT_NONE
+    ports = {one.laddr.port for process in processes for one in process.net_connections() if one.status == "LISTEN"}
+    assert len(ports) >= 3  # a scheduler, a nanny and a worker
+    for port in ports:
+        with pytest.raises((OSError, HTTPException)), closing(HTTPConnection("127.0.0.1", port, timeout=20)) as web:
+            web.request("GET", "/sitemap.json")
+            web.getresponse()
+        for client in clients:
+            with (
+                socket.create_connection(("127.0.0.1", port), timeout=20) as plain,
+                pytest.raises((ssl.SSLError, ConnectionError)),
+                client.wrap_socket(plain) as secured,
+            ):
+                if not secured.recv(1):  # a server that admits a client greets it
+                    raise ConnectionResetError
 
 
 def newest_number(folder):

@@ -12,6 +12,7 @@ import psutil
 import pytest
 from click.testing import CliRunner
 from cluster_helpers import (
+    assert_private,
     assert_right,
     assert_same,
     fit,
@@ -153,6 +154,24 @@ def test_ctrl_c_without_a_checkpoint_leaves_no_worker_and_no_file(tmp_path, job)
     assert process.wait(10) == 130
     assert_gone(family, tmp_path)
     assert all(re.match(STAMPED + "|Interrupted", line) for line in process.stderr)
+
+
+def test_local_workers_let_no_one_else_in_and_a_resumed_job_removes_their_scratch(tmp_path, job):
+    distributed = pytest.importorskip("distributed")
+    for _ in range(2):  # the second run is killed before it has written a checkpoint of its own
+        process = job("--workers", 1, "--checkpoint", tmp_path / "ck", limit="4MB")
+        wait_for_progress(process)
+        assert len(list((tmp_path / "scratch").iterdir())) == 1
+        driver = psutil.Process(process.pid)
+        assert_private([driver, *driver.children(recursive=True)])
+        for port in {one.laddr.port for one in driver.net_connections() if one.status == "LISTEN"}:
+            with pytest.raises(OSError):
+                distributed.Client(f"tcp://127.0.0.1:{port}", timeout=0.3)
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    process = job("--checkpoint", tmp_path / "ck", limit="200MB")
+    assert process.wait() == 0
+    assert not list((tmp_path / "scratch").iterdir())
 
 
 def test_a_kill_while_scores_are_written_does_not_repeat_the_fit(tmp_path, job):

@@ -23,7 +23,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from cluster_helpers import LOOPBACK, assert_right, assert_same, fit, saved, slow_disk, wait_for
+from cluster_helpers import LOOPBACK, assert_private, assert_right, assert_same, fit, saved, slow_disk, wait_for
 from oracle import ROOT, planted_bytes
 
 from gpu_pca.core.model_file import load_model
@@ -105,13 +105,16 @@ def slurm():
         wait_for(lambda: not run("squeue", "-h"))
 
 
+def members(slurm):
+    """The daemons, the job and all their helpers."""
+    own = str(slurm / "slurm.conf")
+    processes = psutil.process_iter(["environ", "net_connections"])
+    return [process for process in processes if (process.info["environ"] or {}).get("SLURM_CONF") == own]
+
+
 def listening(slurm):
-    """The addresses that the daemons, the job and all their helpers listen on."""
-    found = set()
-    for process in psutil.process_iter(["environ", "net_connections"]):
-        if (process.info["environ"] or {}).get("SLURM_CONF") == str(slurm / "slurm.conf"):
-            found |= {one.laddr.ip for one in process.info["net_connections"] or [] if one.status == "LISTEN"}
-    return found
+    sockets = [one for process in members(slurm) for one in process.info["net_connections"] or []]
+    return {one.laddr.ip for one in sockets if one.status == "LISTEN"}
 
 
 def field(job, name):
@@ -140,9 +143,17 @@ def test_a_job_survives_pre_emption_and_its_time_limit(tmp_path, slurm, script, 
     def log():
         return (tmp_path / f"slurm-{job}.out").read_text() if (tmp_path / f"slurm-{job}.out").exists() else ""
 
+    keys = set()
     for number, stop in enumerate([["scontrol", "requeue"], ["scancel", "--batch", "--signal=USR1"]], 1):
         wait_for(lambda number=number: log().count("Plan:") == number and "ETA" in log().rpartition("Plan:")[2])
         assert listening(slurm) == {"127.0.0.1"}
+        if script == "many-nodes":
+            private = tmp_path / f"gpu-pca-{job}.cluster"
+            assert [path.stat().st_mode & 0o777 for path in (private, private / "key.pem")] == [0o700, 0o600]
+            keys.add((private / "key.pem").read_text())
+            assert len(keys) == number
+        if "workers" in plan:
+            assert_private(one for one in members(slurm) if one.name().startswith("python"))
         run(*stop, job)
         wait_for(lambda: field(job, "JobState") == "PENDING")
         time.sleep(2)  # a node refuses a job in the second in which it killed its earlier run
@@ -156,7 +167,7 @@ def test_a_job_survives_pre_emption_and_its_time_limit(tmp_path, slurm, script, 
     assert re.search(plan, log(), re.DOTALL)
     assert_right(model := load_model(tmp_path / "model.npz"), X)
     assert_same(model, fit(X, svd_solver="covariance_eigh"))
-    assert not [*(tmp_path / "scratch").glob("gpu-pca-????????????????"), *tmp_path.glob("*.json")]
+    assert not [*(tmp_path / "scratch").glob("gpu-pca-????????????????"), *tmp_path.glob("*.cluster")]
 
 
 def submit_array(folder, tasks, *arguments, path=ROOT):

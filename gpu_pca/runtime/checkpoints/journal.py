@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gpu_pca.cleanup import SCRATCH_NAME, before_exit
+from gpu_pca.cleanup import SCRATCH_NAME, before_exit, remove_earlier
 from gpu_pca.errors import InputError
 from gpu_pca.reductions.base import Stored, array_bytes, map_arrays
 from gpu_pca.runtime.checkpoints.folder import KEPT, Folder, Snapshot
@@ -53,6 +53,7 @@ class Journal:
     def opened(self) -> Iterator[None]:
         """However the block ends, the work done is saved."""
         with self.folder.locked(), before_exit(self.interrupt):
+            remove_earlier(Path(self._heading["scratch"]))
             try:
                 yield
             except KeyboardInterrupt:
@@ -113,7 +114,7 @@ class Journal:
             )
         stale = Path(record["scratch"])
         if re.fullmatch(SCRATCH_NAME, stale.name) and str(stale) != self._heading["scratch"]:
-            shutil.rmtree(stale, ignore_errors=True)  # a killed run could not remove its own
+            shutil.rmtree(stale, ignore_errors=True)  # it may lie in another TMPDIR
         if changed:
             self.progress.say(f"The finished fit in {self.folder.path} gives way to this one. Changed: {changed}.")
             return "started"

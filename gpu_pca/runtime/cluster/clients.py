@@ -25,17 +25,20 @@ class LocalWorkers:
     count: int
 
 
-def find_client(given: Any, source: Source, device: str) -> AbstractContextManager[Any] | None:
-    """The way to a client for the `client` option, or None for threads. False asks for threads."""
+def find_client(given: Any, source: Source, device: str) -> Any:
+    """Return what names the job's cluster, given the `client` option, or None for threads. False asks for threads."""
     if given is None:
         given = _implied(source, device)
-    if given is None or given is False:
-        return None
+    return None if given is False else given
+
+
+def connect(given: Any, device: str, scratch: Path) -> AbstractContextManager[Any]:
+    """Return a context that holds the client for what `find_client` has found."""
     distributed = require("distributed", "cluster", "Running on a cluster")
     if isinstance(given, LocalWorkers):
         from gpu_pca.runtime.cluster.local import local_client
 
-        return local_client(given.count, device)
+        return local_client(given.count, device, scratch)
     if isinstance(given, distributed.Client):
         if given.asynchronous or given.status != "running":
             raise InputError(

@@ -1,22 +1,24 @@
-"""Worker processes on this machine, which listen on loopback only."""
+"""Worker processes on this machine, which listen on loopback and answer only to the job's key."""
 
 import logging
 import multiprocessing
 import os
 import signal
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import takewhile
 from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import dask
 from distributed import Client, Nanny, Scheduler, SpecCluster
 
 from gpu_pca.backends.cuda.driver import card_count
-from gpu_pca.cleanup import before_exit, scratch_path, temporary
+from gpu_pca.cleanup import before_exit
 from gpu_pca.errors import InputError
+from gpu_pca.runtime.cluster.security import private_settings
 from gpu_pca.runtime.resources import available_cores, available_memory
 from gpu_pca.sizes import MIB, format_size
 
@@ -41,18 +43,18 @@ def worker_environments(count: int, device: str) -> list[dict[str, str]]:
 
 
 @contextmanager
-def local_client(count: int, device: str) -> Iterator[Any]:
+def local_client(count: int, device: str, scratch: Path) -> Iterator[Any]:
+    """Start a cluster whose files all lie in the job's `scratch` folder, and yield its client."""
     if count * WORKER_BYTES > (free := available_memory()):
         raise InputError(
             f"{count:,} workers need {format_size(count * WORKER_BYTES)} before they have read anything, and only "
             f"{format_size(free)} is free. Ask for fewer (--workers)."
         )
     with ExitStack() as stack:
-        folder = stack.enter_context(temporary(scratch_path()))
-        folder.mkdir(mode=0o700)
         stack.enter_context(before_exit(_kill_workers))
         settings = {
-            "temporary-directory": str(folder),
+            **private_settings(),
+            "temporary-directory": str(scratch),
             # With a fixed threshold, malloc maps and clears fresh pages for every block.
             "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
             "distributed.worker.profile.enabled": False,
@@ -60,7 +62,7 @@ def local_client(count: int, device: str) -> Iterator[Any]:
             "distributed.deploy.lost-worker-timeout": "10m",
         }
         stack.enter_context(dask.config.set(settings))
-        common = {"host": HOST, "dashboard": False, "dashboard_address": f"{HOST}:0"}
+        common = {"host": HOST, "protocol": "tls", "dashboard": False, "dashboard_address": f"{HOST}:0"}
         # The plan bounds memory. Dask's own limit would pause or kill a worker that keeps to it.
         each = {"nthreads": max(1, available_cores() // count), "memory_limit": 0, "silence_logs": logging.CRITICAL}
         workers = {
@@ -82,10 +84,12 @@ def _deaf_children() -> Iterator[None]:
     signals = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
     before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
     # Started here, since starting it unblocks signals; and muted, or it reports the semaphores of killed workers.
-    filters = ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker"]))
+    sys.warnoptions.append(muted := "ignore:resource_tracker")  # a child interpreter inherits these
     try:
-        with patch.dict(os.environ, PYTHONWARNINGS=filters):
-            resource_tracker.ensure_running()
+        resource_tracker.ensure_running()
+    finally:
+        sys.warnoptions.remove(muted)
+    try:
         signal.pthread_sigmask(signal.SIG_BLOCK, signals)
         yield
     finally:
