@@ -36,6 +36,65 @@ def test_loaders_and_data_sets(torch, batch_size, shape, with_labels):
         assert pca.sample_shape_ == shape
 
 
+BOX = [[1.0, 2.0, 3.0, 4.0], [5.0, 6.0, 7.0, 8.0]]
+SAMPLES = {
+    "list": lambda row: row.tolist(),
+    "tuple": lambda row: tuple(row.tolist()),
+    "list of NumPy's scalars": list,
+    "nested lists": lambda row: row.reshape(4, 3).tolist(),
+    "list of vectors": lambda row: list(row.reshape(6, 2)),
+    "list and label": lambda row: (row.tolist(), 1),
+    "list and name": lambda row: (row.tolist(), "cat"),
+    "list and shorter list": lambda row: (row.tolist(), [1.0, 0.0]),
+    "nested lists and label": lambda row: [row.reshape(2, 6).tolist(), 1],
+    "dictionary": lambda row: {"embedding": row.tolist()},
+    "dictionary with labels": lambda row: {"id": 7, "words": ["a", "b"], "vector": row.tolist()},
+    "dictionary with a box of lists": lambda row: {"bbox": BOX, "embedding": row.tolist()},
+    "dictionary with a box": lambda row: {"bbox": np.array(BOX), "embedding": row},
+    "dictionary of two vectors": lambda row: {"x": list(row.reshape(2, 6))},
+    "dictionary and label": lambda row: ({"embedding": row.tolist()}, 1),
+}
+
+
+class Samples:
+    def __init__(self, item):
+        self.item = item
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, row):
+        return self.item(X[row])
+
+
+@pytest.mark.parametrize("item", SAMPLES.values(), ids=SAMPLES)
+def test_a_loader_gives_the_rows_of_its_data_set(torch, item):
+    expected = svd_pca(X, 3).scores
+    for data in (Samples(item), *(torch.utils.data.DataLoader(Samples(item), size) for size in (1, 2, 4, 12, 50))):
+        np.testing.assert_allclose(PCA(3).fit_transform(data), expected, atol=1e-4)
+
+
+def test_what_a_loader_leaves_open_is_refused(torch):
+    def loader(item, size=40, **settings):
+        return torch.utils.data.DataLoader(Samples(item), size, **settings)
+
+    lists = loader(SAMPLES["dictionary"])
+    for data in (iter(lists), (batch["embedding"] for batch in lists), loader(torch.tensor, 12, collate_fn=list)):
+        with pytest.raises(InputError, match=r"torch\.stack\(x, dim=1\) of positions"):
+            PCA(3).fit(data)
+    assert_matches(PCA(3).fit(torch.stack(batch["embedding"], dim=1) for batch in lists), X)
+    assert_matches(PCA(3).fit(loader(torch.tensor, collate_fn=list)), X)
+    with pytest.raises(InputError, match="or one matrix"):
+        PCA(3).fit(loader(lambda row: row.reshape(2, 6).tolist()))
+    with pytest.raises(InputError, match="2 arrays as x"):
+        PCA(3).fit(loader(lambda row: ([row, row], 1)))
+    for key, other in [("vector", BOX), ("x", np.ones((5, 5)))]:
+        unclear = loader(lambda row, key=key, other=other: {key: row.tolist(), "other": other})
+        with pytest.raises(InputError, match="Name the one that holds"):
+            PCA(3).fit(unclear)
+        assert_matches(PCA(3).fit(open_data(unclear, dataset=key)), X)
+
+
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_a_loader_with_workers_that_augments(torch):
     class Noisy(torch.utils.data.Dataset):
