@@ -122,8 +122,19 @@ class FittedMethods(ABC):
         return frames.summary_frame(self._model)
 
     def loadings(self) -> Any:
-        """A pandas frame with a row for each feature and the columns PC1, PC2, …: `components_`, transposed."""
+        """A pandas frame with a row for each feature and the columns PC1, PC2, …: `components_`, transposed.
+
+        The index of a labelled array's features holds its coordinates, so `.to_xarray()` gives maps.
+        """
         return frames.loadings_frame(self._model)
+
+    def varimax(self, n_components: int | float | None = None) -> tuple[Any, Any]:
+        """Rotate the leading components, each times its standard deviation, as R's `varimax` does by default.
+
+        Returns two pandas frames with the columns RC1, RC2, …: the rotated loadings, and the rotation.
+        """
+        model = self._model
+        return frames.varimax_frames(model, model.checked_count(n_components))
 
     def variables(self) -> Any:
         """A pandas frame of how each feature relates to each component, under the features' names.

@@ -7,14 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import Array, is_instance, to_host
+from gpu_pca.arrays import EPS_DOUBLE, Array, is_instance, to_host
 from gpu_pca.core.features import open_like
 from gpu_pca.core.model import Model
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.aligned import ReorderedSource, column_labels
+from gpu_pca.io.feature_labels import LabelledAxis
 from gpu_pca.io.positions import Positions
 from gpu_pca.io.source import Source
 from gpu_pca.io.tables.columns import TableSource
+
+# R's limits for varimax: the most steps, and the relative gain below which a step is the last.
+_VARIMAX_STEPS = 1000
+_VARIMAX_GAIN = 1e-5
 
 
 def summary_frame(model: Model) -> Any:
@@ -27,10 +32,64 @@ def summary_frame(model: Model) -> Any:
 
 
 def loadings_frame(model: Model) -> Any:
-    labels = column_labels(model)
-    return _pandas().DataFrame(
-        model.components.T, index=labels and _pandas().Index(list(labels)), columns=model.score_names, copy=True
+    return _pandas().DataFrame(model.components.T, index=_feature_index(model), columns=model.score_names, copy=True)
+
+
+def _feature_index(model: Model) -> Any:
+    """Label the features by name, or by their coordinates, with a level for each dimension."""
+    pandas, axes = _pandas(), model.feature_axes
+    if model.feature_names or not axes or not all(axis.names for axis in axes):
+        labels = column_labels(model)
+        return labels and pandas.Index(list(labels))
+    return _product_index([_axis_index(axis, length) for axis, length in zip(axes, model.sample_shape, strict=True)])
+
+
+def _product_index(indexes: list[Any]) -> Any:
+    """Label each cell of a grid. pandas' own product sorts its levels, so its maps would not lie as the data does."""
+    if len(indexes) == 1:
+        return indexes[0]
+    levels, codes = [], []
+    for index, positions in zip(indexes, np.indices([len(one) for one in indexes], np.int32), strict=True):
+        for level in range(index.nlevels):
+            code, values = index.get_level_values(level).factorize()
+            levels.append(values)
+            codes.append(code[positions.ravel()])
+    return _pandas().MultiIndex(levels, codes, names=[name for index in indexes for name in index.names])
+
+
+def _axis_index(axis: LabelledAxis, length: int) -> Any:
+    if axis.labels is None:
+        return _pandas().RangeIndex(length, name=axis.names[0])
+    index = _pandas().Index(list(axis.labels))
+    return index.set_names(axis.names) if index.nlevels == len(axis.names) else index
+
+
+def varimax_frames(model: Model, count: int) -> tuple[Any, Any]:
+    loadings = model.components[:count].T * np.sqrt(model.variances[:count])
+    lengths = np.linalg.norm(loadings, axis=1)
+    # Each feature counts alike (Kaiser's normalisation). One that is constant or was dropped has no direction.
+    counts = lengths > 32 * EPS_DOUBLE * lengths.max()
+    counts &= model.column_variances is None or model.column_variances > 0
+    rotation = _varimax_rotation(loadings[counts] / lengths[counts, None])
+    names = [f"RC{number}" for number in range(1, count + 1)]
+    return (
+        _pandas().DataFrame(loadings @ rotation, _feature_index(model), names),
+        _pandas().DataFrame(rotation, model.score_names[:count], names),
     )
+
+
+def _varimax_rotation(rows: Array) -> Array:
+    """Find the rotation after which the squares in each column vary most, by taking the gradient's polar factor."""
+    rotation, criterion = np.eye(rows.shape[1]), 0.0
+    for _ in range(_VARIMAX_STEPS if min(rows.shape) > 1 else 0):
+        rotated = rows @ rotation
+        squares = rotated * rotated
+        left, singular, right = np.linalg.svd(rows.T @ (rotated * (squares - squares.mean(axis=0))))
+        rotation = left @ right
+        if singular.sum() <= criterion * (1 + _VARIMAX_GAIN):
+            break
+        criterion = singular.sum()
+    return rotation
 
 
 def variables_frame(model: Model) -> Any:
@@ -80,12 +139,18 @@ def names_of_rows(source: Source, labels: dict[str, Sequence[str]]) -> Iterable[
 def scores_frame(
     library: str, scores: Array, columns: Sequence[str], data: Any, source: Source, row_names: list[str]
 ) -> Any:
-    """A pandas input keeps its index. Otherwise the first label is the index, if it tells the rows apart."""
+    """A pandas or xarray input keeps its index. Otherwise the first label is the index, if it tells the rows apart."""
     if library == "polars":
         return import_module("polars").DataFrame(to_host(scores), schema=list(columns), orient="row")
     pandas, index = _pandas(), None
     if source.grid is None and (is_instance(data, "pandas", "DataFrame") or is_instance(data, "pandas", "Series")):
         index = data.index
+    elif is_instance(data, "xarray", "DataArray") and source.grid is None:
+        features = {name for axis in source.feature_axes or () for name in axis.names}
+        rows = next((dimension for dimension in data.dims if str(dimension) not in features), data.dims[0])
+        index = data.get_index(rows)
+    elif is_instance(data, "xarray", "DataArray") and set(source.label_names) <= set(data.dims):
+        index = _product_index([data.get_index(dimension) for dimension in source.label_names])
     elif source.grid and len(source.label_names) > 1:
         index = pandas.MultiIndex.from_tuples(row_names, names=source.label_names)
     elif len(set(row_names)) == len(scores):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,7 +50,7 @@ class Limits:
     def of(cls, model: Model, n_components: Any = None, alpha: Any = DEFAULT_ALPHA) -> "Limits":
         """With the leading `n_components`, or all. Those of no variance are arbitrary, and never count."""
         check_alpha(alpha)
-        rank = int(np.count_nonzero(model.variances[: _checked_count(model, n_components)]))
+        rank = int(np.count_nonzero(model.variances[: model.checked_count(n_components)]))
         n, d = model.n_samples, model.n_used
         # The degrees of freedom that the components leave.
         spare = n - model.parameters["center"] - rank
@@ -90,19 +90,6 @@ class Limits:
 def check_alpha(alpha: Any) -> None:
     if isinstance(alpha, bool) or not isinstance(alpha, Real) or not 0 < float(alpha) < 1:
         raise InputError(f"alpha={alpha!r} is not valid. It must be between 0 and 1, such as 0.01.")
-
-
-def _checked_count(model: Model, count: Any) -> int:
-    if count is None:
-        return model.n_components
-    if isinstance(count, Real) and 0 < float(count) < 1:
-        return model.count_for(float(count))
-    if isinstance(count, bool) or not isinstance(count, Integral) or not 0 <= int(count) <= model.n_components:
-        raise InputError(
-            f"n_components={count!r} is not valid. The model has {model.n_components} components: give a whole "
-            "number up to that, or a share of the variance between 0 and 1."
-        )
-    return int(count)
 
 
 def _too_many(rank: int, n: int, how_many: str) -> str:

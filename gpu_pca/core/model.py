@@ -1,6 +1,7 @@
 """The result of a fit. It does not know how it was found."""
 
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -146,6 +147,19 @@ class Model(StablePickle):
             f"The model's {self.n_components} components explain {self.ratios.sum():.6g} of the variance, which does "
             f"not pass {share:g}. Fit again with n_components={share if share < 1 else None}."
         )
+
+    def checked_count(self, count: Any) -> int:
+        """Return how many leading components a caller means by a number, by a share of the variance, or by None."""
+        if count is None:
+            return self.n_components
+        if isinstance(count, Real) and 0 < float(count) < 1:
+            return self.count_for(float(count))
+        if isinstance(count, bool) or not isinstance(count, Integral) or not 0 <= int(count) <= self.n_components:
+            raise InputError(
+                f"n_components={count!r} is not valid. The model has {self.n_components} components: give a whole "
+                "number up to that, or a share of the variance between 0 and 1."
+            )
+        return int(count)
 
     def truncated(self, count: int) -> "Model":
         report = replace(self.report, residuals=self.report.residuals[:count].copy())

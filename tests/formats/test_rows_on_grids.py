@@ -164,7 +164,7 @@ def test_an_xarray_keeps_its_labels():
     pca = PCA(2).fit(open_data(X, feature_axis=0))
     assert pca.loadings().index.tolist() == list("rgbn")
     scores = pca.scores(X.transpose("lat", "band", "lon").isel(band=[3, 1, 0, 2]))
-    assert scores.index.names == ["lat", "lon"] and scores.index[5] == ("11.5", 0)
+    assert scores.index.names == ["lat", "lon"] and scores.index[5] == (11.5, 0)
     np.testing.assert_allclose(scores, svd_pca(along(X.values, 0), 2).scores)
 
 
