@@ -277,7 +277,7 @@ def test_verbose_tells_the_plan_and_the_progress(capsys):
 
 def test_a_job_with_scores_is_refused_before_its_fit_or_not_at_all():
     source, outcomes = ArraySource(planted_bytes(6, 40_000)), set()
-    source.costly, source.in_memory, source.read_overhead = True, False, 3_000_000
+    source.amend(costly=True, in_memory=False, read_overhead=3_000_000)
     for limit in range(3_400_000, 12_000_000, 300_000):
         pca = PCA(2, memory_limit=limit, device="cpu")
         try:
@@ -286,6 +286,6 @@ def test_a_job_with_scores_is_refused_before_its_fit_or_not_at_all():
             outcomes.add("refused")
             assert not hasattr(pca, "components_") and "cannot fit" in str(refusal)
     assert outcomes == {(6, 2), "refused"}
-    source.read_overhead = 10**8
+    source.amend(read_overhead=10**8)
     with pytest.raises(InputError, match="smaller chunks or images: reading one takes 100MB"):
         PCA(2, memory_limit="50MB").fit(source)

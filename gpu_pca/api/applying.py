@@ -43,7 +43,7 @@ def gather(job: Job, model: Model, quantity: Quantity, row_names: list[str] | No
             row_names.extend(names_of_rows(job.source, labels))
 
     values = _gather(job, model, quantity, note)
-    if not job.source.grid:
+    if not job.source.schema.grid:
         return values.reshape(len(values), *job.source.sample_shape) if quantity == "imputed" else values
     values = values.reshape(*grid.shape(len(values)), *values.shape[1:])
     if quantity == "imputed":
@@ -126,7 +126,7 @@ def _whole(source: Source) -> Array:
     if not parts:
         return np.empty((0, source.n_features), source.dtype)
     scores = parts[0] if len(parts) == 1 else module_of(parts[0]).concatenate(parts)
-    return scores.reshape(*source.grid, -1) if source.grid else scores
+    return scores.reshape(*source.schema.grid, -1) if source.schema.grid else scores
 
 
 def _score_columns(model: Model, data: Any) -> tuple[str, ...] | None:
@@ -142,12 +142,12 @@ def lazy_results(data: Any, source: Source, model: Model, quantity: Quantity, op
     """For a Dask array or data frame, which `source` describes."""
     shape: tuple[int, ...] = (model.n_outputs,) if quantity == "scores" else ()
     if quantity == "imputed":
-        if source.grid and stored_axis(model.read_options, data.ndim) == 0:
+        if source.schema.grid and stored_axis(model.read_options, data.ndim) == 0:
             moved = lazy_results(np.moveaxis(data, 0, -1), source, _features_last(model), quantity, options)
             return np.moveaxis(moved, -1, 0)
-        shape = data.shape[1:] if source.grid else source.sample_shape
-    elif source.grid:
-        shape = (*source.grid[1:], *shape)
+        shape = data.shape[1:] if source.schema.grid else source.sample_shape
+    elif source.schema.grid:
+        shape = (*source.schema.grid[1:], *shape)
         if stored_axis(model.read_options, data.ndim) == 0:  # a band of chunks must hold whole rows
             data, model = data.transpose(*range(1, data.ndim), 0), _features_last(model)
     work = _ChunkResults(model, quantity, replace(options, client=False))
@@ -176,7 +176,7 @@ def _lazily(
 ) -> Any:
     from gpu_pca.api.lazy import map_rows
 
-    return map_rows(data, work, shape, dtype, source.gpu is not None, f"pca-{name}", source.options.gaps)
+    return map_rows(data, work, shape, dtype, source.access.gpu is not None, f"pca-{name}", source.schema.options.gaps)
 
 
 @dataclass(frozen=True, eq=False)
@@ -187,7 +187,7 @@ class _ChunkResults:
 
     def __call__(self, chunk: Any) -> Array:
         source = open_like(self.model, chunk)
-        source.name = "a chunk of the Dask collection"
+        source.amend(name="a chunk of the Dask collection")
         with open_scoring(self.model, source, self.options, Progress()) as job:
             job.machine = replace(job.machine, threads=1)  # Dask runs the chunks side by side
             result = gather(job, self.model, self.quantity)

@@ -210,7 +210,7 @@ class FittedMethods(ABC):
 
     def _apply(self, X: Any, quantity: Quantity, model: Model | None = None) -> Array:
         model, source = self._open(X, model)
-        if is_dask(X) and (source.grid is None or is_instance(X, "dask.array", "Array")):
+        if is_dask(X) and (source.schema.grid is None or is_instance(X, "dask.array", "Array")):
             tell_omissions(source, {}, model)
             return lazy_results(X, source, model, quantity, self._scoring_options())
         return self._run(model, source, lambda job: gather(job, model, quantity))
@@ -230,7 +230,7 @@ class FittedMethods(ABC):
         path = _path(out, "out")
         check_rows_path(path)
         model, source = self._open(X, model)
-        check_output(path, [*source.files, *_mapped_files(X)])
+        check_output(path, [*source.access.files, *_mapped_files(X)])
         self._run(model, LocatedSource(source) if located else source, lambda job: write(job, model, path))
         return np.load(path, mmap_mode="r") if isinstance(path, Path) and path.suffix.lower() == ".npy" else None
 

@@ -129,9 +129,9 @@ def check_library(library: str) -> None:
 
 def names_of_rows(source: Source, labels: dict[str, Sequence[str]]) -> Iterable[Any]:
     """Their first label or, on a grid, a tuple of all."""
-    if source.grid is None:
-        return labels[source.label_names[0]] if source.label_names else ()
-    columns = [labels[name] for name in source.label_names]
+    if source.schema.grid is None:
+        return labels[source.schema.label_names[0]] if source.schema.label_names else ()
+    columns = [labels[name] for name in source.schema.label_names]
     values = [one.values() if isinstance(one, Positions) else one for one in columns]
     return values[0] if len(values) == 1 else zip(*values, strict=True)
 
@@ -143,18 +143,22 @@ def scores_frame(
     if library == "polars":
         return import_module("polars").DataFrame(to_host(scores), schema=list(columns), orient="row")
     pandas, index = _pandas(), None
-    if source.grid is None and (is_instance(data, "pandas", "DataFrame") or is_instance(data, "pandas", "Series")):
+    if source.schema.grid is None and (
+        is_instance(data, "pandas", "DataFrame") or is_instance(data, "pandas", "Series")
+    ):
         index = data.index
-    elif is_instance(data, "xarray", "DataArray") and source.grid is None:
-        features = {name for axis in source.feature_axes or () for name in axis.names}
+    elif is_instance(data, "xarray", "DataArray") and source.schema.grid is None:
+        features = {name for axis in source.schema.feature_axes or () for name in axis.names}
         rows = next((dimension for dimension in data.dims if str(dimension) not in features), data.dims[0])
         index = data.get_index(rows)
-    elif is_instance(data, "xarray", "DataArray") and set(source.label_names) <= set(data.dims):
-        index = _product_index([data.get_index(dimension) for dimension in source.label_names])
-    elif source.grid and len(source.label_names) > 1:
-        index = pandas.MultiIndex.from_tuples(row_names, names=source.label_names)
+    elif is_instance(data, "xarray", "DataArray") and set(source.schema.label_names) <= set(data.dims):
+        index = _product_index([data.get_index(dimension) for dimension in source.schema.label_names])
+    elif source.schema.grid and len(source.schema.label_names) > 1:
+        index = pandas.MultiIndex.from_tuples(row_names, names=source.schema.label_names)
     elif len(set(row_names)) == len(scores):
-        index = pandas.Index(row_names, name=None if source.label_names[0] == "row" else source.label_names[0])
+        index = pandas.Index(
+            row_names, name=None if source.schema.label_names[0] == "row" else source.schema.label_names[0]
+        )
     return pandas.DataFrame(to_host(scores), index=index, columns=columns, copy=False)
 
 

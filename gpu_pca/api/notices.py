@@ -14,9 +14,9 @@ _FILES_NAMED = 5
 
 def tell_omissions(source: Source, skipped: dict[str, str], model: Model | None = None) -> None:
     """Warn of the rows and columns that were left out, unless they were chosen by name or `model` told of them."""
-    chosen = model is None and source.options.columns is not None
+    chosen = model is None and source.schema.options.columns is not None
     told = model.report.notes if model else ()
-    lines = [] if chosen else [note for note in source.notes if note not in told]
+    lines = [] if chosen else [note for note in source.schema.notes if note not in told]
     if skipped:
         named = [f"{name} ({reason})" for name, reason in islice(skipped.items(), _FILES_NAMED)]
         more = f"; and {len(skipped) - len(named):,} more" if len(skipped) > len(named) else ""
@@ -33,11 +33,11 @@ def tell_dropped(model: Model) -> None:
 
 def tell_unmatched_names(source: Source, model: Model) -> None:
     """scikit-learn's two warnings, in its words, so that callers' filters go on working."""
-    if column_labels(source) and column_labels(model):
+    if column_labels(source.schema) and column_labels(model):
         return  # they were matched
-    if model.feature_names and not source.feature_names:
+    if model.feature_names and not source.schema.feature_names:
         warn("X does not have valid feature names, but PCA was fitted with feature names")
-    elif source.feature_names and not model.feature_names:
+    elif source.schema.feature_names and not model.feature_names:
         warn("X has feature names, but PCA was fitted without feature names")
 
 

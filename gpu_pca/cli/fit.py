@@ -133,7 +133,7 @@ def fit(
         source = open_like(earlier.with_missing(options.missing), list(inputs), **reading)
     else:
         source = open_data(*inputs, **reading).source_for(ReadOptions(gaps=options.missing != "error"))
-    check_outputs([output, scores, report, diagnostics], [*source.files, *filter(None, [update])])
+    check_outputs([output, scores, report, diagnostics], [*source.access.files, *filter(None, [update])])
     if report:
         colour_feature(source, colour_by)  # refuses a wrong name before the fit
     if options.n_components is None:
@@ -142,14 +142,14 @@ def fit(
     progress.say(printable(f"Reading {source.describe()}"))
     print_axis_hint(source)
 
-    is_located = diagnostics or (report and source.grid is None)
+    is_located = diagnostics or (report and source.schema.grid is None)
     with open_fit(LocatedSource(source) if is_located else source, options, progress) as job:
         later_reads = bool(scores or diagnostics) + bool(report and (diagnostics or not scores))
         work = Fit(job, later_reads=later_reads, update=earlier)
         if dry_run:
             plan = work.planner.choose()
             record = {"input": source.describe(), **plan.to_json()}
-            lines = [source.describe(), *source.notes, *job.backend.notes, plan.describe()]
+            lines = [source.describe(), *source.schema.notes, *job.backend.notes, plan.describe()]
             click.echo(json.dumps(record, indent=2) if as_json else printable("\n".join(lines)))
             return
         model = with_bound_stated(work.run())

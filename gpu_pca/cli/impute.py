@@ -31,5 +31,5 @@ def impute(model_path: "Location", inputs: tuple[str, ...], output: "Location", 
 
     check_rows_path(output)
     with open_model_and_inputs(model_path, inputs, flags, imputes=True) as (model, job):
-        check_outputs([output], [model_path, *job.source.files])
+        check_outputs([output], [model_path, *job.source.access.files])
         write_imputed(job, model, output)

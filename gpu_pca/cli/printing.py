@@ -74,7 +74,9 @@ def print_scale_hint(model: Model, source: Source) -> None:
 def print_axis_hint(source: Source) -> None:
     """Tokens and spectral cubes are easily taken for a few very long samples."""
     shape, rows = source.sample_shape, source.estimated_rows
-    is_plain = source.dtype.kind == "f" and len(shape) > 1 and not source.is_image and not source.options.cuts
+    is_plain = (
+        source.dtype.kind == "f" and len(shape) > 1 and not source.schema.is_image and not source.schema.options.cuts
+    )
     if is_plain and source.n_features >= max(MIN_WIDE_ROW, WIDE_ROWS * rows):
         say(
             f"Hint: each of the {rows:,} rows is a whole sample of {'×'.join(map(str, shape))} values. If these are "

@@ -56,12 +56,12 @@ def reconstruct(
         epsilon = {} if whiten_epsilon is None else {"whiten_epsilon": whiten_epsilon}
         model = replace(model, whiten="zca" if zca else False, parameters=model.parameters | epsilon)
         source = job.source
-        are_pictures = source.label_names[-2:] == ("y", "x") if source.grid else source.is_image
-        if are_pictures and "file" in source.label_names and output.suffix.lower() not in _ROW_SUFFIXES:
-            check_folder(output, source.files)
+        are_pictures = source.schema.label_names[-2:] == ("y", "x") if source.schema.grid else source.schema.is_image
+        if are_pictures and "file" in source.schema.label_names and output.suffix.lower() not in _ROW_SUFFIXES:
+            check_folder(output, source.access.files)
             for name, given in write_restored_images(job, model, output):
                 say(f"Wrote {name} as {given}, since its own name was taken or not safe.")
         else:
             check_rows_path(output)
-            check_outputs([output], [model_path, *source.files])
+            check_outputs([output], [model_path, *source.access.files])
             write_restored_rows(job, model, output)

@@ -44,7 +44,7 @@ def report(
 
     if inputs:
         with open_model_and_inputs(model_path, inputs, flags, located=None) as (model, job):
-            check_output(output, job.source.files)
+            check_output(output, job.source.access.files)
             summary = summarize_rows(job, model, None, alpha, colour_by)
         write_report(output, model, summary)
     else:

@@ -54,7 +54,7 @@ def transform(
         check_rows_path(path)
     check_list_column(list_column, output)
     with open_model_and_inputs(model_path, inputs, flags, located=bool(diagnostics)) as (model, job):
-        check_outputs([output, diagnostics], [model_path, *job.source.files])
+        check_outputs([output, diagnostics], [model_path, *job.source.access.files])
         if diagnostics:
             diagnose_rows(job, model, alpha, diagnostics, output, list_column)
         elif output:
@@ -97,9 +97,9 @@ def open_model_and_inputs(
     model = for_imputing(model) if imputes else model
     source = open_like(model, list(inputs), whole_images, **reading)
     progress.say(printable(f"Reading {source.describe()}"))
-    located = source.grid is None if located is None else located
+    located = source.schema.grid is None if located is None else located
     with open_scoring(model, LocatedSource(source) if located else source, options, progress) as job:
         yield model, job
-        notes = dict.fromkeys([*source.notes, *job.worker_notes])
+        notes = dict.fromkeys([*source.schema.notes, *job.worker_notes])
         for line in (*notes, *skipped_lines(job.log.skipped), *gaps_lines(job.log.filled, job.log.dropped)):
             say(line)

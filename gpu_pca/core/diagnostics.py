@@ -148,12 +148,17 @@ def diagnostics_file(
     source: Source, path: Location
 ) -> Iterator[Callable[[Diagnostics, dict[str, Sequence[str]]], None]]:
     """Takes the diagnostics and the labels of consecutive rows of a `LocatedSource`."""
-    keys = {name: name for name in source.label_names}
-    for name, key in {"input": INPUT, **({} if source.is_image or source.grid else {"line": LINE})}.items():
+    keys = {name: name for name in source.schema.label_names}
+    for name, key in {
+        "input": INPUT,
+        **({} if source.schema.is_image or source.schema.grid else {"line": LINE}),
+    }.items():
         while name in keys:
             name = f"_{name}"
         keys[name] = key
-    with open_rows(path, Diagnostics._fields, DOUBLE, list(keys), flags=1, label_types=source.label_types) as writer:
+    with open_rows(
+        path, Diagnostics._fields, DOUBLE, list(keys), flags=1, label_types=source.schema.label_types
+    ) as writer:
         yield lambda found, labels: writer.write(
             np.column_stack(found), {name: labels[key] for name, key in keys.items()}
         )

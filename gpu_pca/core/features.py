@@ -39,7 +39,7 @@ def open_like(model: Model, data: Any, whole_images: bool = False, **reading: An
 
 def in_component_order(scores: Source, model: Model) -> Source:
     """Scores whose columns are labelled as components, in the model's order. Other labels are taken as they come."""
-    labels = column_labels(scores)
+    labels = column_labels(scores.schema)
     if labels is None or scores.n_features != model.n_components:
         return scores
     labels, numbers = [as_written(label) for label in labels], range(model.n_components)
@@ -48,7 +48,7 @@ def in_component_order(scores: Source, model: Model) -> Source:
     for names in namings + numberings:
         if set(labels) == set(names):
             order = np.array([labels.index(name) for name in names])
-            return scores if labels == names else ReorderedSource(scores, order, scores)
+            return scores if labels == names else ReorderedSource(scores, order, scores.schema)
     for position, label in enumerate(labels):
         if re.fullmatch(r"(PC|pca)\d+", str(label)) and all(label != names[position] for names in namings):
             raise InputError(
@@ -85,7 +85,7 @@ def _read_options(model: Model, reading: dict[str, Any], whole_images: bool) -> 
 
 
 def _column_remedy(source: Source, model: Model) -> str:
-    if model.feature_names and set(model.feature_names) < set(source.feature_names or ()):
+    if model.feature_names and set(model.feature_names) < set(source.schema.feature_names or ()):
         return "Choose the model's own columns with --columns (columns=pca.feature_names_in_)."
     return "Pass the features that it was fitted on."
 
@@ -111,7 +111,7 @@ def _image_size(model: Model) -> tuple[int, int] | None:
 
 def _image_remedy(source: Source, model: Model) -> str:
     size = _image_size(model)
-    if not source.is_image or size is None:
+    if not source.schema.is_image or size is None:
         return ""
     if model.read_options.patches and source.sample_shape[:2] != model.sample_shape[:2]:
         return f"Cut them as the model's were cut, with --patches {size[0]}x{size[1]} (patches={size})."

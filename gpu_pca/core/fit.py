@@ -18,7 +18,7 @@ from gpu_pca.core.model_file import save_model
 from gpu_pca.core.options import Options
 from gpu_pca.core.resuming import begin_attempt, recover, resumed_plan, rewound_plan
 from gpu_pca.io.source import Source
-from gpu_pca.io.weighted import WeightedSource, checked_weights
+from gpu_pca.io.weighted import checked_weights, weighted
 from gpu_pca.planner.passes import reading_schedule
 from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner
@@ -46,7 +46,7 @@ class Fit:
         self.job, self.options = job, job.options
         self.sample_weight, self.later_reads = sample_weight, later_reads
         self.weights: Array | None = None
-        self.notes = list(job.source.notes)
+        self.notes = list(job.source.schema.notes)
         self._memory_retries = 0
         self.update, self.earlier = update, statistics_behind(update) if update else None
         job.reserve(array_bytes(self.earlier))
@@ -71,7 +71,11 @@ class Fit:
             try:
                 result = self._attempt(plan, warnings)
             except MemoryError:
-                if not job.machine.hardware.is_gpu or job.source.once or self._memory_retries == MAX_MEMORY_RETRIES:
+                if (
+                    not job.machine.hardware.is_gpu
+                    or job.source.access.once
+                    or self._memory_retries == MAX_MEMORY_RETRIES
+                ):
                     raise
                 result = None
             if isinstance(result, Solution):
@@ -114,7 +118,7 @@ class Fit:
                 result = plan.solver.solve(attempt)
         if isinstance(result, Need) or not plan.solver.squares:
             return result
-        may_reread = not (warnings or source.once or self.earlier) and self.options.precision != "single"
+        may_reread = not (warnings or source.access.once or self.earlier) and self.options.precision != "single"
         holds_more = partial(rows_hold_more, job, source, self.gaps.filling if self.gaps else None)
         if warning := conditioning_warning(result, holds_more if may_reread else None):
             if need := attempt.need(
@@ -171,6 +175,6 @@ class Fit:
                 self._read_ahead(plan.cache_bytes)
             else:
                 job.keep_rows(plan.cache_bytes, plan.schedule.block)
-        elif job.cache and job.executor and plan.cost.by_columns and not job.cache.has_panels:
+        elif job.cache and job.executor and plan.cost.by_columns and not job.cache.access.has_panels:
             job.fill_cache(job.executor.schedule)  # in the blocks of the attempt that began it
-        return job.source if self.weights is None else WeightedSource(job.source, self.weights)
+        return job.source if self.weights is None else weighted(job.source, self.weights)

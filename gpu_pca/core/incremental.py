@@ -124,8 +124,8 @@ class RunningSums(StablePickle):
         outline, report = self.outline, self.outline.report
         if source.dtype.name != outline.stored_dtype:
             outline = replace(outline, stored_dtype=common_dtype(source.dtype, np.dtype(outline.stored_dtype)).name)
-        if skipped or source.notes:
-            notes = list(dict.fromkeys([*report.notes, *source.notes]))
+        if skipped or source.schema.notes:
+            notes = list(dict.fromkeys([*report.notes, *source.schema.notes]))
             outline = replace(outline, report=replace(report, notes=notes, skipped={**report.skipped, **skipped}))
         return replace(self, outline=outline, rows=self.rows + rows, weight=self.weight + weight)
 
@@ -178,11 +178,11 @@ def no_batches(source: Source, options: Options) -> Batches:
         divisor=0.0,
         whiten=False,
         sample_shape=source.sample_shape,
-        feature_names=source.feature_names,
-        feature_axes=source.feature_axes,
-        is_image=source.is_image,
+        feature_names=source.schema.feature_names,
+        feature_axes=source.schema.feature_axes,
+        is_image=source.schema.is_image,
         stored_dtype=source.dtype.name,
-        read_options=source.options,
+        read_options=source.schema.options,
         parameters={},
         report=FitReport("", "", 0, np.empty(0), True),
     )

@@ -59,7 +59,7 @@ class Job:
         # On a cluster, the driver solves on its CPU.
         device = "cpu" if cluster is not None else options.device
         self.backend = select_backend(
-            device, threads, options.device_memory_limit, source.gpu, cpu_seconds, progress.say
+            device, threads, options.device_memory_limit, source.access.gpu, cpu_seconds, progress.say
         )
         scratch_bytes = int(MEMORY_SHARE * shutil.disk_usage(self._scratch.parent).free)
         limit, segmented = options.memory_limit or free, options.checkpoint is not None
@@ -94,7 +94,7 @@ class Job:
         # Made now, to learn whether the workers see it.
         stack.enter_context(temporary(self._scratch)).mkdir(mode=0o700)
         client = stack.enter_context(connect(given, options.device, self._scratch))
-        files = landmarks(local(self.source.worker_files))
+        files = landmarks(local(self.source.access.placement.files))
         required = Requirements(files, options.device, options.device_memory_limit, cpu_seconds)
         cluster = self.cluster = Cluster(client, required, self._scratch, self.progress)
         stack.callback(cluster.close)
@@ -102,9 +102,11 @@ class Job:
         limit = options.memory_limit or free
         cluster.task_bytes = min(limit, free) // (8 * inventory.threads)
         self.source = self.given_source.on_cluster(client, decoder_bytes=4 * cluster.task_bytes)
-        if self.source.placement().streams and not cluster.can_require(landmarks(local(self.source.worker_files))):
+        if self.source.access.placement.streams and not cluster.can_require(
+            landmarks(local(self.source.access.placement.files))
+        ):
             self.source = self.given_source.on_cluster(client, decoder_bytes=0)  # the driver decodes them all
-        reading = cluster.placement = self.source.placement()
+        reading = cluster.placement = self.source.access.placement
         driver_bytes = min(own.memory_limit, own.free_memory // 2 if inventory.neighbours else own.free_memory)
         cluster.driver_bytes = driver_bytes // 4 if reading.through_driver else 0
         driver = Driver(own.hardware, driver_bytes - cluster.driver_bytes, inventory.workers, reading.holds_rows)
@@ -113,7 +115,7 @@ class Job:
         )
         self.machine = Machine(inventory.hardware, inventory.threads, limit, free, scratch_bytes, True, driver)
         self.backend.notes += inventory.notes
-        if reading.through_driver and self.source.files:
+        if reading.through_driver and self.source.access.files:
             self.backend.notes.append(
                 f"Workers could not read {self.source.name} in parts, so the driver read it and sent them the rows. "
                 "They read .npy, zarr, HDF5, Parquet and image files themselves, and CSV or compressed files where "

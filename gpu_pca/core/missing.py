@@ -10,7 +10,8 @@ from gpu_pca.core.finalize import fix_signs
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
 from gpu_pca.errors import InputError
-from gpu_pca.io.source import Source, WrappedSource
+from gpu_pca.io.source import Source
+from gpu_pca.io.transforms import MappedSource
 from gpu_pca.linalg.orthonormal import complete
 from gpu_pca.planner.passes import scoring_schedule
 from gpu_pca.planner.plan import Plan
@@ -151,10 +152,10 @@ class GappyFit:
             parts: list[Array] = []
             self._by_rows(plan, source).stream(CoefficientsPass(filling), lambda part: parts.append(to_host(part)))
             coefficients = np.concatenate(parts)
-        kept = WrappedSource(source)
-        kept.n_rows = found.rows - found.dropped_rows
-        if source.weights is not None and plan.cost.by_columns:
-            kept.weights = np.delete(source.weights[source.weights > 0], found.dropped_at)
+        kept = MappedSource(source, transparent=True)
+        kept.amend(n_rows=found.rows - found.dropped_rows)
+        if source.schema.weights is not None and plan.cost.by_columns:
+            kept.amend(weights=np.delete(source.schema.weights[source.schema.weights > 0], found.dropped_at))
         runner = job.runner(plan.schedule, source, "" if self.k else plan.passes_text())
         dropped_at = found.dropped_at if plan.cost.by_columns else None
         passes = FilledRunner(runner, kept, state, self.filling, dropped_at, coefficients)
@@ -238,7 +239,7 @@ class GappyFit:
         return notes
 
     def _names(self, columns: list[int]) -> str:
-        names = self.job.source.feature_names
+        names = self.job.source.schema.feature_names
         named = ", ".join(repr(names[column]) if names else f"X[:, {column}]" for column in columns[:_COLUMNS_NAMED])
         return named + (", …" if len(columns) > _COLUMNS_NAMED else "")
 

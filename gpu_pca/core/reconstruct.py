@@ -55,35 +55,44 @@ def write_imputed(job: Job, model: Model, path: Location) -> None:
 def _write_rows(job: Job, model: Model, path: Location, stream: _Stream) -> None:
     """An .npy file keeps the samples' shape; a table keeps the labels."""
     source, names = job.source, list(model.feature_names or ())
-    if source.grid and path.suffix.lower() == ".npy":
-        if source.options.patches:
+    if source.schema.grid and path.suffix.lower() == ".npy":
+        if source.schema.options.patches:
             return _write_picture_array(job, model, path)
-        if stored_axis(source.options, len(source.grid) + 1) < len(source.grid):
+        if stored_axis(source.schema.options, len(source.schema.grid) + 1) < len(source.schema.grid):
             with atomic_path(path) as partial:
                 _write_along_axis(job, model, partial, stream)
             return None
-    elif source.grid and stored_axis(source.options, len(source.grid) + 1) == 0 and len(source.grid) == 1:
+    elif (
+        source.schema.grid
+        and stored_axis(source.schema.options, len(source.schema.grid) + 1) == 0
+        and len(source.schema.grid) == 1
+    ):
         return _write_transposed_table(job, model, path, stream)
     if path.suffix.lower() != ".npy":
         _make_room_for_table(job, path, source.estimated_rows, source.n_features)
         names = names or [f"x{column}" for column in range(model.n_features)]
     with open_rows(
-        path, names, result_dtype(source.dtype), source.label_names, source.sample_shape, label_types=source.label_types
+        path,
+        names,
+        result_dtype(source.dtype),
+        source.schema.label_names,
+        source.sample_shape,
+        label_types=source.schema.label_types,
     ) as writer:
         return stream(job, model, writer.write)
 
 
 def _write_along_axis(job: Job, model: Model, path: Path, stream: _Stream, names: list[str] | None = None) -> Layout:
     """The rows' first label is added to `names`."""
-    source, grid = job.source, job.source.grid or ()
-    axis, dtype = stored_axis(source.options, len(grid) + 1), result_dtype(source.dtype)
+    source, grid = job.source, job.source.schema.grid or ()
+    axis, dtype = stored_axis(source.schema.options, len(grid) + 1), result_dtype(source.dtype)
     with path.open("wb") as file:
         writer = AxisWriter(file, (*grid[:axis], model.n_features, *grid[axis:]), axis, dtype)
 
         def write(rows: Array, labels: dict[str, Sequence[str]]) -> None:
             writer.write(rows)
             if names is not None:
-                names.extend(labels[source.label_names[0]])
+                names.extend(labels[source.schema.label_names[0]])
 
         stream(job, model, write)
         writer.finish()
@@ -124,13 +133,13 @@ def _stream_pictures(job: Job, model: Model, write: Callable[[Array, str], None]
     source = job.source
     largest = max(map(math.prod, _picture_shapes(source)))
     job.reserve(2 * largest * canvas_dtype(source.dtype).itemsize)  # the picture, and its writer's copies
-    _stream_restored(job, model, PictureBuilder(source.options, source.dtype, write))
+    _stream_restored(job, model, PictureBuilder(source.schema.options, source.dtype, write))
 
 
 def write_restored_images(job: Job, model: Model, folder: Location) -> list[tuple[str, str]]:
     """Returns the images that had to be renamed."""
     source = job.source
-    shape = min(_picture_shapes(source)) if source.grid else source.sample_shape
+    shape = min(_picture_shapes(source)) if source.schema.grid else source.sample_shape
     with open_images(folder, shape, source.dtype, job.machine.threads) as writer:
         gain, grey = _pixel_units(model, source.dtype)
 
@@ -140,7 +149,7 @@ def write_restored_images(job: Job, model: Model, folder: Location) -> list[tupl
                 pictures += grey
             writer.write(pictures, names)
 
-        if source.grid:
+        if source.schema.grid:
             _stream_pictures(job, model, lambda picture, name: write(picture[None], [name]))
         else:
             _stream_restored(job, model, lambda rows, labels: write(rows, labels["file"]))

@@ -28,10 +28,10 @@ def recover(job: Job, sample_weight: Any, updated: str | None = None) -> Model |
     if job.options.checkpoint is None:
         return None
     folder, source = Path(job.options.checkpoint).expanduser().absolute(), job.given_source
-    check_apart(folder, source.files)
+    check_apart(folder, source.access.files)
     settings = job.options.settings() | ({"the model that is updated": updated} if updated else {})
     journal = job.open_journal(folder, identify(source, settings, sample_weight))
-    if finished := journal.recover(None if source.identifiable else _digest_of_rows(job)):
+    if finished := journal.recover(None if source.access.identifiable else _digest_of_rows(job)):
         with suppress(InputError):
             return _recovered(load_model(finished, with_sums=True), job)
         job.progress.warn(f"{finished} is damaged, so the fit starts again.")

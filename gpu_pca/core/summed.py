@@ -15,7 +15,7 @@ from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
 from gpu_pca.core.summing import scatter_plan
 from gpu_pca.errors import InputError
-from gpu_pca.io.source import Block, Source
+from gpu_pca.io.source import Access, Block, Schema, Source
 from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner
 from gpu_pca.reductions.base import array_bytes, map_arrays
@@ -91,16 +91,16 @@ def here(options: Options, source: Source) -> Options:
 class _Described(Source):
     """Describes the rows for the plan and the model. They cannot be read."""
 
-    in_memory = True
-
     def __init__(self, outline: Model, n_rows: int, name: str) -> None:
-        self.name, self.n_rows, self.dtype = name, n_rows, np.dtype(outline.stored_dtype)
-        self.sample_shape, self.options = outline.sample_shape, outline.read_options
+        schema = Schema(
+            name, np.dtype(outline.stored_dtype), outline.sample_shape, n_rows, options=outline.read_options
+        )
+        super().__init__(schema, Access(in_memory=True))
 
     def describe(self, counted: int | None = None) -> str:
         """`n_rows` counts only the rows behind a d×d matrix, which is what a plan needs."""
         whole = copy.copy(self)
-        whole.n_rows = counted
+        whole.amend(n_rows=counted)
         return Source.describe(whole)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:

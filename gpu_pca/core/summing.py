@@ -10,7 +10,7 @@ from gpu_pca.core.job import Job
 from gpu_pca.core.options import Options
 from gpu_pca.errors import InputError
 from gpu_pca.io.source import Source
-from gpu_pca.io.weighted import WeightedSource, checked_weights
+from gpu_pca.io.weighted import checked_weights, weighted
 from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner
 from gpu_pca.reductions.base import map_arrays
@@ -63,4 +63,4 @@ def _weighted(job: Job, plan: Plan, sample_weight: Any) -> Source:
     if job.source.n_rows is None:  # weights are matched to rows by number
         job.keep_rows(plan.spare_host_bytes, plan.schedule.block)
         job.fill_cache(plan.schedule)
-    return WeightedSource(job.source, checked_weights(sample_weight, job.source.estimated_rows))
+    return weighted(job.source, checked_weights(sample_weight, job.source.estimated_rows))

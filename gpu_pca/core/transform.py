@@ -48,7 +48,7 @@ def stream_scores(
     """
     source, result = job.source, result_dtype(job.source.dtype)
     # A page shows errors to a few digits. For pictures, exact ones would take longer than all the rest of it.
-    is_rough = excerpt is not None and source.dtype == "uint8" and source.density is None
+    is_rough = excerpt is not None and source.dtype == "uint8" and source.schema.density is None
     single = (
         result == SINGLE and job.options.precision != "double" and (is_rough or not errors) and _suits_single(model)
     )
@@ -80,7 +80,7 @@ def stream_scores(
     held = None if held and filling and held.by_columns else held  # a panel does not show which rows have gaps
     if held and held.allowance.resident_bytes and not held.by_columns:
         job.runner(held).stream(work, finish)
-    elif held and held.allowance.resident_bytes and not errors and not source.label_names:
+    elif held and held.allowance.resident_bytes and not errors and not source.schema.label_names:
         try:
             with job.backend.activate():
                 finish(Scored(job.runner(held).reduce_aside(PanelScoresPass(projection)).value, {}))
@@ -101,9 +101,9 @@ def scores_file(
         path,
         model.output_names,
         result_dtype(source.dtype),
-        source.label_names,
+        source.schema.label_names,
         shape,
-        label_types=source.label_types,
+        label_types=source.schema.label_types,
         list_column=list_column,
     ) as writer:
 
@@ -149,12 +149,12 @@ def collect(
 
 def _beside_source(source: Source, array: Array) -> Array:
     """`array` on the device that holds the source."""
-    if gpu_of(array) == source.gpu:
+    if gpu_of(array) == source.access.gpu:
         return array
     # Between cards too it goes by way of the host, since CuPy's own copy does not wait for the first card's queue.
     array = to_host(array)
-    with on_gpu(source.gpu):
-        return array if source.gpu is None else from_host(sys.modules["cupy"], array)
+    with on_gpu(source.access.gpu):
+        return array if source.access.gpu is None else from_host(sys.modules["cupy"], array)
 
 
 def _suits_single(model: Model) -> bool:

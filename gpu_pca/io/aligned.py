@@ -21,13 +21,13 @@ from gpu_pca.io.feature_labels import (
     index_axis,
     is_numbering,
 )
-from gpu_pca.io.source import Batch, Block, Source
-from gpu_pca.io.transforms import RowTransform, Step
+from gpu_pca.io.source import Batch, Source
+from gpu_pca.io.transforms import MappedSource, Window
 from gpu_pca.sizes import MIB
 
 
 class Features(Protocol):
-    """A source or a model."""
+    """A schema or a model."""
 
     @property
     def sample_shape(self) -> tuple[int, ...]: ...
@@ -57,13 +57,17 @@ def aligned(source: Source, wanted: Features, whose: str) -> Source:
 
     The caller checks the number of features.
     """
-    have, want = axes_of(source), axes_of(wanted)
+    have, want = axes_of(source.schema), axes_of(wanted)
     if not have or not want or source.n_features != math.prod(wanted.sample_shape):
         return source
     # A table with repeated names has them twice: numbered (a, a.1) in its names, and as written in its axes.
     # Like is compared with like.
-    if source.feature_names and wanted.feature_names and not (source.feature_axes and wanted.feature_axes):
-        have, want = (LabelledAxis((), source.feature_names),), (LabelledAxis((), wanted.feature_names),)
+    if (
+        source.schema.feature_names
+        and wanted.feature_names
+        and not (source.schema.feature_axes and wanted.feature_axes)
+    ):
+        have, want = (LabelledAxis((), source.schema.feature_names),), (LabelledAxis((), wanted.feature_names),)
     try:
         order = feature_order(have, source.sample_shape, want, wanted.sample_shape)
     except MismatchError as mismatch:
@@ -74,46 +78,41 @@ def aligned(source: Source, wanted: Features, whose: str) -> Source:
     return source if np.array_equal(order, np.arange(len(order))) else ReorderedSource(source, order, wanted)
 
 
-class ReorderedSource(RowTransform):
+class ReorderedSource(MappedSource):
     def __init__(self, source: Source, order: Array, wanted: Features) -> None:
-        super().__init__(source)
-        self.order, self.sample_shape = order, wanted.sample_shape
-        self.feature_names, self.feature_axes = wanted.feature_names, wanted.feature_axes
-        self.in_memory = self.has_panels = False
-
-    @property
-    def original(self) -> Source:
-        return self
-
-    def blocks(self, max_rows: int) -> Iterator[Block]:
-        # Halved, since a block and its reordered copy are held together.
-        return super().blocks(max(1, max_rows // 2))
-
-    def step(self, rows: slice, columns: slice) -> Step:
-        return partial(_reorder, self.order)
+        super().__init__(source, partial(_reorder, order), block_rows=_halved, in_memory=False, has_panels=False)
+        self.order = order
+        self.amend(
+            sample_shape=wanted.sample_shape, feature_names=wanted.feature_names, feature_axes=wanted.feature_axes
+        )
 
 
-def _reorder(order: Array, batch: Batch) -> Batch:
+def _halved(max_rows: int) -> int:
+    """Leave room for the reordered copy of a block."""
+    return max_rows // 2
+
+
+def _reorder(order: Array, batch: Batch, _window: Window) -> Batch:
     with beside(batch.values) as xp:
         return replace(batch, values=batch.values[:, from_host(xp, order)])
 
 
 def _lies_on_grid(shape: tuple[int, ...], source: Source) -> bool:
     known = slice(1 if source.n_rows is None else 0, None)  # a stream's samples are counted later
-    return len(shape) > 1 and source.grid is not None and shape[known] == source.grid[known]
+    return len(shape) > 1 and source.schema.grid is not None and shape[known] == source.schema.grid[known]
 
 
 def aligned_to_rows(values: Any, argument: str, data: Any, source: Source) -> Any:
     """A pandas series or an xarray with a value for each row, in the order of the rows of `data`."""
     if _lies_on_grid(tuple(getattr(values, "shape", ())), source):
-        if is_instance(values, "xarray", "DataArray") and set(values.dims) == set(source.label_names):
-            values = values.transpose(*source.label_names)
+        if is_instance(values, "xarray", "DataArray") and set(values.dims) == set(source.schema.label_names):
+            values = values.transpose(*source.schema.label_names)
         return np.ravel(to_host(values))  # such as the attention mask of padded tokens
     have = _row_labels(values, ()) if getattr(values, "ndim", None) == 1 else None
     if have is None:
         return values
-    want = None if source.grid else _row_labels(data, source.feature_axes or ())
-    if want is None and source.label_names and not is_numbering(have):
+    want = None if source.schema.grid else _row_labels(data, source.schema.feature_axes or ())
+    if want is None and source.schema.label_names and not is_numbering(have):
         # A file's first label column may hold classes. It is taken for row names only if it has the index's values.
         have, names = tuple(map(as_written, have)), tuple(map(as_written, _row_names(source)))
         want = names if set(names) == set(have) else None
@@ -146,4 +145,4 @@ def _row_labels(data: Any, feature_axes: FeatureAxes) -> tuple[Label, ...] | Non
 
 def _row_names(source: Source) -> Iterator[str]:
     for block in source.blocks(max(1, 4 * MIB // source.row_bytes)):
-        yield from block.read().labels[source.label_names[0]]
+        yield from block.read().labels[source.schema.label_names[0]]

@@ -16,7 +16,8 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.raw import Layout
 from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.positions import Positions
-from gpu_pca.io.source import Batch, Block, LoadedBlock, Source, WrappedSource
+from gpu_pca.io.source import Batch, Block, LoadedBlock, Source
+from gpu_pca.io.transforms import MappedSource
 
 _LABEL_BYTES = 100  # a short Python string in a list
 
@@ -89,7 +90,7 @@ class Store:
         os.replace(partial, path)
 
 
-class CachedSource(WrappedSource):
+class CachedSource(MappedSource):
     """Keeps each block as it is first read. After `completed`, it can be read by columns too.
 
     Without a store, it keeps only the count of rows. Of a sequential source, the first `eager_rows` are stored as
@@ -97,9 +98,8 @@ class CachedSource(WrappedSource):
     """
 
     def __init__(self, source: Source, piece_rows: int, store: Store | None, eager_rows: float = 0) -> None:
-        super().__init__(source)
+        super().__init__(source, transparent=True, has_panels=False)
         self.piece_rows, self.store, self.eager_rows = piece_rows, store, eager_rows
-        self.has_panels = False
         self._pieces: list[Block] | None = None
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
@@ -114,19 +114,19 @@ class CachedSource(WrappedSource):
         listed = 0
         for number, block in enumerate(self.source.blocks(self.piece_rows)):
             piece = _Piece(self.store, number, block.size, block)
-            if self.source.sequential and (listed < self.eager_rows or block.holds_rows):
+            if self.source.access.sequential and (listed < self.eager_rows or block.holds_rows):
                 piece.keep()
             listed += block.size
             pieces.append(piece)
             yield piece
         self._pieces = pieces
-        self.sequential = False
+        self.amend(sequential=False)
 
     def completed(self, n_rows: int) -> None:
         """Note that a pass has read every block, and found `n_rows` rows."""
-        self.n_rows = n_rows
+        self.amend(n_rows=n_rows)
         if self.store is not None:
-            self.has_panels, self.costly, self.once = self.density is None, False, None
+            self.amend(has_panels=self.schema.density is None, costly=False, once=None)
 
     def panel(self, columns: slice) -> Block:
         assert self.store is not None and self._pieces is not None and self.n_rows is not None

@@ -73,9 +73,10 @@ def _read_tables(listings: Sequence[Listing], options: ReadOptions) -> list[Sour
         return _read_images(listings, options, column)
     source = open_tables(paths, options)
     if len(paths) > 1:
-        source.name = joint_name([listing.name for listing in listings])
-    source.notes = tuple(note for listing in listings for note in listing.notes) + source.notes
-    source.options = options
+        source.amend(name=joint_name([listing.name for listing in listings]))
+    source.amend(
+        notes=tuple(note for listing in listings for note in listing.notes) + source.schema.notes, options=options
+    )
     return [source]
 
 

@@ -48,8 +48,9 @@ class OpenedData:
     @cached_property
     def source(self) -> Source:
         source = _open([restored_input(one, self.read_options) for one in self.stored_inputs], self.read_options)
-        source.name = self.stored_name or source.name
-        source.notes = tuple(dict.fromkeys(self.stored_notes + source.notes))
+        source.amend(
+            name=self.stored_name or source.name, notes=tuple(dict.fromkeys(self.stored_notes + source.schema.notes))
+        )
         return source
 
     def source_for(self, options: ReadOptions) -> Source:
@@ -58,10 +59,10 @@ class OpenedData:
         if options.gaps != self.read_options.gaps and not has_stream:
             reading = replace(self.read_options, gaps=options.gaps)
             return OpenedData(self.stored_inputs, reading, self.stored_name, self.stored_notes).source_for(options)
-        is_spent = self.source.once and self.source.once.is_spent
+        is_spent = self.source.access.once and self.source.access.once.is_spent
         if is_spent and not any(is_one_shot(one.get("value")) for one in self.stored_inputs):
             del vars(self)["source"]  # a loader can be gone through again
-        if not self.source.options.unpacked or not options.model_type or options.unpacked:
+        if not self.source.schema.options.unpacked or not options.model_type or options.unpacked:
             return self.source
         return OpenedData(self.stored_inputs, replace(self.read_options, model_type=options.model_type), None).source
 
@@ -72,10 +73,8 @@ class OpenedData:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "source":
             raise AttributeError(name)
-        return getattr(self.source, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self.source, name, value)
+        source = self.source
+        return getattr(next((one for one in (source.schema, source.access) if hasattr(one, name)), source), name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         inputs = [picklable(one) for one in self.stored_inputs]
@@ -168,7 +167,7 @@ def open_data(
         if options.gaps:
             raise
         source = _open(items, options := replace(options, gaps=True))
-    data = OpenedData([stored_input(item, options) for item in items], options, source.name, source.notes)
+    data = OpenedData([stored_input(item, options) for item in items], options, source.name, source.schema.notes)
     vars(data)["source"] = source
     return data
 
@@ -256,12 +255,12 @@ def _read_object(item: Any, options: ReadOptions) -> Source:
     if isinstance(item, OpenedData):
         item = item.source_for(options)
     if isinstance(item, Source):
-        if item.is_image and options.pixel_type not in (None, item.dtype.name):
+        if item.schema.is_image and options.pixel_type not in (None, item.dtype.name):
             raise InputError(
                 f"{item.name} has {item.dtype} pixels, but the model was fitted on {options.pixel_type} "
                 "pixels, on another scale. Convert the images to that depth."
             )
-        return item if item.options.cuts else make_rows(item, options)
+        return item if item.schema.options.cuts else make_rows(item, options)
     item = unpacked_series(item)
     if options.cuts and isinstance(item, list | tuple) and len(set(map(outline, item))) > 1:
         return stack([_read_object(as_array(one)[None], options) for one in item], "the list")
@@ -283,5 +282,5 @@ def _read_samples(item: Any, options: ReadOptions) -> Source:
         source = BatchSource(item, options, _read_samples)
     else:
         source = open_object(item, options.dataset, options.gaps)
-    source.feature_axes = source.feature_axes or feature_axes_of(item)
+    source.amend(feature_axes=source.schema.feature_axes or feature_axes_of(item))
     return unpacked(source, options)

@@ -4,25 +4,28 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from gpu_pca.io.source import Batch, Block, Origin, WrappedSource
-from gpu_pca.io.transforms import TransformedBlock
+from gpu_pca.io.source import Batch, Block, Origin, Source
+from gpu_pca.io.transforms import MappedBlock, MappedSource
 
 # Keys of a batch's labels. They are not among the source's `label_names`, so a file of scores does not get them.
 INPUT, LINE = "\0input", "\0line"
 
 
-class LocatedSource(WrappedSource):
+class LocatedSource(MappedSource):
     """Labels each row with its INPUT and its LINE. It must wrap a source before a job does, which may cache it.
 
     The line is the one that an editor or a spreadsheet shows. In other inputs it is the row's number, from 1. It is
     empty for an image, which has a "file" label, and for a row on a grid, which has its position.
     """
 
+    def __init__(self, source: Source) -> None:
+        super().__init__(source, transparent=True)
+
     def blocks(self, max_rows: int) -> Iterator[Block]:
         done = 0
         for block in self.source.blocks(max_rows):
             origin = block.origin or Origin(self.name, range(done + 1, done + block.size + 1))
-            yield TransformedBlock(block, partial(_label, origin, self.is_image or self.grid is not None))
+            yield MappedBlock(block, partial(_label, origin, self.schema.is_image or self.schema.grid is not None))
             done += block.size
 
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -140,60 +139,166 @@ class Placement(NamedTuple):
 
     through_driver: bool  # only the driver has, or can decode, some of them
     holds_rows: bool  # a task holds all its rows at once
+    files: tuple[Location, ...] = ()  # those that workers may open
     stretches: tuple[tuple[int, int], ...] = ()  # rows, from a start to a stop, that are decoded or computed as one
     streams: tuple[Any, ...] = ()  # a `StreamedFile` for each file that one worker must read from its start
 
     @classmethod
-    def in_stretches(cls, heights: Sequence[int], holds_rows: bool) -> Placement:
-        return cls(False, holds_rows, tuple(pairwise(accumulate(heights, initial=0))))
+    def in_stretches(cls, heights: Sequence[int], holds_rows: bool, files: tuple[Location, ...] = ()) -> Placement:
+        return cls(False, holds_rows, files, tuple(pairwise(accumulate(heights, initial=0))))
 
 
-class Source(ABC):
-    """Rows of equal length, in a fixed order. Opening one reads only what is needed to describe it."""
+@dataclass(frozen=True)
+class Schema:
+    """What the rows are."""
 
     name: str  # for messages: a path, or "the array"
     dtype: DType  # real, in native byte order
     sample_shape: tuple[int, ...]
     n_rows: int | None  # None until the rows have been read
+    guessed_rows: int = 0  # for plans and progress bars, where `n_rows` is None
 
     feature_names: tuple[str, ...] | None = None
     feature_axes: FeatureAxes | None = None  # labels that `feature_names` cannot hold
     label_names: tuple[str, ...] = ()  # the keys of each batch's labels; the row's own name comes first
-    label_types: LabelTypes = {}  # noqa: RUF012  (it is replaced, and never changed)
+    label_types: LabelTypes = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what the user should be told, such as columns that were set aside
-    files: tuple[Location, ...] = ()  # the files and folders that blocks open
-    options: ReadOptions = ReadOptions()
+    options: ReadOptions = field(default_factory=ReadOptions)
     is_image: bool = False  # the rows are pictures, of `sample_shape`
 
+    # The share of stored entries, where blocks are CSR matrices.
+    density: float | None = None
+    peak_density: float = 1.0  # the same in the densest run of rows, for sizing blocks
+    weights: Array | None = None  # one for each row; blocks leave out the rows whose weight is 0
+    # What turns the stored numbers into values, until `converted.unpacked` has applied it.
+    packing: Callable[[Array], Array] | None = None
+    # The shape in which the rows lie, where they were cut from samples, such as (images, tokens). It has one axis if
+    # the samples differ. Its first length is an estimate where `n_rows` is None.
+    grid: tuple[int, ...] | None = None
+
+    @classmethod
+    def of_array(cls, name: str, shape: Sequence[int], dtype: DType) -> Schema:
+        """Describe a stored array whose first axis runs over samples, or refuse one that cannot be rows of numbers."""
+        sample_shape = checked_shape(shape, name)
+        return cls(name, checked_dtype(dtype, name), sample_shape, shape[0])
+
+
+@dataclass(frozen=True)
+class Access:
+    """How the rows can be read."""
+
+    files: tuple[Location, ...] = ()  # the files and folders that blocks open
+    # Which slice of a memory map, or which array of a container, is meant. A file's size and time do not tell.
+    window: str | None = None
+    # An unchanged `fingerprint` means unchanged values. That of a Dask graph, for one, says nothing of its data.
+    identifiable: bool = True
     # Reading takes far longer than copying, so a job that reads twice keeps the decoded rows.
     costly: bool = False
     # `blocks` does the reading itself, in order, and yields blocks that hold their rows.
     sequential: bool = False
+    # `blocks` can be called only once, and from the caller's own thread.
+    once: SingleRead | None = None
     # `panel` works, at about the speed of `blocks`.
     has_panels: bool = False
     # Blocks are views of an array that the caller holds, and take no memory.
     in_memory: bool = False
     # Bytes that reading one block needs beside its result: a stored chunk, a decoder's buffers.
     read_overhead: int = 0
-    # The share of stored entries, where blocks are CSR matrices.
-    density: float | None = None
-    peak_density: float = 1.0  # the same in the densest run of rows, for sizing blocks
-    weights: Array | None = None  # one for each row; blocks leave out the rows whose weight is 0
     # The GPU that holds the rows.
     gpu: int | None = None
-    # An unchanged `fingerprint` means unchanged values. That of a Dask graph, for one, says nothing of its data.
-    identifiable: bool = True
-    # Which slice of a memory map, or which array of a container, is meant. A file's size and time do not tell.
-    window: str | None = None
-    # What turns the stored numbers into values, until `converted.unpacked` has applied it.
-    packing: Callable[[Array], Array] | None = None
     # The Dask array behind the rows, whose chunks may be on a cluster already.
     dask_array: Any = None
-    # The shape in which the rows lie, where they were cut from samples, such as (images, tokens). It has one axis if
-    # the samples differ. Its first length is an estimate where `n_rows` is None.
-    grid: tuple[int, ...] | None = None
-    # `blocks` can be called only once, and from the caller's own thread.
-    once: SingleRead | None = None
+    # Where the one that follows from `files` and `sequential` would not do.
+    own_placement: Placement | None = None
+
+    @property
+    def is_remote(self) -> bool:
+        return any(isinstance(path, Url) for path in self.files)
+
+    @property
+    def placement(self) -> Placement:
+        through_driver = self.sequential or not self.files
+        return self.own_placement or Placement(through_driver, through_driver, () if through_driver else self.files)
+
+
+_OF_ACCESS = frozenset(one.name for one in fields(Access))
+
+
+class Source(ABC):
+    """Rows of equal length, in a fixed order. Opening one reads only what is needed to describe it.
+
+    A format gives its `schema`, its `access` and its `blocks`. Every other method has a default.
+    """
+
+    def __init__(self, schema: Schema, access: Access) -> None:
+        self.schema = schema
+        self.access = access
+
+    @abstractmethod
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        """Cover the rows in order, with the same blocks on each call, none longer than `max_rows`.
+
+        Progress and cancellation act between blocks, so a slow decoder yields shorter ones; passes join them.
+        """
+
+    def panel(self, columns: slice) -> Block:
+        """Refer to every row of a range of columns, where `access.has_panels` is set."""
+        raise TypeError(f"{self.name} cannot be read by columns")
+
+    def shape_counts(self) -> dict[tuple[int, ...], int]:
+        """Count the samples of each shape. They can differ only where they are to be cut into rows."""
+        return {self.sample_shape: self.estimated_rows}
+
+    def shaped_blocks(self, most: Callable[[tuple[int, ...]], int]) -> Iterator[tuple[Block, tuple[int, ...]]]:
+        """Yield the blocks, each with the shape of its samples. `most` gives the limit for a shape."""
+        return ((block, self.sample_shape) for block in self.blocks(most(self.sample_shape)))
+
+    def fingerprint(self) -> dict[str, str]:
+        """Return what must be unchanged for a checkpoint to be resumed, under names that a message can quote."""
+        return {str(path.resolve()): version_of(path) for path in self.access.files}
+
+    def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
+        """Return the same rows as workers read them, where each task has so much memory for its decoder.
+
+        The result's `access.placement` says how they reach the workers.
+        """
+        return self
+
+    def amend(self, **changes: Any) -> Self:
+        """Replace fields of either record, by name, as more becomes known. Returns this source."""
+        if of_access := {name: changes.pop(name) for name in _OF_ACCESS.intersection(changes)}:
+            self.access = replace(self.access, **of_access)
+        if changes:
+            self.schema = replace(self.schema, **changes)
+        return self
+
+    def add_notes(self, *notes: str) -> Self:
+        return self.amend(notes=self.schema.notes + notes) if notes else self
+
+    @property
+    def original(self) -> Source:
+        """The user's own data, behind any cache or weights."""
+        return self
+
+    @property
+    def name(self) -> str:
+        return self.schema.name
+
+    @property
+    def dtype(self) -> DType:
+        return self.schema.dtype
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        return self.schema.sample_shape
+
+    @property
+    def n_rows(self) -> int | None:
+        return self.schema.n_rows
+
+    @property
+    def estimated_rows(self) -> int:
+        return self.schema.guessed_rows if self.n_rows is None else self.n_rows
 
     @property
     def n_features(self) -> int:
@@ -203,106 +308,19 @@ class Source(ABC):
     def row_bytes(self) -> int:
         return self.n_features * self.dtype.itemsize
 
-    @property
-    def estimated_rows(self) -> int:
-        """For plans and progress bars. A source that does not know `n_rows` overrides this."""
-        assert self.n_rows is not None
-        return self.n_rows
+    if not TYPE_CHECKING:  # until every reader of a field names its record
 
-    @property
-    def original(self) -> Source:
-        """The user's own data, behind any cache or weights."""
-        return self
-
-    @abstractmethod
-    def blocks(self, max_rows: int) -> Iterator[Block]:
-        """Cover the rows in order, with the same blocks on each call, none longer than `max_rows`.
-
-        Progress and cancellation act between blocks, so a slow decoder yields shorter ones; passes join them.
-        """
-
-    def shape_counts(self) -> dict[tuple[int, ...], int]:
-        """How many samples have each shape. They can differ only where they are to be cut into rows."""
-        return {self.sample_shape: self.estimated_rows}
-
-    def shaped_blocks(self, most: Callable[[tuple[int, ...]], int]) -> Iterator[tuple[Block, tuple[int, ...]]]:
-        """As `blocks`, each with the shape of its samples. `most` gives the limit for a shape."""
-        return ((block, self.sample_shape) for block in self.blocks(most(self.sample_shape)))
-
-    def panel(self, columns: slice) -> Block:
-        """Every row of a range of columns, where `has_panels` is set."""
-        raise TypeError(f"{self.name} cannot be read by columns")
-
-    def fingerprint(self) -> dict[str, str]:
-        """What must be unchanged for a checkpoint to be resumed, under names that a message can quote."""
-        return {str(path.resolve()): version_of(path) for path in self.files}
-
-    @property
-    def is_remote(self) -> bool:
-        return any(isinstance(path, Url) for path in self.files)
-
-    @property
-    def worker_files(self) -> tuple[Location, ...]:
-        """Those of `files` that a cluster's workers open."""
-        return () if self.sequential else self.files
-
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
-        """The same rows as workers read them, where each task has so much memory for its decoder."""
-        return self
-
-    def placement(self) -> Placement:
-        """Of a result of `on_cluster`."""
-        through_driver = self.sequential or not self.files
-        return Placement(through_driver, through_driver)
+        def __getattr__(self, name):
+            for record in map(vars(self).get, ("schema", "access")):
+                if not name.startswith("_") and record is not None and hasattr(record, name):
+                    return getattr(record, name)
+            raise AttributeError(name)
 
     def describe(self, counted: int | None = None) -> str:
         known = counted if self.n_rows is None else self.n_rows
         rows = f"about {self.estimated_rows:,}" if known is None else f"{known:,}"
         shape = f" ({'×'.join(map(str, self.sample_shape))})" if len(self.sample_shape) > 1 else ""
         return f"{self.name}: {rows} rows × {self.n_features:,} features{shape}, {self.dtype}"
-
-
-class WrappedSource(Source):
-    """Is in every way like the source that it wraps, until a subclass says otherwise."""
-
-    def __init__(self, source: Source) -> None:
-        self.source = source
-        for name in Source.__annotations__:
-            setattr(self, name, getattr(source, name))
-
-    @property
-    def estimated_rows(self) -> int:
-        return self.source.estimated_rows if self.n_rows is None else self.n_rows
-
-    @property
-    def original(self) -> Source:
-        return self.source.original
-
-    def blocks(self, max_rows: int) -> Iterator[Block]:
-        return self.source.blocks(max_rows)
-
-    def panel(self, columns: slice) -> Block:
-        return self.source.panel(columns)
-
-    def fingerprint(self) -> dict[str, str]:
-        return self.source.fingerprint()
-
-    @property
-    def worker_files(self) -> tuple[Location, ...]:
-        return self.source.worker_files
-
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
-        if (inner := self.source.on_cluster(client, decoder_bytes)) is self.source:
-            return self
-        wrapper = copy.copy(self)
-        wrapper.source, wrapper.sequential, wrapper.costly = inner, inner.sequential, inner.costly
-        wrapper.read_overhead += inner.read_overhead - self.source.read_overhead
-        if self.source.n_rows is None:
-            wrapper.n_rows = inner.n_rows
-        return wrapper
-
-    def placement(self) -> Placement:
-        return self.source.placement()
 
 
 def checked_dtype(dtype: DType, name: str) -> DType:

@@ -11,12 +11,11 @@ from gpu_pca.arrays import DType, gpu_of, is_sparse, module_of, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.aligned import aligned, axes_of
-from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.label_types import common_types
 from gpu_pca.io.positions import Positions
-from gpu_pca.io.source import Batch, Block, Origin, Placement, Source, concatenate
+from gpu_pca.io.source import Access, Batch, Block, Origin, Placement, Schema, Source, concatenate
 from gpu_pca.io.streamed_files import on_workers
-from gpu_pca.io.transforms import TransformedBlock
+from gpu_pca.io.transforms import MappedBlock
 
 
 def stack(parts: Sequence[Source], name: str | None = None) -> Source:
@@ -34,42 +33,37 @@ def joint_name(names: Sequence[str]) -> str:
 class StackedSource(Source):
     def __init__(self, parts: Sequence[Source], name: str | None = None) -> None:
         first = parts[0]
-        labelled = next(filter(axes_of, parts), first)
+        labelled = next((part for part in parts if axes_of(part.schema)), first).schema
         parts = [aligned(part, labelled, labelled.name) for part in parts]
         for part in parts[1:]:
             _check_alike(first, part)
-        images = [part for part in parts if part.is_image]
+        images = [part for part in parts if part.schema.is_image]
         if other := next((part for part in images if part.dtype != images[0].dtype), None):
             raise InputError(
                 f"{other.name} has {other.dtype} pixels and {images[0].name} has {images[0].dtype} pixels, "
                 "on another scale. Convert the images to one depth."
             )
-        self.is_image = len(images) == len(parts)
         self.parts = tuple(parts)
-        self.name = name or joint_name([part.name for part in parts])
-        self.dtype = np.result_type(*{part.dtype for part in parts})
-        self.sample_shape = max((part.sample_shape for part in parts), key=len)
-        self.n_rows = None if any(part.n_rows is None for part in parts) else sum(p.n_rows or 0 for p in parts)
-        self.feature_names = labelled.feature_names
-        if labelled.feature_axes:
-            self.feature_axes, self.sample_shape = labelled.feature_axes, labelled.sample_shape
-        self.label_names = tuple(dict.fromkeys(label for part in parts for label in part.label_names))
-        self.label_types = common_types([(part.label_names, part.label_types) for part in parts])
-        self.notes = tuple(dict.fromkeys(note for part in parts for note in part.notes))
-        self.files = tuple(path for part in parts for path in part.files)
-        self.options = (images[0] if images else first).options
-        self.costly = any(part.costly for part in parts)
-        self.sequential = any(part.sequential for part in parts)
-        self.identifiable = all(part.identifiable for part in parts)
-        self.has_panels = all(part.has_panels for part in parts)
-        self.read_overhead = max(part.read_overhead for part in parts)
-        self.density = None if first.density is None else max(part.density or 0.0 for part in parts)
-        self.peak_density = max(part.peak_density for part in parts)
-        self.gpu = first.gpu if all(part.gpu == first.gpu for part in parts) else None
-        self.once = next((part.once for part in parts if part.once), None)
-        if grids := [part.grid for part in parts if part.grid is not None]:
+        schemas = [part.schema for part in parts]
+        schema = Schema(
+            name or joint_name([part.name for part in parts]),
+            np.result_type(*{part.dtype for part in parts}),
+            labelled.sample_shape if labelled.feature_axes else max((part.sample_shape for part in parts), key=len),
+            n_rows=None if any(part.n_rows is None for part in parts) else self.estimated_rows,
+            feature_names=labelled.feature_names,
+            feature_axes=labelled.feature_axes,
+            label_names=tuple(dict.fromkeys(label for one in schemas for label in one.label_names)),
+            label_types=common_types([(one.label_names, one.label_types) for one in schemas]),
+            notes=tuple(dict.fromkeys(note for one in schemas for note in one.notes)),
+            options=(images[0] if images else first).schema.options,
+            is_image=len(images) == len(parts),
+            density=None if first.schema.density is None else max(one.density or 0.0 for one in schemas),
+            peak_density=max(one.peak_density for one in schemas),
+        )
+        super().__init__(schema, _joint_access(parts))
+        if grids := [one.grid for one in schemas if one.grid is not None]:
             are_alike = len(grids) == len(parts) and len({grid[1:] for grid in grids}) == 1
-            self.grid = (sum(grid[0] for grid in grids), *grids[0][1:]) if are_alike else (self.estimated_rows,)
+            self.amend(grid=(sum(grid[0] for grid in grids), *grids[0][1:]) if are_alike else (self.estimated_rows,))
 
     @property
     def estimated_rows(self) -> int:
@@ -79,7 +73,7 @@ class StackedSource(Source):
         samples = 0
         for part in self.parts:
             done, conformed = 0, partial(self._conformed, samples=samples)
-            samples += part.grid[0] if part.grid else 0
+            samples += part.schema.grid[0] if part.schema.grid else 0
             for block in map(conformed, part.blocks(max_rows)):
                 block.origin = block.origin or Origin(part.name, range(done + 1, done + block.size + 1))
                 done += block.size
@@ -96,27 +90,45 @@ class StackedSource(Source):
             for name, value in part.fingerprint().items()
         }
 
-    @property
-    def worker_files(self) -> tuple[Location, ...]:
-        return tuple(path for part in self.parts for path in part.worker_files)
-
     def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
         parts = [on_workers(part.on_cluster(client, decoder_bytes), decoder_bytes) for part in self.parts]
         return StackedSource(parts, self.name)
 
-    def placement(self) -> Placement:
-        each, offset = [part.placement() for part in self.parts], 0
-        stretches: list[tuple[int, int]] = []
-        for part, placement in zip(self.parts, each, strict=True):
-            if part.n_rows is None:
-                break
-            stretches += [(offset + start, offset + stop) for start, stop in placement.stretches]
-            offset += part.n_rows
-        through_driver, holds_rows = any(one.through_driver for one in each), any(one.holds_rows for one in each)
-        return Placement(through_driver, holds_rows, tuple(stretches), tuple(s for one in each for s in one.streams))
-
     def _conformed(self, block: Block, samples: int = 0) -> Block:
-        return TransformedBlock(block, partial(_conform, self.dtype, self.label_names, self.gpu, samples))
+        return MappedBlock(block, partial(_conform, self.dtype, self.schema.label_names, self.access.gpu, samples))
+
+
+def _joint_access(parts: Sequence[Source]) -> Access:
+    each = [part.access for part in parts]
+    return Access(
+        files=tuple(path for one in each for path in one.files),
+        identifiable=all(one.identifiable for one in each),
+        costly=any(one.costly for one in each),
+        sequential=any(one.sequential for one in each),
+        once=next((one.once for one in each if one.once), None),
+        has_panels=all(one.has_panels for one in each),
+        read_overhead=max(one.read_overhead for one in each),
+        gpu=each[0].gpu if all(one.gpu == each[0].gpu for one in each) else None,
+        own_placement=_joint_placement(parts),
+    )
+
+
+def _joint_placement(parts: Sequence[Source]) -> Placement:
+    each = [part.access.placement for part in parts]
+    offset = 0
+    stretches: list[tuple[int, int]] = []
+    for part, placement in zip(parts, each, strict=True):
+        if part.n_rows is None:
+            break
+        stretches += [(offset + start, offset + stop) for start, stop in placement.stretches]
+        offset += part.n_rows
+    return Placement(
+        through_driver=any(one.through_driver for one in each),
+        holds_rows=any(one.holds_rows for one in each),
+        files=tuple(path for one in each for path in one.files),
+        stretches=tuple(stretches),
+        streams=tuple(stream for one in each for stream in one.streams),
+    )
 
 
 def _check_alike(first: Source, part: Source) -> None:
@@ -126,7 +138,7 @@ def _check_alike(first: Source, part: Source) -> None:
             f"The samples of {part.name} have shape {part.sample_shape}, but those of {first.name} have "
             f"{first.sample_shape}. Stack only inputs with the same features; for images, use --resize WxH."
         )
-    if (first.density is None) != (part.density is None):
+    if (first.schema.density is None) != (part.schema.density is None):
         raise InputError("Sparse and dense inputs cannot be stacked. Convert one kind to the other.")
 
 

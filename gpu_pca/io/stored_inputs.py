@@ -83,7 +83,7 @@ def restored_input(stored: StoredInput, options: ReadOptions) -> Any:
         layout = Layout(path, stored["offset"], stored["shape"], np.dtype(stored["dtype"]), stored["strides"])
         with reading(str(path)):
             source: Source = RawSource(layout)
-        source.identifiable = not stored["writable"]  # writing through a map need not change the file's time
+        source.amend(identifiable=not stored["writable"])  # writing through a map need not change the file's time
     else:
         source = {"hdf5": open_hdf5, "npz": open_npz}[kind](path, str(path), stored["key"])
     return unpacked(source, options)

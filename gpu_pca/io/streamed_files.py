@@ -10,8 +10,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from gpu_pca.errors import InputError
-from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import Batch, Block, Origin, Placement, Source, WrappedSource
+from gpu_pca.io.source import Batch, Block, Origin, Placement, Source
+from gpu_pca.io.transforms import MappedSource
 from gpu_pca.io.worker_cache import KeptPiece, WorkerStore
 
 
@@ -52,13 +52,13 @@ class StreamedFile:
             yield KeptPiece(self.store, number, _Reread(cursor, number, listed))
 
 
-class StreamedFiles(WrappedSource):
+class StreamedFiles(MappedSource):
     """`parts` hold the source's rows, in order."""
 
     def __init__(self, source: Source, parts: Sequence[Source]) -> None:
-        super().__init__(source)
+        super().__init__(source, transparent=True, sequential=False, costly=False, has_panels=False)
         self.streams = tuple(map(StreamedFile, parts))
-        self.sequential = self.costly = self.has_panels = False
+        self.amend(own_placement=Placement(False, False, source.access.files, streams=self.streams))
 
     @property
     def estimated_rows(self) -> int:
@@ -69,18 +69,16 @@ class StreamedFiles(WrappedSource):
         for stream in self.streams:
             yield from stream.blocks(max_rows)
 
-    @property
-    def worker_files(self) -> tuple[Location, ...]:
-        return self.files
-
-    def placement(self) -> Placement:
-        return Placement(through_driver=False, holds_rows=False, streams=self.streams)
-
 
 def on_workers(source: Source, decoder_bytes: int) -> Source:
     """One of several inputs, as a worker's to read if it is one file that only the driver would read otherwise."""
-    is_stream = source.sequential and len(source.files) == 1 and source.density is None and not source.once
-    return StreamedFiles(source, [source]) if is_stream and source.read_overhead < decoder_bytes else source
+    is_stream = (
+        source.access.sequential
+        and len(source.access.files) == 1
+        and source.schema.density is None
+        and not source.access.once
+    )
+    return StreamedFiles(source, [source]) if is_stream and source.access.read_overhead < decoder_bytes else source
 
 
 class _Cursor:

@@ -1,6 +1,5 @@
 """Rows with weights."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from gpu_pca.arrays import Array, from_host, gpu_of, module_of, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.source import Batch, Source
-from gpu_pca.io.transforms import RowTransform, Step
+from gpu_pca.io.transforms import MappedSource, Window
 
 
 def checked_weights(sample_weight: Any, n_rows: int) -> Array:
@@ -30,20 +29,16 @@ def checked_weights(sample_weight: Any, n_rows: int) -> Array:
     return weights
 
 
-class WeightedSource(RowTransform):
-    """Rows of weight zero are left out, so that they cannot make a constant column seem to vary."""
-
-    def __init__(self, source: Source, weights: Array) -> None:
-        super().__init__(source)
-        self.weights = weights
-        self.in_memory = source.in_memory and bool(weights.all())
-
-    def step(self, rows: slice, columns: slice) -> Step:
-        assert self.weights is not None
-        return partial(_weigh, self.weights[rows])
+def weighted(source: Source, weights: Array) -> Source:
+    """Give each row its weight. Rows of weight zero are left out, so that a constant column cannot seem to vary."""
+    in_memory = source.access.in_memory and bool(weights.all())
+    return MappedSource(
+        source, _weigh, per_row={"weights": weights}, transparent=True, weights=weights, in_memory=in_memory
+    )
 
 
-def _weigh(weights: Array, batch: Batch) -> Batch:
+def _weigh(batch: Batch, window: Window) -> Batch:
+    weights = window.per_row["weights"]
     if batch.values.shape[0] != len(weights):
         raise InputError("sample_weight cannot be matched to rows once files are skipped. Remove those files.")
     values, kept = batch.values, np.flatnonzero(weights)

@@ -72,7 +72,7 @@ class KeptPiece(Block):
 class WorkerCachedSource(CachedSource):
     def __init__(self, source: Source, piece_rows: int) -> None:
         super().__init__(source, piece_rows, None)
-        is_kept_already = bool(source.placement().streams) and not source.costly
+        is_kept_already = bool(source.access.placement.streams) and not source.access.costly
         self.worker_store = WorkerStore(source.n_features, source.dtype, for_columns=is_kept_already)
         self.pieces: list[KeptPiece] = []  # once all have been listed
 
@@ -87,7 +87,7 @@ class WorkerCachedSource(CachedSource):
         self.pieces = pieces
 
     def completed(self, n_rows: int) -> None:
-        self.n_rows, self.has_panels, self.costly = n_rows, self.density is None, False
+        self.amend(has_panels=self.schema.density is None, costly=False, n_rows=n_rows)
 
     def panel(self, columns: slice) -> Block:
         return KeptPanel(self.pieces, columns)

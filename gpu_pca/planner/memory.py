@@ -46,12 +46,12 @@ class Reading:
     def by_rows(cls, source: Source, machine: Machine) -> "Reading":
         return cls(
             source.estimated_rows,
-            source.in_memory,
-            source.costly,
-            source.read_overhead,
+            source.access.in_memory,
+            source.access.costly,
+            source.access.read_overhead,
             machine.holds(source),
-            source.is_remote,
-            source.once is not None,
+            source.access.is_remote,
+            source.access.once is not None,
         )
 
 

@@ -36,7 +36,7 @@ def scoring_schedule(source: Source, machine: Machine, work: ScoresPass) -> Sche
         kept, preview = (
             3 * source.dtype.itemsize * one.shape[-1] for one in (excerpt.columns, excerpt.preview_columns)
         )
-        if source.density is None:  # at most every row of a block is kept
+        if source.schema.density is None:  # at most every row of a block is kept
             cost = replace(cost, line_bytes=cost.line_bytes + preview + kept + source.row_bytes)
         else:
             task_bytes = cost.task_bytes + excerpt.most_rows * kept
@@ -59,7 +59,7 @@ def scoring_cost(source: Source, machine: Machine, k: int, held: DType, working:
     """The memory of a pass for scores, with components of dtype `held` and products in `working`."""
     d, is_gpu = source.n_features, machine.hardware.is_gpu
     # float64 rows of length d: the mean, its parts for single precision, and a sparse product's own matrix.
-    vectors = (4 if working == SINGLE else 1) + (0 if source.density is None else k)
+    vectors = (4 if working == SINGLE else 1) + (0 if source.schema.density is None else k)
     # Beside the work buffer: a CPU task's results, the errors' temporaries, a strip of components in another dtype.
     extras = [0 if is_gpu else 2, 1 if errors else 0, 0 if working == held else 1]
     return Cost(
@@ -87,4 +87,4 @@ def with_filling(cost: Cost, source: Source, k: int) -> Cost:
 
 def _row_bytes(source: Source) -> float:
     """A sparse row's values and indices are copied and widened along the way."""
-    return source.row_bytes if source.density is None else 32 * source.n_features * source.peak_density
+    return source.row_bytes if source.schema.density is None else 32 * source.n_features * source.schema.peak_density

@@ -45,7 +45,7 @@ class Machine:
 
     def holds(self, source: Source) -> bool:
         """Whether the rows are on the GPU that does the work."""
-        return self.hardware.device == f"cuda:{source.gpu}"
+        return self.hardware.device == f"cuda:{source.access.gpu}"
 
     def reserving(self, size: int) -> "Machine":
         """What is left when this process holds so many bytes for something else."""

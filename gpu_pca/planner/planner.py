@@ -49,11 +49,11 @@ class Planner:
             d,
             min(k, max(n, int(self.weight or 0)) + earlier_rows, d),
             source.dtype,
-            source.density,
+            source.schema.density,
             self.settings.scale,
             self.weight is not None,
             self.settings.n_oversamples,
-            source.peak_density,
+            source.schema.peak_density,
             on_device=self.machine.holds(source),
             earlier_rank=len(self.earlier.factor) + 1 if isinstance(self.earlier, LowRankScatter) else None,
         )
@@ -67,7 +67,7 @@ class Planner:
     def choose(self) -> Plan:
         """The plan that a fit starts with."""
         asked = self.settings.svd_solver
-        if self.source.once and (plan := self._streaming_plan()):
+        if self.source.access.once and (plan := self._streaming_plan()):
             return replace(plan, reason="the rows can be read only once")
         if self.source.n_rows is None and asked == "auto" and (plan := self._streaming_plan()):
             return replace(plan, reason="the number of rows is unknown, and d×d is small")
@@ -90,7 +90,7 @@ class Planner:
 
     def revise(self, plan: Plan, remedy: Remedy) -> Plan | None:
         """The fastest plan with a remedy that a solver needs. None if the settings or the memory rule that out."""
-        if self.source.once:
+        if self.source.access.once:
             return None
         precision = self.settings.precision
         forms = [other for other in self._allowed if other.name == plan.solver.name]
@@ -113,7 +113,7 @@ class Planner:
 
     def needs_row_count(self) -> bool:
         """Whether the rows must be counted, and kept, before a solver can start."""
-        if self.source.once:
+        if self.source.access.once:
             return bool(self.later_reads) or self._has_gaps or not self._streaming_plan()
         if self.source.n_rows is not None:
             return False
@@ -135,11 +135,13 @@ class Planner:
             return Refusal(solver, shortage, f'Ask for at most {most * 3 // 10:,} components, or use device="cpu"', 0)
         cost = worker_share(cost) if machine.driver else cost
         reads = cost.passes + self.later_reads
-        needs_panels = cost.by_columns and not source.has_panels
-        decodes_again = source.costly and not source.once and (reads > 1 or source.n_rows is None)
-        wants_cache = source.density is None and (needs_panels or decodes_again)
+        needs_panels = cost.by_columns and not source.access.has_panels
+        decodes_again = source.access.costly and not source.access.once and (reads > 1 or source.n_rows is None)
+        wants_cache = source.schema.density is None and (needs_panels or decodes_again)
         lines = problem.d if cost.by_columns else problem.n
-        reading = replace(Reading.by_rows(source, machine), lines=lines, views=source.in_memory and not wants_cache)
+        reading = replace(
+            Reading.by_rows(source, machine), lines=lines, views=source.access.in_memory and not wants_cache
+        )
         most = min(machine.memory_limit, machine.free_memory - self.model_bytes)
         footprint, budget = fitting_beside(cost, reading, machine, machine.memory_limit - self.model_bytes, most)
         scoring, on_device = self._scoring_bytes if self.later_reads else (0, 0)
@@ -152,7 +154,7 @@ class Planner:
         has_room = data_bytes <= budget - max(footprint.host_bytes, scoring) and not machine.driver
         cache: Cache = "none"
         if has_room and (
-            wants_cache or (source.costly and not cost.exact and not source.once)
+            wants_cache or (source.access.costly and not cost.exact and not source.access.once)
         ):  # floats may be read again, in double
             cache = "memory"
         elif wants_cache and data_bytes <= machine.scratch_bytes and (reads > 1 or needs_panels):
@@ -172,7 +174,9 @@ class Planner:
         cache_bytes = data_bytes if cache == "memory" else 0
         host_bytes = footprint.host_bytes + cache_bytes
         spare_host = (budget - host_bytes) // 4
-        if cache_bytes and (source.n_rows is None or source.label_names):  # an estimate, and labels take room too
+        if cache_bytes and (
+            source.n_rows is None or source.schema.label_names
+        ):  # an estimate, and labels take room too
             cache_bytes += min(cache_bytes + MIB, spare_host)
         spare, resident = 3 * spare_host, 0
         if hardware.memory is not None:
@@ -185,7 +189,7 @@ class Planner:
         seconds = cost.seconds - (cost.feeds - 1) * kept_share * problem.feed_seconds(hardware)
         if schedule.block < (problem.d if cost.by_columns else problem.n):  # short blocks starve the products
             seconds *= 1 + 0.05 * cost.efficient_lines / max(schedule.block, 1)
-        if source.costly and cache == "none":  # it is decoded in every pass
+        if source.access.costly and cache == "none":  # it is decoded in every pass
             seconds += (cost.passes - 1) * 20 * problem.feed_seconds(hardware)
         return Plan(
             solver=solver,
@@ -232,7 +236,7 @@ class Planner:
 
     def _streaming_plan(self) -> Plan | None:
         widest = NARROW
-        if self.source.once:  # the other way is to write every row to a scratch file
+        if self.source.access.once:  # the other way is to write every row to a scratch file
             widest = 2 * NARROW if self.settings.svd_solver == "auto" else self.problem.d
         outcomes = (self.plan_for(solver) for solver in self._allowed if solver.streams and self.problem.d <= widest)
         return next((outcome for outcome in outcomes if isinstance(outcome, Plan)), None)
@@ -243,7 +247,7 @@ class Planner:
             return True
         if not solver.squares or settings.precision != "auto":
             return not solver.squares or settings.precision == "double"
-        if self.source.once:  # there can be no second attempt
+        if self.source.access.once:  # there can be no second attempt
             return True
         cost = solver.cost(problem, hardware, True)
         # float32 holds neither float64 nor 32-bit integers.
@@ -288,7 +292,7 @@ class Planner:
         if machine.free_memory - self.model_bytes < min(smallest.host_bytes, machine.memory_limit):
             needed = smallest.host_bytes + self.model_bytes
         other = "ask for fewer components"
-        if 2 * (overhead := self.source.read_overhead) > needed:
+        if 2 * (overhead := self.source.access.read_overhead) > needed:
             other = f"use smaller chunks or images: reading one takes {format_size(overhead)}"
         shortage = f"needs {format_size(needed + machine.reserved)} of memory, and {machine.limit_text()}"
         remedy = f"Raise memory_limit (--memory-limit), or {other}"

@@ -64,10 +64,10 @@ def sample_scores(
     """A sample of the scores of X on these components, from one pass, and how to colour it."""
     model = model_of(pca)
     source = open_like(model, X)
-    names, given = source.label_names, None
+    names, given = source.schema.label_names, None
     if isinstance(label, str):
-        if label not in source.label_names:
-            known = ", ".join(map(repr, source.label_names[:20])) or "none"
+        if label not in source.schema.label_names:
+            known = ", ".join(map(repr, source.schema.label_names[:20])) or "none"
             raise InputError(f"{source.name} has no label {label!r}. Its labels are: {known}. Or pass a value a row.")
     elif label is not None and label is not False:
         given = np.asarray(to_host(aligned_to_rows(label, "label", X, source)))

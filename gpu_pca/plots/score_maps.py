@@ -86,7 +86,7 @@ def score_maps(
 ) -> list[ScoreMap]:
     """Of the first `count` images of the job's source. `components` count from 0."""
     source = job.source
-    if (grid := source.grid) is None:
+    if (grid := source.schema.grid) is None:
         raise InputError(
             f"The rows of {source.name} are whole samples, so each has only one colour. Fit on pixels, tokens or "
             "patches, with gpu_pca.open_data(data, feature_axis=-1) or patches=(8, 8), and pass data of that kind."

@@ -22,14 +22,14 @@ _TEXT_SUFFIX = re.compile(r"\.(csv|tsv|txt)\b", re.IGNORECASE)
 
 def colour_feature(source: Source, colour_by: str | None) -> int | None:
     """The feature that `--color-by` names, or None if it names a label. Any other name is refused."""
-    features = source.feature_names or ()
-    if colour_by is None or colour_by in source.label_names:
+    features = source.schema.feature_names or ()
+    if colour_by is None or colour_by in source.schema.label_names:
         return None
     if colour_by in features:
         return features.index(colour_by)
     if colour_by == BY_INPUT:
         return None
-    choices = [*source.label_names[:20], BY_INPUT, *features[:10]]
+    choices = [*source.schema.label_names[:20], BY_INPUT, *features[:10]]
     raise InputError(
         f"--color-by {colour_by!r} names no label or column of {source.name}. "
         f"Choose one such as {', '.join(map(repr, choices))}."

@@ -85,15 +85,16 @@ class RowSummary:
         self.excerpt = self._excerpt(colour_feature(source, colour_by))
         components = shown_components(model, EXPLORED_COMPONENTS) or [0]
         counts = [EXPLORED_OUTLIERS, EXAMPLES, 0, 0, 0, *[OUTERMOST] * 2 * self.leading]
-        self.sample = ScoreSample(components, (*source.label_names, *ORIGIN_LABELS), counts=counts)
+        self.sample = ScoreSample(components, (*source.schema.label_names, *ORIGIN_LABELS), counts=counts)
         counts = [self.excerpt.outliers, EXAMPLES, 0, 0, 0, *[self.excerpt.ends[1]] * 2 * self.leading]
         self._details = ScoreSample(range(model.n_components), (), 0, counts)
         self._random = np.random.default_rng(1)
-        self.is_cut = source.grid is not None
-        self.painter = MapPainter(source.grid, COLOUR_MAPS, side=TILE_SIDE) if source.grid else None
+        self.is_cut = source.schema.grid is not None
+        self.painter = MapPainter(source.schema.grid, COLOUR_MAPS, side=TILE_SIDE) if source.schema.grid else None
         self.beyond_limits = 0
         self.dropped_rows = self.filled_rows = self.filled_values = 0
-        self.input, self.notes = "", source.notes
+        self.input = ""
+        self.notes = source.schema.notes
         self.skipped: dict[str, str] = {}
 
     def _excerpt(self, coloured: int | None) -> Excerpt:

@@ -12,9 +12,9 @@ from gpu_pca.sizes import MIB
 
 def explain_non_finite(source: Source, clean_rows: int, takes_gaps: bool = False) -> InputError:
     """The error that names the first infinity or, unless gaps are taken, NaN. The first `clean_rows` rows have none."""
-    if source.once:
+    if source.access.once:
         found = (
-            part.once.bad_value if part.once else _first_bad_value(part, 0, takes_gaps)
+            part.access.once.bad_value if part.access.once else _first_bad_value(part, 0, takes_gaps)
             for part in leaves(source.original)
         )
         bad_value = next(filter(None, found), None)
@@ -42,7 +42,7 @@ def _first_bad_value(source: Source, clean_rows: int, takes_gaps: bool) -> str |
         if not finite.all():
             row, column = (int(index) for index in np.unravel_index(finite.argmin(), finite.shape))
             place = block.locate(row) or f"row {start + row} (counting from 0) of {source.name}"
-            name = repr(source.feature_names[column]) if source.feature_names else column
+            name = repr(source.schema.feature_names[column]) if source.schema.feature_names else column
             kind = "NaN" if np.isnan(values[row, column]) else "infinity"
             return f"{kind}: {place}, column {name}"
         start += len(values)

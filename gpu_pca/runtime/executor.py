@@ -57,7 +57,7 @@ class Executor(ABC):
     @property
     def can_sample(self) -> bool:
         """Whether a few blocks from all over the source cost only their own share of a pass."""
-        return not self.source.sequential
+        return not self.source.access.sequential
 
     def throughput(self, run: Run) -> Throughput:
         return self._throughputs[type(run.work)]

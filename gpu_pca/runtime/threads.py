@@ -33,7 +33,7 @@ class ThreadExecutor(Executor):
         # One block is not worth a thread. A generator may rely on its thread's state, as torch.no_grad does.
         if (
             allowance.tasks == 1
-            and (self.source.once or run.segmenter.length <= self.schedule.block)
+            and (self.source.access.once or run.segmenter.length <= self.schedule.block)
             and not run.journal
         ):
             self._lone_task(run)
@@ -67,10 +67,10 @@ class ThreadExecutor(Executor):
 
     def _segments(self, run: Run, usual: int) -> Iterator[Segment]:
         tasks, seconds = self.schedule.allowance.tasks, run.task_seconds(LONGEST_TASK_SECONDS)
-        untimed = 0 if self.source.costly or seconds < LONGEST_TASK_SECONDS else usual
+        untimed = 0 if self.source.access.costly or seconds < LONGEST_TASK_SECONDS else usual
         # A task that holds only its sums may run on, which saves merges.
-        longest = usual if run.work.yields_per_batch or self.source.sequential else STRETCH * usual
-        is_remote = self.source.is_remote
+        longest = usual if run.work.yields_per_batch or self.source.access.sequential else STRETCH * usual
+        is_remote = self.source.access.is_remote
 
         def cut() -> Segment | None:
             # Shorter towards the end, so that the tasks finish together.
@@ -87,7 +87,7 @@ class ThreadExecutor(Executor):
     def _usual_size(self, run: Run) -> int:
         """Long enough to pay for the merge, yet short enough to give each task the same number of segments."""
         work, allowance, block = run.work, self.schedule.allowance, self.schedule.block
-        if self.source.sequential and not work.by_columns:
+        if self.source.access.sequential and not work.by_columns:
             return block  # its blocks hold their rows
         wanted = work.least_segment(allowance.work_bytes)
         if not work.yields_per_batch:  # merges are made one at a time, and must keep up with all the tasks

@@ -131,7 +131,7 @@ class Attempt:
     @property
     def keeps_sums(self) -> bool:
         source = self.passes.source
-        is_small = source.n_features <= MAX_KEPT_ORDER and source.gpu is None
+        is_small = source.n_features <= MAX_KEPT_ORDER and source.access.gpu is None
         is_accurate = self.precision != "single" and not isinstance(self.earlier, LowRankScatter)
         return self.settings.keep_sums or (is_small and is_accurate)
 

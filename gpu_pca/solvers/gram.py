@@ -84,7 +84,7 @@ def solve(attempt: Attempt) -> Solution | Need:
 
 
 def _left_vectors(attempt: Attempt) -> _LeftVectors | Need:
-    weights = attempt.passes.source.weights
+    weights = attempt.passes.source.schema.weights
     roots = None if weights is None else attempt.backend.to_device(np.sqrt(weights[weights > 0]))
     columns, gram = _byte_gram(attempt) if attempt.cost.exact else _float_gram(attempt, roots)
     if need := attempt.need_double(columns.underflow):

@@ -27,7 +27,7 @@ class CovarianceOperator:
         self.attempt, self.passes = attempt, attempt.passes
         self.order, self.double = self.passes.source.n_features, attempt.double
         self.flops = 0.0
-        self._sparse = self.passes.source.density is not None
+        self._sparse = self.passes.source.schema.density is not None
         self._moments: Moments | None = None
         self._scale: Array | None = None  # on the device
         self._earlier: Array | None = None  # on the device: the rows that stand for a model which is being updated
@@ -89,7 +89,7 @@ class CovarianceOperator:
         work, source = self._pass(rows), self.passes.source
         state = {**self._caller_state, "double": self.double, **(self._moments.stored() if self._moments else {})}
         total = self.passes.reduce(work, state)
-        self.flops += 4.0 * total.rows * rows.size * (source.density or 1)
+        self.flops += 4.0 * total.rows * rows.size * (source.schema.density or 1)
         if total.moments:
             self._learn(total.moments)
         moments, images = self._moments, total.product

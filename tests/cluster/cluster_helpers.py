@@ -20,7 +20,8 @@ from PIL import Image
 from gpu_pca import open_data
 from gpu_pca.core.fit import Fit, open_fit
 from gpu_pca.core.options import Options
-from gpu_pca.io.source import Block, WrappedSource
+from gpu_pca.io.source import Block
+from gpu_pca.io.transforms import MappedSource
 from gpu_pca.runtime.progress import Progress
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
@@ -92,11 +93,11 @@ def assert_same(model, other):
         np.testing.assert_array_equal(model.components, other.components)
 
 
-class Watched(WrappedSource):
+class Watched(MappedSource):
     """Calls `before_read(first row or column)` in whichever process reads a block."""
 
     def __init__(self, data, before_read):
-        super().__init__(open_data(data).source)
+        super().__init__(open_data(data).source, transparent=True)
         self.before_read = before_read
 
     def blocks(self, max_rows):

@@ -333,7 +333,7 @@ def test_ctrl_c_in_python_saves(tmp_path, block_lines, tasks):
 
 
 def costly(source):
-    source.costly = True
+    source.amend(costly=True)
     return source
 
 
@@ -442,7 +442,7 @@ def test_a_resume_is_checked_against_the_values_of_a_dask_array(killed, block_li
 
 def test_what_a_released_checkpoint_cannot_vouch_for_is_said(tmp_path):
     source = open_data(X := fixture_rows())
-    source.identifiable = False
+    source.amend(identifiable=False)
     folder = shutil.copytree(FIXTURES / "checkpoint-v1" / "covariance_eigh", tmp_path / "ck")
     with pytest.warns(RuntimeWarning, match="cannot be checked against this input"):
         assert_right(fit(source, n_components=2, svd_solver="covariance_eigh", checkpoint=folder), X)

@@ -1,8 +1,6 @@
 """AnnData objects, read as their .h5ad files are."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +8,8 @@ from gpu_pca.arrays import DOUBLE
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.containers import choose
 from gpu_pca.io.arrays.h5ad import open_h5ad
-from gpu_pca.io.source import Batch, Block, Source
-from gpu_pca.io.transforms import RowTransform, Step
+from gpu_pca.io.source import Source
+from gpu_pca.io.transforms import Window, with_labels
 
 NAME = "the AnnData"
 
@@ -38,31 +36,14 @@ def open_anndata(data: Any, dataset: str | None, open_matrix: Callable[[Any], So
         )
     else:
         source = open_h5ad(Path(data.filename).absolute(), NAME, key)
-    source.name = f"{NAME}'s {key}"
+    source.amend(name=f"{NAME}'s {key}")
     if not key.startswith("obs"):
-        source.feature_names = tuple(map(str, owner.var_names))
+        source.amend(feature_names=tuple(map(str, owner.var_names)))
     columns = {data.obs_names.name or "row": data.obs_names.to_numpy()}
     columns |= {str(title): one.array for title, one in data.obs.items() if one.dtype.name == "category"}
-    return _Annotated(source, columns)
+    return with_labels(source, tuple(columns), _texts, per_row=columns)
 
 
-class _Annotated(RowTransform):
-    def __init__(self, source: Source, columns: dict[str, Any]) -> None:
-        super().__init__(source)
-        self.label_names, self.annotations = tuple(columns), columns
-
-    @property
-    def original(self) -> Source:
-        return self
-
-    def panel(self, columns: slice) -> Block:
-        return self.source.panel(columns)
-
-    def step(self, rows: slice, columns: slice) -> Step:
-        return partial(_labelled, {title: values[rows] for title, values in self.annotations.items()})
-
-
-def _labelled(columns: dict[str, Any], batch: Batch) -> Batch:
+def _texts(window: Window) -> dict[str, Sequence[str]]:
     # A missing category is NaN, which differs from itself.
-    labels = {title: [str(one) if one == one else "" for one in values] for title, values in columns.items()}
-    return replace(batch, labels={**labels})
+    return {title: [str(one) if one == one else "" for one in values] for title, values in window.per_row.items()}

@@ -19,7 +19,7 @@ from gpu_pca.io.arrays.scratch import Tile, rows_through_scratch
 from gpu_pca.io.arrays.streamed import LoadedRows
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.shared_rows import SharedRows
-from gpu_pca.io.source import Batch, Block, Source, checked_dtype, checked_shape
+from gpu_pca.io.source import Access, Batch, Block, Schema, Source
 from gpu_pca.sizes import MIB
 
 _BLOCK_BYTES = 32 * MIB
@@ -44,28 +44,26 @@ class Stored(Protocol):
 class ChunkedSource(Source):
     def __init__(self, stored: Stored, array: Any, chunks: tuple[int, ...] | None, name: str) -> None:
         """`chunks` is None where any rows can be read without their neighbours."""
-        self.stored, self.name, self.window = stored, name, stored.key
-        self.sample_shape = checked_shape(array.shape or (), name)
-        self.dtype = checked_dtype(np.dtype(array.dtype), name)
+        super().__init__(Schema.of_array(name, array.shape or (), np.dtype(array.dtype)), Access(window=stored.key))
+        self.stored = stored
         self.shape: tuple[int, ...] = tuple(array.shape)
-        self.n_rows = self.shape[0]
         self.chunks = chunks or (max(1, _UNCHUNKED_BYTES // self.row_bytes), *self.sample_shape)
         chunk_bytes = math.prod(self.chunks) * self.dtype.itemsize
         self.tile_chunks = max(1, min(_TILE_CHUNKS, _TILE_BYTES // chunk_bytes))
-        self.band_rows = max(1, min(self.chunks[0], self.n_rows))
+        self.band_rows = max(1, min(self.chunks[0], self.shape[0]))
         band_bytes = self.band_rows * self.row_bytes
-        self.sequential = band_bytes > max(_BAND_BYTES, chunk_bytes)
-        self.costly = self.sequential
+        sequential = band_bytes > max(_BAND_BYTES, chunk_bytes)
         # A tile is held three times: compressed, unpacked, and joined into one array.
-        self.read_overhead = 3 * self.tile_chunks * chunk_bytes
-        if not self.sequential and band_bytes > chunk_bytes:
-            self.read_overhead += band_bytes
+        overhead = 3 * self.tile_chunks * chunk_bytes
+        if not sequential and band_bytes > chunk_bytes:
+            overhead += band_bytes
+        self.amend(sequential=sequential, costly=sequential, read_overhead=overhead)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         step = max(1, min(max_rows, max(self.band_rows, _BLOCK_BYTES // self.row_bytes)))
         for band in lazy_spans(self.shape[0], max(1, step // self.band_rows) * self.band_rows):
             parts = spans(band.stop - band.start, step)
-            if self.sequential and len(parts) > 1:
+            if self.access.sequential and len(parts) > 1:
                 rows = rows_through_scratch(self.tiles(band), parts, self.sample_shape, self.dtype)
                 for part, values in zip(parts, rows, strict=True):
                     yield LoadedRows(values, band.start + part.start, self.name)
@@ -73,7 +71,7 @@ class ChunkedSource(Source):
                 yield from _Band(self, band).blocks(parts)
 
     def fingerprint(self) -> dict[str, str]:
-        return super().fingerprint() if self.files else fingerprint_of_values(self)
+        return super().fingerprint() if self.access.files else fingerprint_of_values(self)
 
     def tiles(self, rows: slice) -> Iterator[Tile]:
         """Groups of whole chunks that cover some bands, each with its place among those rows."""

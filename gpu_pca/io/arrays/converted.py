@@ -1,6 +1,6 @@
 """Stored numbers that stand for other values: CF's packed integers, NIfTI's scaled ones, and bfloat16."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,33 +9,26 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, Array, DType
 from gpu_pca.io.arrays.missing import is_unsigned, packing_of, with_gaps_allowed
-from gpu_pca.io.source import Batch, Block, ReadOptions, Source
-from gpu_pca.io.transforms import RowTransform, Step
+from gpu_pca.io.source import Batch, ReadOptions, Source
+from gpu_pca.io.transforms import MappedSource, Window
 from gpu_pca.sizes import MIB
 
 _STORED_BYTES = 4 * MIB
 
 
-class ConvertedSource(RowTransform):
-    """`convert` makes new values of a block's. It goes to workers, so it must pickle."""
-
-    def __init__(self, source: Source, dtype: DType, convert: Callable[[Array], Array]) -> None:
-        super().__init__(source)
-        self.dtype, self.convert, self.in_memory = dtype, convert, False
-        self.read_overhead += max(_STORED_BYTES, source.row_bytes)
-
-    @property
-    def original(self) -> Source:
-        return self
-
-    def blocks(self, max_rows: int) -> Iterator[Block]:
-        return super().blocks(max(1, min(max_rows, _STORED_BYTES // self.source.row_bytes)))
-
-    def step(self, rows: slice, columns: slice) -> Step:
-        return partial(_converted, self.convert)
+def converted(source: Source, dtype: DType, convert: Callable[[Array], Array]) -> Source:
+    """Make new values of each block's. `convert` goes to workers, so it must pickle."""
+    return MappedSource(
+        source,
+        partial(_converted, convert),
+        block_rows=partial(min, _STORED_BYTES // source.row_bytes),
+        dtype=dtype,
+        in_memory=False,
+        read_overhead=source.access.read_overhead + max(_STORED_BYTES, source.row_bytes),
+    )
 
 
-def _converted(convert: Callable[[Array], Array], batch: Batch) -> Batch:
+def _converted(convert: Callable[[Array], Array], batch: Batch, _window: Window) -> Batch:
     return replace(batch, values=convert(batch.values))
 
 
@@ -71,17 +64,17 @@ def unpacked(source: Source, options: ReadOptions) -> Source:
     """
     stored = source.dtype
     source = with_gaps_allowed(source) if options.gaps else source
-    source.options = options
-    if source.packing is None:
+    source.amend(options=options)
+    if source.schema.packing is None:
         return source
     fitted = np.dtype(options.model_type) if options.model_type and not options.unpacked else None
     if fitted is not None and (fitted.kind != "f" or fitted == stored):
-        source.notes += (
+        source.add_notes(
             f"{source.name}: its scale_factor, add_offset or _Unsigned is not applied, because the model was fitted "
-            f"on {fitted} numbers as they were stored. To have it applied, fit again on this kind of file.",
+            f"on {fitted} numbers as they were stored. To have it applied, fit again on this kind of file."
         )
         return source
-    values = ConvertedSource(source, DOUBLE, source.packing)
-    values.packing, values.options = None, replace(options, unpacked=True)
-    values.window = f"{source.window}, unpacked"  # a checkpoint of the stored numbers is not of these
+    values = converted(source, DOUBLE, source.schema.packing)
+    values.amend(packing=None, options=replace(options, unpacked=True))
+    values.amend(window=f"{source.access.window}, unpacked")  # a checkpoint of the stored numbers is not of these
     return values

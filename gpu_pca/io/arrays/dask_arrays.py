@@ -31,7 +31,7 @@ from gpu_pca.io.arrays.dask_graphs import (
 )
 from gpu_pca.io.arrays.missing import MissingValues, dtype_with_gaps, missing_error
 from gpu_pca.io.arrays.scratch import Tile, rows_through_scratch
-from gpu_pca.io.source import Batch, Block, LoadedBlock, Placement, Source, checked_dtype, checked_shape
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Placement, Schema, Source
 from gpu_pca.sizes import MIB
 
 # A round holds this many blocks' worth of chunks, so that small chunks are computed in parallel.
@@ -43,28 +43,22 @@ _CLUSTER_BAND_BYTES = 32 * MIB
 
 
 class DaskSource(Source):
-    costly = True
-    sequential = True
-    identifiable = False
-
     def __init__(self, array: Any, missing: MissingValues, name: str = "the Dask array") -> None:
         if any(math.isnan(length) for length in array.shape[1:]):
             array = array.copy().compute_chunk_sizes()
-        self.array = self.dask_array = array
-        self.missing, self.name = missing, name
-        self.sample_shape = checked_shape(array.shape, name)
-        self.dtype = checked_dtype(array.dtype, name)
-        self.dtype = dtype_with_gaps(self.dtype) if missing.allowed else self.dtype
-        self.n_rows = None if math.isnan(array.shape[0]) else array.shape[0]
-        self.gpu = array._meta.device.id if is_on_gpu(array._meta) and not is_sparse(array._meta) else None
+        self.array = array
+        self.missing = missing
+        gpu = array._meta.device.id if is_on_gpu(array._meta) and not is_sparse(array._meta) else None
+        access = Access(costly=True, sequential=True, identifiable=False, gpu=gpu, dask_array=array)
+        super().__init__(Schema.of_array(name, array.shape, array.dtype), access)
+        if missing.allowed:
+            self.amend(dtype=dtype_with_gaps(self.dtype))
+        if math.isnan(array.shape[0]):
+            self.amend(n_rows=None, guessed_rows=array.numblocks[0] * _GUESSED_CHUNK_ROWS)
         # Chunks that exist already, or that are made on a GPU, take none of the host memory that a job may use.
-        self._makes_chunks = self.n_rows is not None and self.gpu is None and not holds_its_chunks(array)
+        self._makes_chunks = self.n_rows is not None and self.access.gpu is None and not holds_its_chunks(array)
         if self._makes_chunks:
-            self.read_overhead = math.prod(array.chunksize) * array.dtype.itemsize
-
-    @property
-    def estimated_rows(self) -> int:
-        return self.array.numblocks[0] * _GUESSED_CHUNK_ROWS if self.n_rows is None else self.n_rows
+            self.amend(read_overhead=math.prod(array.chunksize) * array.dtype.itemsize)
 
     def fingerprint(self) -> dict[str, str]:
         return {f"the graph of {self.name}": tokenize(self.array)}
@@ -101,7 +95,7 @@ class DaskSource(Source):
         """Each chunk is computed once, and no more of them are held together than fit in `room` bytes."""
         places = list(product(*(_slices(lengths) for lengths in self.array.chunks[1:])))
         for band, rows in zip(bands, _slices(self.array.chunks[0]), strict=True):
-            tiles = self._tiles(graph, list(flatten(band)), rows, places, room // self.read_overhead)
+            tiles = self._tiles(graph, list(flatten(band)), rows, places, room // self.access.read_overhead)
             parts = spans(rows.stop - rows.start, max_rows)
             runs = rows_through_scratch(tiles, parts, self.sample_shape, self.dtype)
             for part, values in zip(parts, runs, strict=True):
@@ -153,8 +147,6 @@ def _bands_in_round(heights: tuple[float, ...], tallest: int, last_count: int, r
 class ClusterDaskSource(DaskSource):
     """Its blocks refer to bands that workers compute, so no row reaches the driver."""
 
-    sequential = False
-
     def __init__(self, source: DaskSource, client: Any) -> None:
         array = source.array
         if source.n_rows is None:
@@ -162,16 +154,17 @@ class ClusterDaskSource(DaskSource):
                 array = array.copy().compute_chunk_sizes()
         super().__init__(array, source.missing, source.name)
         self.client = client
-        self.read_overhead = 0  # the chunks are tasks of the cluster, whose scheduler accounts for them
+        self.amend(read_overhead=0)  # the chunks are tasks of the cluster, whose scheduler accounts for them
         banded = self._in_short_bands(_ROUND_BLOCKS * max(1, _CLUSTER_BAND_BYTES // self.row_bytes))
         self.band_heights: tuple[int, ...] = banded.chunks[0]
         self._bands = banded.__dask_keys__()
         self.graph = optimised_graph(banded)
-        self.costly = not all(isinstance(self.graph[key], TaskRef) for key in flatten(self._bands))
+        self.amend(
+            costly=not all(isinstance(self.graph[key], TaskRef) for key in flatten(self._bands)),
+            sequential=False,
+            own_placement=Placement.in_stretches(self.band_heights, holds_rows=True),
+        )
         self._prepared = False
-
-    def placement(self) -> Placement:
-        return Placement.in_stretches(self.band_heights, holds_rows=True)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         if not self._prepared and (keys := shared_keys(self.graph, self._bands)):

@@ -24,7 +24,9 @@ def container_reader(open_file: Callable[[Location, str, str | None], Source]) -
     def read(listing: Listing, options: ReadOptions) -> Source:
         opened = side_by_side(lambda file: open_file(*file, options.dataset), listing.located(), listing.is_remote)
         parts = [unpacked(part, options) for part in opened]  # each file may be packed in its own way
-        return _stack_shards(parts, listing, replace(options, unpacked=any(part.options.unpacked for part in parts)))
+        return _stack_shards(
+            parts, listing, replace(options, unpacked=any(part.schema.options.unpacked for part in parts))
+        )
 
     return lambda listings, options: _each(read, listings, options)
 
@@ -73,6 +75,5 @@ def _stack_shards(parts: list[Source], listing: Listing, options: ReadOptions, n
     if len(folders := list(dict.fromkeys(os.path.dirname(file.rstrip("/")) or "." for file in listing.files))) > 1:
         notes += (f"{listing.name}: stacked the arrays of {len(folders):,} folders, {folders[0]} to {folders[-1]}.",)
     source = stack([make_rows(part, options) for part in parts], listing.name)
-    source.notes = listing.notes + notes + source.notes
-    source.options = options
+    source.amend(notes=listing.notes + notes + source.schema.notes, options=options)
     return source

@@ -14,12 +14,12 @@ from gpu_pca.io.arrays import hdf5_files
 from gpu_pca.io.arrays.containers import choose
 from gpu_pca.io.arrays.hdf5 import open_hdf5
 from gpu_pca.io.arrays.hdf5_files import h5py, open_file
-from gpu_pca.io.arrays.row_labels import LabelledSource
 from gpu_pca.io.arrays.sorted_entries import entries_by_column, sorted_source
 from gpu_pca.io.arrays.stored_sparse import Compressed, CsrSource, checked_sides
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source
+from gpu_pca.io.transforms import Window, with_labels
 
 # The groups whose members have a row for each observation.
 _ALIGNED = ("layers", "obsm", "obsp")
@@ -51,15 +51,15 @@ def open_h5ad(path: Location, name: str, dataset: str | None) -> Source:
         source = source or open_hdf5(path, name, key)
         variables = _index(file.get("raw/var" if key == "raw/X" else "var"))
         if variables is not None and not key.startswith("obs"):
-            source.feature_names = tuple(_texts(variables, slice(None)))
-            _check_length(len(source.feature_names), source.n_features, "variables", source.name)
+            source.amend(feature_names=(names := tuple(_texts(variables, slice(None)))))
+            _check_length(len(names), source.n_features, "variables", source.name)
         if (index := _index(file.get("obs"))) is None:
             return source
         _check_length(len(_values(index)), source.n_rows, "observations", source.name)
         title = index.name.rpartition("/")[2]
         columns = {"row" if title == "_index" else title: index.name}
         columns |= {title: one.name for title, one in file["obs"].items() if _is_categorical(one) and one != index}
-        return LabelledSource(source, tuple(columns), partial(_labels, path, columns))
+        return with_labels(source, tuple(columns), partial(_labels, path, columns))
 
 
 def _sparse(group: _Group, kind: str, shape: Any, name: str) -> Source:
@@ -70,7 +70,7 @@ def _sparse(group: _Group, kind: str, shape: Any, name: str) -> Source:
     else:
         with group.open() as vectors:
             source = sorted_source(entries_by_column(vectors, shape[1]), shape, vectors.data.dtype, group.path, name)
-    source.files, source.window = (group.path,), group.key
+    source.amend(files=(group.path,), window=group.key)
     return source
 
 
@@ -125,9 +125,9 @@ def _texts(column: Any, rows: slice) -> list[str]:
     return [value.decode(errors="replace") if isinstance(value, bytes) else str(value) for value in values.tolist()]
 
 
-def _labels(path: Path, columns: dict[str, str], rows: slice) -> dict[str, Sequence[str]]:
+def _labels(path: Path, columns: dict[str, str], window: Window) -> dict[str, Sequence[str]]:
     with reading(str(path)), open_file(path) as file:
-        return {title: _texts(file[key], rows) for title, key in columns.items()}
+        return {title: _texts(file[key], window.rows) for title, key in columns.items()}
 
 
 def _check_length(named: int, present: int | None, what: str, name: str) -> None:

@@ -57,8 +57,8 @@ class _Hdf5Source(ChunkedSource):
 
     def fingerprint(self) -> dict[str, str]:
         entries = super().fingerprint()
-        if self.files and self.files_behind:
-            entries[f"the files behind {self.files[-1].resolve()}"] = digest_of_files(self.files_behind)
+        if self.access.files and self.files_behind:
+            entries[f"the files behind {self.access.files[-1].resolve()}"] = digest_of_files(self.files_behind)
         return entries
 
 
@@ -112,16 +112,18 @@ def _open_dataset(item: Any, opened: Path | None, key: str, name: str, held: Any
     else:
         stored = _Dataset(opened, key, frozenset(filters), held)
         source = _Hdf5Source(stored, item, item.chunks if filters else _plain_chunks(item), name)
-        source.costly |= bool(filters)
-        source.files = tuple(dict.fromkeys(file for file in (opened, path_of(item)) if file))
+        source.amend(
+            costly=source.access.costly or bool(filters),
+            files=tuple(dict.fromkeys(file for file in (opened, path_of(item)) if file)),
+        )
         source.files_behind = tuple(dict.fromkeys(files_behind))
         # HDF5 looks for raw storage in places that depend on how it was built and started.
-        source.identifiable = all(Path(file).is_file() for file in files_behind)
-    source.notes += tuple(dict.fromkeys(notes))
-    source.packing = cf_packing(item.attrs, item.dtype)
+        source.amend(identifiable=all(Path(file).is_file() for file in files_behind))
+    source.add_notes(*dict.fromkeys(notes))
+    source.amend(packing=cf_packing(item.attrs, item.dtype))
     if item.file.swmr_mode:
-        source.notes += (f"{name} is still being written. The {len(item):,} rows that it has now are read.",)
-    source.feature_axes = coordinate_axes([_dimension(axis) for axis in list(item.dims)[1:]], source.sample_shape)
+        source.add_notes(f"{name} is still being written. The {len(item):,} rows that it has now are read.")
+    source.amend(feature_axes=coordinate_axes([_dimension(axis) for axis in list(item.dims)[1:]], source.sample_shape))
     return checked_for_missing(source, MissingValues(markers))
 
 

@@ -21,7 +21,7 @@ from gpu_pca.io.arrays.stored_sparse import Compressed, checked_sides
 from gpu_pca.io.arrays.streamed import LoadedRows
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import Block, Source, checked_dtype, checked_shape
+from gpu_pca.io.source import Access, Block, Schema, Source, checked_dtype
 from gpu_pca.sizes import MIB, format_size
 
 # The format's own limit for one variable, before -v7.3.
@@ -90,7 +90,7 @@ def _choose(arrays: dict[str, tuple[tuple[int, ...], DType]], dataset: str | Non
 
 
 def _named(source: Source, key: str) -> Source:
-    source.window = key
+    source.amend(window=key)
     return source
 
 
@@ -106,20 +106,18 @@ def _load(file: IO[bytes], key: str, name: str) -> Any:
 class _Variable(Source):
     """SciPy reads only whole variables. The planner is told so, and refuses a job that has no room for it."""
 
-    costly = sequential = True
-
     def __init__(self, path: Location, key: str, shape: tuple[int, ...], dtype: DType, name: str) -> None:
-        self.name, self.files, self.key = name, (path,), key
-        self.dtype, self.sample_shape, self.n_rows = checked_dtype(dtype, name), checked_shape(shape, name), shape[0]
+        super().__init__(Schema.of_array(name, shape, dtype), Access((path,), costly=True, sequential=True))
+        self.key = key
         if (size := math.prod(shape) * dtype.itemsize) > MAX_VARIABLE_BYTES:
             raise InputError(
                 f"{name} has shape {shape}, which is {format_size(size)}, and the limit is "
                 f"{MAX_VARIABLE_BYTES >> 30} GiB. Save it with -v7.3."
             )
-        self.read_overhead = size + min(2 * size, _UNPACKED_AT_ONCE)
+        self.amend(read_overhead=size + min(2 * size, _UNPACKED_AT_ONCE))
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        with reading(self.name), self.files[0].open("rb") as file:
+        with reading(self.name), self.access.files[0].open("rb") as file:
             values = _load(file, self.key, self.name)
         for rows in lazy_spans(values.shape[0], max_rows):
             # SciPy lists a sparse logical matrix as a dense one.
@@ -138,7 +136,7 @@ def _open_hdf5(path: Path, name: str, dataset: str | None) -> Source:
             entries = entries_by_column(Compressed(item["data"], item["ir"], item["jc"]), sides[1])
             return _named(sorted_source(entries, sides, dtype, path, name), key)
         source = ChunkedSource(_Stored(path, key), _Reversed(item), item.chunks and item.chunks[::-1], name)
-        source.files, source.costly, source.notes = (path,), True, absence_notes_of(item, name)
+        source.amend(files=(path,), costly=True, notes=absence_notes_of(item, name))
         return source
 
 

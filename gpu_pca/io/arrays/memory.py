@@ -8,23 +8,20 @@ import numpy as np
 from gpu_pca.arrays import Array, DType, gpu_of, lazy_spans, to_host
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.missing import MissingValues, dtype_with_gaps
-from gpu_pca.io.source import Batch, Block, Source, checked_dtype, checked_shape
+from gpu_pca.io.source import Access, Batch, Block, Schema, Source
 from gpu_pca.sizes import MIB
 
 
 class ArraySource(Source):
     def __init__(self, array: Array, name: str = "the array") -> None:
-        self.gpu = gpu_of(array)
-        self.array = np.asarray(array) if self.gpu is None else array
-        self.name = name
-        self.sample_shape = checked_shape(array.shape, name)
-        self.dtype = checked_dtype(array.dtype, name)
-        self.n_rows = len(array)
+        gpu = gpu_of(array)
+        self.array = np.asarray(array) if gpu is None else array
+        schema = Schema.of_array(name, array.shape, array.dtype)
         if np.ma.is_masked(array):
             MissingValues().check(array.reshape(len(array), -1), name)
         # Flattening other layouts would copy the whole array, so they are flattened block by block.
-        self.has_panels = array.ndim == 2 or self.array[:1].flags.c_contiguous
-        self.in_memory = self.has_panels and self.dtype == array.dtype
+        is_flat = array.ndim == 2 or self.array[:1].flags.c_contiguous
+        super().__init__(schema, Access(has_panels=is_flat, in_memory=is_flat and schema.dtype == array.dtype, gpu=gpu))
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         for rows in lazy_spans(len(self.array), max_rows):
@@ -43,7 +40,8 @@ class MaskedSource(ArraySource):
 
     def __init__(self, array: Array) -> None:
         super().__init__(array.data)
-        self.array, self.dtype, self.in_memory = array, dtype_with_gaps(self.dtype), False
+        self.array = array
+        self.amend(in_memory=False, dtype=dtype_with_gaps(self.dtype))
 
 
 def fingerprint_of_values(source: Source) -> dict[str, str]:

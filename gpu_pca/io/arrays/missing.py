@@ -19,8 +19,8 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, spans, to_host
 from gpu_pca.errors import InputError, MissingValueError
 from gpu_pca.io.arrays.raw import row_name
-from gpu_pca.io.source import Batch, Source
-from gpu_pca.io.transforms import RowTransform, Step
+from gpu_pca.io.source import Batch, Schema, Source
+from gpu_pca.io.transforms import MappedSource, Window
 from gpu_pca.sizes import MIB
 
 # The attributes of CF, HDF-EOS and GDAL that give a fill value, in lower case and without underscores.
@@ -215,37 +215,29 @@ def _parsed(text: str | bytes) -> list[float]:
 
 
 def checked_for_missing(source: Source, missing: MissingValues) -> Source:
-    return _CheckedSource(source, missing) if missing.markers else source
+    return _CheckedSource(source, missing, source.schema) if missing.markers else source
 
 
 def with_gaps_allowed(source: Source) -> Source:
     """For a result of `checked_for_missing`."""
     if not isinstance(source, _CheckedSource) or source.missing.allowed:
         return source
-    allowing = copy.copy(source)
-    allowing.take(replace(source.missing, allowed=True))
-    return allowing
+    inner = copy.copy(source.source)
+    inner.access = source.access
+    return _CheckedSource(inner, replace(source.missing, allowed=True), source.schema)
 
 
-class _CheckedSource(RowTransform):
+class _CheckedSource(MappedSource):
     """Checks each block as it is read."""
 
-    def __init__(self, source: Source, missing: MissingValues) -> None:
-        super().__init__(source)
-        self.take(missing)
-
-    def take(self, missing: MissingValues) -> None:
+    def __init__(self, source: Source, missing: MissingValues, schema: Schema) -> None:
+        super().__init__(source, partial(_check, missing, schema.name))
+        self.schema = schema
         self.missing = missing
         if missing.allowed:
-            self.dtype, self.in_memory = dtype_with_gaps(self.dtype), False
-
-    @property
-    def original(self) -> Source:
-        return self
-
-    def step(self, rows: slice, columns: slice) -> Step:
-        return partial(_check, self.missing, self.name, rows.start, columns.start)
+            self.amend(dtype=dtype_with_gaps(self.dtype), in_memory=False)
 
 
-def _check(missing: MissingValues, name: str, first_row: int, first_column: int, batch: Batch) -> Batch:
-    return replace(batch, values=missing.treated(batch.values, name, first_row, first_column))
+def _check(missing: MissingValues, name: str, batch: Batch, window: Window) -> Batch:
+    first_column = window.columns.start if window.columns else 0
+    return replace(batch, values=missing.treated(batch.values, name, window.rows.start, first_column))

@@ -53,8 +53,8 @@ def open_netcdf3(path: Location, name: str, dataset: str | None) -> Source:
             variable.layout.dtype,
         )
         dimensions = [(one, variables.get(one)) for one in variable.dimensions[1:]]
-        source.feature_axes = coordinate_axes(dimensions, source.sample_shape)
-    source.packing = cf_packing(attributes, stored)
+        source.amend(feature_axes=coordinate_axes(dimensions, source.sample_shape))
+    source.amend(packing=cf_packing(attributes, stored))
     markers = declared_markers(attributes, source.dtype) + netcdf_markers(attributes, stored)
     return checked_for_missing(source, MissingValues(markers))
 

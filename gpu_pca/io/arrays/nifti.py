@@ -10,15 +10,15 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, Array
 from gpu_pca.errors import InputError, require
-from gpu_pca.io.arrays.converted import ConvertedSource, Packing
+from gpu_pca.io.arrays.converted import Packing, converted
 from gpu_pca.io.arrays.raw import Layout, RawSource, possible_shape
-from gpu_pca.io.arrays.row_labels import LabelledSource
 from gpu_pca.io.arrays.streamed import StreamSource, check_unpacks_to, is_gzip
 from gpu_pca.io.feature_labels import FeatureAxes, LabelledAxis
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.streams import open_bytes
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source
+from gpu_pca.io.transforms import Window, with_labels
 
 MAX_VOXELS = 2**31 - 1
 _MAX_EXTENSION_BYTES = 64 << 20
@@ -43,10 +43,10 @@ def open_nifti(path: Location, name: str, _dataset: str | None) -> Source:
         stored = StreamSource(layout, unpack, name) if compressed else RawSource(layout, name)
         slope, intercept = header.get_slope_inter()
         packing = None if slope is None or (slope, intercept) == (1, 0) else Packing(slope, intercept)
-        source = ConvertedSource(stored, DOUBLE if packing else stored.dtype, partial(_volumes, volume, packing))
-        source.sample_shape, source.feature_axes = volume, _directions(nibabel, header, volume)
-    source.has_panels, source.costly = False, True
-    return LabelledSource(source, ("file",), partial(_names, name, count))
+        source = converted(stored, DOUBLE if packing else stored.dtype, partial(_volumes, volume, packing))
+        source.amend(sample_shape=volume, feature_axes=_directions(nibabel, header, volume))
+    source.amend(has_panels=False, costly=True)
+    return with_labels(source, ("file",), partial(_names, name, count))
 
 
 def _read_header(nibabel: Any, file: IO[bytes]) -> Any:
@@ -77,5 +77,6 @@ def _volumes(shape: tuple[int, ...], packing: Packing | None, stored: Array) -> 
     return packing(values) if packing else values
 
 
-def _names(name: str, count: int, rows: slice) -> dict[str, Sequence[str]]:
+def _names(name: str, count: int, window: Window) -> dict[str, Sequence[str]]:
+    rows = window.rows
     return {"file": [f"{name}#{row + 1}" if count > 1 else name for row in range(rows.start, rows.stop)]}

@@ -12,7 +12,7 @@ from gpu_pca.arrays import SINGLE, Array, is_instance, is_on_gpu, is_sparse, to_
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.arrays.attributes import is_xarray, missing_values_of, netcdf4_values, unchecked_notes
 from gpu_pca.io.arrays.bfloat16 import bits_of, widened
-from gpu_pca.io.arrays.converted import ConvertedSource
+from gpu_pca.io.arrays.converted import converted
 from gpu_pca.io.arrays.kinds import NotNumbersError, is_array, is_scalar, type_name
 from gpu_pca.io.arrays.mapped import layout_on_disk
 from gpu_pca.io.arrays.memory import ArraySource, MaskedSource
@@ -43,7 +43,7 @@ def open_object(data: Any, dataset: str | None, gaps: bool = False) -> Source:
     if values is not data:
         missing = replace(missing, markers=missing.markers + missing_values_of(values).markers)
     source = _open_values(values, replace(missing, allowed=gaps))
-    source.notes += unchecked_notes(data)
+    source.add_notes(*unchecked_notes(data))
     return source
 
 
@@ -57,14 +57,14 @@ def _open_values(data: Any, missing: MissingValues) -> Source:
 
         return DaskSource(data.astype(SINGLE) if data.dtype.name == "bfloat16" else data, missing)
     if (bits := bits_of(data)) is not None:
-        return ConvertedSource(_open_values(bits, missing), SINGLE, widened)
+        return converted(_open_values(bits, missing), SINGLE, widened)
     array = as_array(_with_nan(data) if missing.allowed and isinstance(data, _SEQUENCES) else data)
     if missing.allowed and np.ma.is_masked(array):
         return checked_for_missing(MaskedSource(array), missing)
     if isinstance(array, np.ndarray) and not np.ma.is_masked(array) and (layout := layout_on_disk(array)):
         source = RawSource(layout)
         # Writing through a map need not change the file's time.
-        source.identifiable = not array.flags.writeable
+        source.amend(identifiable=not array.flags.writeable)
         return checked_for_missing(source, missing)
     if array.dtype.kind == "O":
         try:

@@ -18,7 +18,7 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location, Url
-from gpu_pca.io.source import Batch, Block, Source, checked_dtype, checked_shape
+from gpu_pca.io.source import Access, Batch, Block, Schema, Source
 from gpu_pca.sizes import MIB
 
 # Reading through a gap this small is quicker than seeking past it.
@@ -127,16 +127,17 @@ def _fill(file: IO[bytes], start: int, out: Array) -> None:
 
 class RawSource(Source):
     def __init__(self, layout: Layout, name: str | None = None) -> None:
-        self.layout, self.window = layout, layout.describe()
-        self.name = name or str(layout.path)
-        self.files = (layout.path,)
-        self.dtype = checked_dtype(layout.dtype, self.name)
-        self.sample_shape = checked_shape(layout.shape, self.name)
-        self.n_rows = layout.shape[0]
+        self.layout = layout
         # Of a remote file, a panel would take a request for each row. A job that needs panels keeps a copy.
-        self.costly = self.is_remote
-        self.has_panels = layout.column_step is not None and not self.is_remote
-        self.read_overhead = _SLAB_BYTES
+        is_remote = isinstance(layout.path, Url)
+        access = Access(
+            (layout.path,),
+            layout.describe(),
+            costly=is_remote,
+            has_panels=layout.column_step is not None and not is_remote,
+            read_overhead=_SLAB_BYTES,
+        )
+        super().__init__(Schema.of_array(name or str(layout.path), layout.shape, layout.dtype), access)
         needed = layout.end
         if (present := layout.path.stat().st_size) < needed:
             raise InputError(

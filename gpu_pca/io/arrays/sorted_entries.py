@@ -58,11 +58,9 @@ class _Held(NamedTuple):
 
 
 class ScratchCsrSource(CsrSource):
-    sequential = True  # a cluster's workers cannot see the scratch files
-
     def __init__(self, vectors: Compressed, shape: tuple[int, int], path: Location, name: str) -> None:
-        self.files = (path,)
         super().__init__(_Held(vectors), shape, name)
+        self.amend(files=(path,), sequential=True)  # a cluster's workers cannot see the scratch files
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         return (LoadedBlock(block.read()) for block in super().blocks(max_rows))

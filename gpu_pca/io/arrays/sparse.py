@@ -7,7 +7,7 @@ import numpy as np
 
 from gpu_pca.arrays import Array, gpu_of, spans, to_host
 from gpu_pca.gpus import on_gpu
-from gpu_pca.io.source import Batch, Block, LoadedBlock, Source, checked_dtype, checked_shape
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
 
 _RUN = 256
 
@@ -15,21 +15,15 @@ _RUN = 256
 class SparseSource(Source):
     """Blocks are CSR matrices. Another format is converted once, which copies its stored entries."""
 
-    has_panels = True
-
     def __init__(self, matrix: Array, name: str = "the sparse matrix") -> None:
-        self.name = name
-        self.sample_shape = checked_shape(matrix.shape, name)
-        self.dtype = checked_dtype(matrix.dtype, name)
-        self.gpu = gpu_of(matrix)
-        with on_gpu(self.gpu):
+        super().__init__(Schema.of_array(name, matrix.shape, matrix.dtype), Access(has_panels=True, gpu=gpu_of(matrix)))
+        with on_gpu(self.access.gpu):
             self.matrix = matrix.tocsr()
-        self.n_rows = matrix.shape[0]
-        self.density = self.matrix.nnz / max(1, matrix.shape[0] * self.n_features)
+        self.amend(density=self.matrix.nnz / max(1, matrix.shape[0] * self.n_features))
         self._pointers = to_host(self.matrix.indptr)  # so that cutting a block needs no wait for a GPU
         edges = self._pointers[::_RUN]
         densest = np.diff(edges, append=self.matrix.nnz).max() / (max(1, min(_RUN, matrix.shape[0])) * self.n_features)
-        self.peak_density = float(densest)
+        self.amend(peak_density=float(densest))
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         for rows in spans(self.matrix.shape[0], max_rows):
@@ -45,7 +39,9 @@ class SparseSource(Source):
         band = type(matrix)((rows.stop - rows.start, matrix.shape[1]), dtype=matrix.dtype)
         band.data, band.indices = matrix.data[entries], matrix.indices[entries]
         band.indptr = matrix.indptr[rows.start : rows.stop + 1] - start
-        if self.gpu is not None and matrix.has_canonical_format:  # CuPy remembers it, and waits only the first time
+        if (
+            self.access.gpu is not None and matrix.has_canonical_format
+        ):  # CuPy remembers it, and waits only the first time
             band.has_canonical_format = True
         return band
 
@@ -67,7 +63,7 @@ class _Slice(Block):
 
     def read(self) -> Batch:
         source = self.source
-        with on_gpu(source.gpu):
+        with on_gpu(source.access.gpu):
             part = source.band(self.rows) if self.columns is None else source.matrix[:, self.columns]
             if not part.has_canonical_format:
                 part = part.copy()  # it shares the caller's arrays

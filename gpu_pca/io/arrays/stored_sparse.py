@@ -11,7 +11,7 @@ from gpu_pca.arrays import SINGLE, Array, DType, lazy_spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.raw import row_name
 from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.source import Batch, Block, Source, checked_dtype, checked_shape
+from gpu_pca.io.source import Access, Batch, Block, Schema, Source, checked_dtype, checked_shape
 
 MAX_SIDE = 2**31 - 1
 # Pointers or entries that are looked at together.
@@ -69,16 +69,17 @@ def value_dtype(stored: DType, name: str) -> DType:
 
 class CsrSource(Source):
     def __init__(self, stored: StoredCompressed, shape: tuple[int, int], name: str) -> None:
-        self.stored, self.name, self.shape = stored, name, shape
-        self.n_rows, self.sample_shape = shape[0], shape[1:]
+        self.stored = stored
+        self.shape = shape
         entries = densest = 0
         with reading(name), stored.open() as vectors:
-            self.dtype = value_dtype(vectors.data.dtype, name)
+            dtype = value_dtype(vectors.data.dtype, name)
             for _, pointers in checked_pointers(vectors, shape[0]):
                 edges = [*pointers[:-1:_RUN].tolist(), entries := int(pointers[-1])]
                 densest = max(densest, *(stop - start for start, stop in pairwise(edges)))
-        self.density = entries / max(1, shape[0] * shape[1])
-        self.peak_density = densest / (max(1, min(_RUN, shape[0])) * shape[1])
+        density = entries / max(1, shape[0] * shape[1])
+        peak = densest / (max(1, min(_RUN, shape[0])) * shape[1])
+        super().__init__(Schema(name, dtype, shape[1:], shape[0], density=density, peak_density=peak), Access())
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         for rows in lazy_spans(self.shape[0], max_rows):

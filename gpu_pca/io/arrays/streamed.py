@@ -14,7 +14,7 @@ from gpu_pca.io.arrays.raw import Layout, RawSource, as_dtype, row_name
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.streams import open_bytes
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import Batch, Block, LoadedBlock, Source, checked_dtype, checked_shape
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
 from gpu_pca.sizes import MIB
 
 _BLOCK_BYTES = 16 * MIB
@@ -23,17 +23,12 @@ _BEST_GZIP_RATIO = 1032  # deflate needs two bits for each run of 258 bytes
 
 
 class StreamSource(Source):
-    costly = True
-    sequential = True
-    read_overhead = 4 * _PIECE_BYTES
-
     def __init__(self, layout: Layout, unpack: Callable[[], AbstractContextManager[IO[bytes]]], name: str) -> None:
         """`layout` describes the unpacked bytes."""
-        self.layout, self.unpack, self.name = layout, unpack, name
-        self.files, self.window = (layout.path,), layout.describe()
-        self.dtype = checked_dtype(layout.dtype, name)
-        self.sample_shape = checked_shape(layout.shape, name)
-        self.n_rows = layout.shape[0]
+        access = Access((layout.path,), layout.describe(), costly=True, sequential=True, read_overhead=4 * _PIECE_BYTES)
+        super().__init__(Schema.of_array(name, layout.shape, layout.dtype), access)
+        self.layout = layout
+        self.unpack = unpack
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         runs = lazy_spans(self.layout.shape[0], min(max_rows, _BLOCK_BYTES // self.row_bytes))
@@ -70,7 +65,9 @@ class StreamSource(Source):
 def open_layout(layout: Layout, name: str) -> Source:
     """An uncompressed array. A remote one in Fortran order is read once, since a block would need all of it."""
     raw = RawSource(layout, name)
-    return StreamSource(layout, partial(open_bytes, layout.path), name) if raw.is_remote and layout.strides else raw
+    return (
+        StreamSource(layout, partial(open_bytes, layout.path), name) if raw.access.is_remote and layout.strides else raw
+    )
 
 
 def is_gzip(path: Location) -> bool:

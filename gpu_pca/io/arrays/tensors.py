@@ -17,7 +17,7 @@ from gpu_pca.arrays import SINGLE, DType
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.arrays.bfloat16 import widened
 from gpu_pca.io.arrays.containers import choose
-from gpu_pca.io.arrays.converted import ConvertedSource
+from gpu_pca.io.arrays.converted import converted
 from gpu_pca.io.arrays.raw import Layout, possible_shape
 from gpu_pca.io.arrays.streamed import open_layout
 from gpu_pca.io.fetch import zips
@@ -144,4 +144,4 @@ def _stored_dtype(kind: str, name: str) -> DType:
 def _open_tensor(layout: Layout, kind: str, name: str) -> Source:
     checked_shape(layout.shape, name)
     source = open_layout(layout, name)
-    return ConvertedSource(source, SINGLE, widened) if kind == "bfloat16" else source
+    return converted(source, SINGLE, widened) if kind == "bfloat16" else source

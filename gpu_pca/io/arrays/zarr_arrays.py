@@ -50,10 +50,14 @@ class _Array:
 
 class _ZarrSource(ChunkedSource):
     def fingerprint(self) -> dict[str, str]:
-        if not self.files or self.files[0].is_file():
+        if not self.access.files or self.access.files[0].is_file():
             return super().fingerprint()
         # A folder's own time says nothing of chunks that were rewritten.
-        return {f"the chunks of {self.files[0]}": digest_of_files(sorted(_files_under(self.files[0]), key=str))}
+        return {
+            f"the chunks of {self.access.files[0]}": digest_of_files(
+                sorted(_files_under(self.access.files[0]), key=str)
+            )
+        }
 
 
 def open_zarr(path: Location, name: str, dataset: str | None) -> Source:
@@ -90,17 +94,17 @@ def from_zarr(item: Any, dataset: str | None, name: str | None = None, url: Url 
             item, name = item[dataset], f"{name}:{dataset}"
         item = _open_array(store, item.path, version)
     source = _ZarrSource(_Array(item), item, item.chunks, name)
-    source.costly |= bool(item.compressors) or root is None
+    source.amend(costly=source.access.costly or bool(item.compressors) or root is None)
     if isinstance(store, zarr.storage.ZipStore):
-        source.files = (store.path.absolute(),)
+        source.amend(files=(store.path.absolute(),))
     elif top := root or url:
-        source.files = (top.absolute() / item.path,)
-        source.notes += _absence_notes(item, source.files[0], name)
-    source.packing = cf_packing(item.attrs, item.dtype)
+        source.amend(files=(top.absolute() / item.path,))
+        source.add_notes(*_absence_notes(item, source.access.files[0], name))
+    source.amend(packing=cf_packing(item.attrs, item.dtype))
     dimensions = item.attrs.get("_ARRAY_DIMENSIONS") or getattr(item.metadata, "dimension_names", None) or ()
     with reading(name):
         named = [(one, _array_beside(item, one) if one else None) for one in dimensions[1:]]
-        source.feature_axes = coordinate_axes(named, source.sample_shape)
+        source.amend(feature_axes=coordinate_axes(named, source.sample_shape))
     return checked_for_missing(source, MissingValues(zarr_markers(item)))
 
 

@@ -16,7 +16,8 @@ from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.grids.cut import Labelling
 from gpu_pca.io.grids.cutters import Box, box_of, box_runs
 from gpu_pca.io.positions import Axis, Run
-from gpu_pca.io.source import Batch, Block, LoadedBlock, Source, WrappedSource
+from gpu_pca.io.source import Batch, Block, LoadedBlock, Source
+from gpu_pca.io.transforms import MappedSource
 from gpu_pca.sizes import MIB
 
 # Smaller samples of a chunked array are read whole, which unpacks each chunk once.
@@ -26,29 +27,32 @@ _LARGE_SAMPLE_BYTES = 16 * MIB
 def has_boxes(source: Source, axis: int) -> bool:
     if isinstance(source, ChunkedSource):
         return axis > 0 and source.row_bytes > _LARGE_SAMPLE_BYTES
-    return isinstance(source, ArraySource) or (isinstance(source, RawSource) and not source.is_remote)
+    return isinstance(source, ArraySource) or (isinstance(source, RawSource) and not source.access.is_remote)
 
 
-class BoxSource(WrappedSource):
+class BoxSource(MappedSource):
     def __init__(self, source: Source, axis: int, axes: dict[str, Axis]) -> None:
         super().__init__(source)
         shape = (source.estimated_rows, *source.sample_shape)
         self.axis, self.labelling = axis, Labelling(source.name, axes)
         self.grid: tuple[int, ...] = shape[:axis] + shape[axis + 1 :]
-        self.n_rows, self.sample_shape = math.prod(self.grid), (shape[axis],)
-        self.label_names, self.label_types = tuple(axes), self.labelling.types()
-        self.feature_names = self.feature_axes = None
-        self.has_panels = not isinstance(source, ChunkedSource)
+        self.amend(
+            n_rows=math.prod(self.grid),
+            sample_shape=(shape[axis],),
+            grid=self.grid,
+            label_names=tuple(axes),
+            label_types=self.labelling.types(),
+            feature_names=None,
+            feature_axes=None,
+            has_panels=not isinstance(source, ChunkedSource),
+        )
         if isinstance(source, ChunkedSource):  # no band of its chunks is held
-            self.sequential, self.costly = False, True
-            self.read_overhead = 3 * math.prod(source.chunks) * source.dtype.itemsize
+            self.amend(
+                sequential=False, costly=True, read_overhead=3 * math.prod(source.chunks) * source.dtype.itemsize
+            )
         elif isinstance(source, ArraySource):
             is_flat = source.array.ndim == 2 or (axis in (0, len(self.grid)) and source.array.flags.c_contiguous)
-            self.in_memory = source.in_memory and is_flat
-
-    @property
-    def original(self) -> Source:
-        return self
+            self.amend(in_memory=source.access.in_memory and is_flat)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         each = math.prod(self.grid[1:])
@@ -75,7 +79,7 @@ class BoxSource(WrappedSource):
 
 class _Box(Block):
     def __init__(self, source: BoxSource, read: Callable[[], Array], size: int, labels: dict[str, Any]) -> None:
-        self.axis, self.labelling, self.is_private = source.axis, source.labelling, source.sequential
+        self.axis, self.labelling, self.is_private = source.axis, source.labelling, source.access.sequential
         self._read, self.size, self.labels = read, size, labels
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -1,11 +1,10 @@
 """A source whose samples are each cut into many rows."""
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from gpu_pca.arrays import beside
 from gpu_pca.io.fetch.ahead import ByteRange
@@ -13,8 +12,8 @@ from gpu_pca.io.grids.cutters import Cutter, Shape, box_of, box_runs
 from gpu_pca.io.label_types import POSITIONS, LabelTypes
 from gpu_pca.io.positions import Axis, Positions, Run
 from gpu_pca.io.shared_rows import SharedRows
-from gpu_pca.io.source import Batch, Block, Placement, Source, WrappedSource
-from gpu_pca.io.transforms import TransformedBlock
+from gpu_pca.io.source import Batch, Block, Source
+from gpu_pca.io.transforms import MappedBlock, MappedSource
 
 
 @dataclass(frozen=True)
@@ -41,36 +40,47 @@ class Labelling:
         return f"the row at {position} in {self.source_name}"
 
 
-class CutSource(WrappedSource):
+class CutSource(MappedSource):
     """Reads whole samples. One with more rows than a block may have is read once, for all its blocks."""
 
     def __init__(self, source: Source, cutter: Cutter, axes: dict[str, Axis]) -> None:
         super().__init__(source)
         self.cutter, self.labelling = cutter, Labelling(source.name, axes)
-        self.sample_shape = cutter.row_shape(source.sample_shape)
-        self.label_names = tuple(dict.fromkeys((*source.label_names, *axes)))
-        self.label_types = {**source.label_types, **self.labelling.types()}
-        self.feature_names = self.feature_axes = None
-        self.is_image = source.is_image and len(self.sample_shape) > 1
-        self.has_panels = self.in_memory = False
-        if not source.in_memory:
-            self.read_overhead += max(map(math.prod, source.shape_counts())) * self.dtype.itemsize
+        row_shape = cutter.row_shape(source.sample_shape)
+        self.amend(
+            sample_shape=row_shape,
+            label_names=tuple(dict.fromkeys((*source.schema.label_names, *axes))),
+            label_types={**source.schema.label_types, **self.labelling.types()},
+            feature_names=None,
+            feature_axes=None,
+            is_image=source.schema.is_image and len(row_shape) > 1,
+            has_panels=False,
+            in_memory=False,
+        )
+        if not source.access.in_memory:
+            self.amend(
+                read_overhead=self.access.read_overhead
+                + max(map(math.prod, source.shape_counts())) * self.dtype.itemsize
+            )
         self._count()
 
     def _count(self) -> None:
         shapes = self.source.shape_counts()
         grids = {self.cutter.grid(shape) for shape in shapes}
-        self._estimate = sum(count * math.prod(self.cutter.grid(shape)) for shape, count in shapes.items())
-        self.n_rows = None if self.source.n_rows is None or self.source.once else self._estimate
-        self.grid = (sum(shapes.values()), *grids.pop()) if len(grids) == 1 else (self._estimate,)
+        rows = sum(count * math.prod(self.cutter.grid(shape)) for shape, count in shapes.items())
+        placement = self.source.access.placement
+        each = math.prod(self.cutter.grid(self.source.sample_shape))
+        stretches = tuple((each * start, each * stop) for start, stop in placement.stretches)
+        self.amend(
+            n_rows=None if self.source.n_rows is None or self.source.access.once else rows,
+            guessed_rows=rows,
+            grid=(sum(shapes.values()), *grids.pop()) if len(grids) == 1 else (rows,),
+            own_placement=placement._replace(stretches=stretches),
+        )
 
     @property
     def estimated_rows(self) -> int:
-        return self._estimate
-
-    @property
-    def original(self) -> Source:
-        return self
+        return self.schema.guessed_rows
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         def most_samples(shape: Shape) -> int:
@@ -86,18 +96,10 @@ class CutSource(WrappedSource):
                 yield from _Sample(block, cut).blocks(box_runs((block.size, *cut.grid), max_rows))
             first += block.size
 
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
-        if (inner := self.source.on_cluster(client, decoder_bytes)) is self.source:
-            return self
-        other = copy.copy(self)
-        other.source, other.sequential, other.costly = inner, inner.sequential, inner.costly
-        other.read_overhead += inner.read_overhead - self.source.read_overhead
+    def on_cluster(self, client: Any, decoder_bytes: int) -> Self:
+        other = super().on_cluster(client, decoder_bytes)
         other._count()
         return other
-
-    def placement(self) -> Placement:
-        inner, each = self.source.placement(), math.prod(self.cutter.grid(self.source.sample_shape))
-        return inner._replace(stretches=tuple((each * start, each * stop) for start, stop in inner.stretches))
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,7 @@ class _Cut:
         return Batch(values, self.labelling.labels(run, self.first, view.labels), view.skipped)
 
 
-class _Whole(TransformedBlock):
+class _Whole(MappedBlock):
     def __init__(self, block: Block, cut: _Cut, size: int) -> None:
         super().__init__(block, partial(_all_rows, cut))
         self.size, self.origin, self.labelling = size, None, cut.labelling

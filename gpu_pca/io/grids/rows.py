@@ -17,13 +17,13 @@ from gpu_pca.io.source import ReadOptions, Source
 
 def make_rows(source: Source, options: ReadOptions, first_axis: LabelledAxis | None = None) -> Source:
     """`first_axis` holds the labels of an xarray's first dimension; the source has those of the others."""
-    if not options.cuts or source.grid is not None:
+    if not options.cuts or source.schema.grid is not None:
         return source
-    stored = [first_axis, *(source.feature_axes or [None] * len(source.sample_shape))]
+    stored = [first_axis, *(source.schema.feature_axes or [None] * len(source.sample_shape))]
     rows = _patches(source, options) if options.patches else _along_axis(source, options, stored)
     if rows is not source:
         cutting = {name: getattr(options, name) for name in ("feature_axis", "patches", "patch_stride", "whole_images")}
-        rows.options = replace(source.options, **cutting)
+        rows.amend(options=replace(source.schema.options, **cutting))
     return rows
 
 
@@ -39,7 +39,7 @@ def _along_axis(source: Source, options: ReadOptions, stored: list[LabelledAxis 
     given = options.feature_axis
     assert given is not None
     is_grey = options.for_model and options.channels == 1 and len(stored) == 3 and source.sample_shape[1] > 1
-    if (source.is_image or is_grey) and given in (-1, 3):
+    if (source.schema.is_image or is_grey) and given in (-1, 3):
         return _cut(source, FeatureAxis(3), ["image", "y", "x"])
     if not -len(stored) <= given < len(stored):
         shape = ", ".join(map(str, ("n" if source.n_rows is None else source.n_rows, *source.sample_shape)))
@@ -57,9 +57,9 @@ def _along_axis(source: Source, options: ReadOptions, stored: list[LabelledAxis 
         texts = tuple(map(str, one.labels)) if one and one.labels else None
         axes[", ".join(one.names) if one else f"axis{place}"] = Axis(number, texts)
     if axis == 0:
-        if source.is_image and options.skip_bad:
+        if source.schema.is_image and options.skip_bad:
             raise InputError("With --feature-axis 0 each image is a feature, so none can be skipped. Omit --skip-bad.")
-        if len(stored) == 2 and not named[1] and (header := column_labels(source)):
+        if len(stored) == 2 and not named[1] and (header := column_labels(source.schema)):
             axes = {"row": Axis(0, tuple(map(str, header)))}
         rows = transposed(source, axes)
     elif has_boxes(source, axis):
@@ -67,7 +67,7 @@ def _along_axis(source: Source, options: ReadOptions, stored: list[LabelledAxis 
     else:
         rows = CutSource(source, FeatureAxis(axis), _beside_labels(source, axes))
     if features := stored[axis]:
-        rows.feature_axes = (features,)
+        rows.amend(feature_axes=(features,))
     return rows
 
 
@@ -88,7 +88,7 @@ def _patches(source: Source, options: ReadOptions) -> Source:
         )
     rows = _cut(source, cutter, ["image", "y", "x"])
     if not cutter.cover and any(cutter.extent(cutter.grid(one)) != one[:2] for one in shapes):
-        rows.notes += (f"{source.name}: pixels past the last whole patch, at the right or the bottom, are left out.",)
+        rows.add_notes(f"{source.name}: pixels past the last whole patch, at the right or the bottom, are left out.")
     return rows
 
 
@@ -98,4 +98,4 @@ def _cut(source: Source, cutter: Cutter, names: Sequence[str]) -> Source:
 
 def _beside_labels(source: Source, axes: dict[str, Axis]) -> dict[str, Axis]:
     """Samples that have names need no numbers."""
-    return {name: axis for name, axis in axes.items() if axis.number or not source.label_names}
+    return {name: axis for name, axis in axes.items() if axis.number or not source.schema.label_names}

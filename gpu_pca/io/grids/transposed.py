@@ -1,13 +1,13 @@
 """Features along the first axis, as in genes × samples or bands × height × width."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
 from gpu_pca.arrays import Array, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.raw import Layout, RawSource
-from gpu_pca.io.arrays.row_labels import LabelledSource
 from gpu_pca.io.arrays.sorted_entries import Entries, ScratchVector, sorted_source
 from gpu_pca.io.arrays.sparse import SparseSource
 from gpu_pca.io.arrays.stored_sparse import PIECE
@@ -18,6 +18,7 @@ from gpu_pca.io.positions import Axis, Run
 from gpu_pca.io.source import Source
 from gpu_pca.io.tables.columns import distinct_names
 from gpu_pca.io.tables.frames import FrameSource
+from gpu_pca.io.transforms import Window, with_labels
 from gpu_pca.sizes import MIB
 
 _PIECE_BYTES = 2 * MIB
@@ -29,22 +30,22 @@ def transposed(source: Source, axes: dict[str, Axis]) -> Source:
         raise _no_features(source)
     labels: dict[str, list[str]] = {}
     result: Source
-    if source.density is not None:
+    if source.schema.density is not None:
         result = _sparse(source, labels, Labelling(source.name, axes))
     else:
         result = BoxSource(source if has_boxes(source, 0) else _Copy(source, labels), 0, axes)
     telling = (texts for texts in labels.values() if 2 * len(set(texts)) > len(texts))
     names = next(telling, next(iter(labels.values()), []))
-    result.feature_names = distinct_names(names) if any(names) else None
+    result.amend(feature_names=distinct_names(names) if any(names) else None)
     if isinstance(source, FrameSource) and not labels:  # a default index is matched as default columns are
-        result.feature_axes = (LabelledAxis((), tuple(range(result.n_features))),)
+        result.amend(feature_axes=(LabelledAxis((), tuple(range(result.n_features))),))
     return result
 
 
 def _pieces(source: Source, rows: int, labels: dict[str, list[str]]) -> Iterator[Array]:
     for block in source.blocks(max(1, rows)):
         batch = block.read()
-        for name in source.label_names:
+        for name in source.schema.label_names:
             labels.setdefault(name, []).extend(batch.labels[name])
         yield to_host(batch.values)
 
@@ -69,45 +70,46 @@ class _Copy(RawSource):
         if not (rows := self.scratch.shape[0] // source.n_features):
             raise _no_features(source)
         super().__init__(Layout(self.scratch.path, 0, (rows, *source.sample_shape), source.dtype), source.name)
-        self.sequential = True  # a cluster's workers cannot see the copy
-        self.files, self.window, self.notes = source.files, source.window, source.notes
-        self.options, self.identifiable = source.options, source.identifiable
+        self.amend(sequential=True)  # a cluster's workers cannot see the copy
+        self.amend(
+            files=source.access.files,
+            window=source.access.window,
+            notes=source.schema.notes,
+            options=source.schema.options,
+            identifiable=source.access.identifiable,
+        )
 
     def fingerprint(self) -> dict[str, str]:
         return self.source.fingerprint()
-
-    @property
-    def is_remote(self) -> bool:
-        return False
 
 
 def _sparse(source: Source, labels: dict[str, list[str]], labelling: Labelling) -> Source:
     result: Source
     if isinstance(source, SparseSource):
-        with on_gpu(source.gpu):
+        with on_gpu(source.access.gpu):
             result = SparseSource(source.matrix.T, source.name)
     else:
         shape = (source.n_features, source.estimated_rows)
         result = sorted_source(_entries(source, labels), shape, source.dtype, Path(), source.name)
-        result.files = source.files
-    result.notes, result.options, result.window = source.notes, source.options, source.window
-    result.grid = (source.n_features,)
-    result.label_types = labelling.types()
-    return LabelledSource(result, tuple(labelling.axes), _RowLabels(labelling))
+        result.amend(files=source.access.files)
+    result.amend(
+        notes=source.schema.notes,
+        options=source.schema.options,
+        window=source.access.window,
+        grid=(source.n_features,),
+        label_types=labelling.types(),
+    )
+    return with_labels(result, tuple(labelling.axes), partial(_row_labels, labelling))
 
 
 def _entries(source: Source, labels: dict[str, list[str]]) -> Iterator[Entries]:
     first = 0
-    for values in _pieces(source, int(PIECE / max(1, source.n_features * source.peak_density)), labels):
+    for values in _pieces(source, int(PIECE / max(1, source.n_features * source.schema.peak_density)), labels):
         entries = values.tocoo()
         yield entries.col, first + entries.row, entries.data
         first += values.shape[0]
 
 
-class _RowLabels:
-    def __init__(self, labelling: Labelling) -> None:
-        self.labelling = labelling
-
-    def __call__(self, rows: slice) -> dict[str, Sequence[str]]:
-        count = rows.stop - rows.start
-        return self.labelling.labels(Run((count,), 0, count), rows.start, {})
+def _row_labels(labelling: Labelling, window: Window) -> dict[str, Sequence[str]]:
+    count = window.rows.stop - window.rows.start
+    return labelling.labels(Run((count,), 0, count), window.rows.start, {})

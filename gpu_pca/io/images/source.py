@@ -24,7 +24,7 @@ from gpu_pca.io.images.sampling import FILES_FOR_COLOUR, PAGES_TO_LIST, sample_i
 from gpu_pca.io.images.sizes import Sizes
 from gpu_pca.io.images.stores import Loose, Peek, Store, spread
 from gpu_pca.io.label_types import common_types
-from gpu_pca.io.source import Batch, Block, LoadedBlock, ReadOptions, Source
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, ReadOptions, Schema, Source
 from gpu_pca.io.stacked import joint_name
 from gpu_pca.io.streamed_files import StreamedFiles
 from gpu_pca.sizes import MIB
@@ -39,48 +39,55 @@ _BLOCK_MEMBER_BYTES = 4 * MIB
 
 
 class ImageSource(Source):
-    costly = True
-    is_image = True
-
     def __init__(self, listings: Sequence[Listing], options: ReadOptions, column: str | None = None) -> None:
-        self.name = joint_name([listing.name for listing in listings])
+        name = joint_name([listing.name for listing in listings])
         if options.resize and options.resize[0] * options.resize[1] > formats.MAX_PIXELS:
             raise InputError(f"resize={options.resize} is past the limit of {formats.MAX_PIXELS:,} pixels.")
         self.stores = stores_of(listings, options, column)
         self.index = PageIndex()
-        self.sequential = any(store.sequential for store in self.stores)
-        self.files = tuple(one.located()[0][0] if one.is_file else as_location(one.root) for one in listings)
+        access = Access(
+            tuple(one.located()[0][0] if one.is_file else as_location(one.root) for one in listings),
+            costly=True,
+            sequential=any(store.sequential for store in self.stores),
+        )
 
-        contents = _peek_at(self.stores, self.is_remote)
-        self.notes = tuple(dict.fromkeys(chain(*(listing.notes for listing in listings), contents.notes)))
+        contents = _peek_at(self.stores, access.is_remote)
+        notes = tuple(dict.fromkeys(chain(*(listing.notes for listing in listings), contents.notes)))
         if not contents.sample:
-            raise InputError(" ".join([f"{self.name} holds no images.", *self.notes, "Unpack it to read other files."]))
-        sample = sample_images(contents.sample, self.index, self.name, options)
+            raise InputError(" ".join([f"{name} holds no images.", *notes, "Unpack it to read other files."]))
+        sample = sample_images(contents.sample, self.index, name, options)
         self.row_format = row_format = sample.row_format
         width, height = row_format.size
-        self.sample_shape = self._shape_of(row_format.size)
-        self.dtype = row_format.dtype
-        self.label_names = ("file", "folder") if contents.has_folders else ("file",)
-        self.label_names, self.label_types = (*self.label_names, *contents.label_types), contents.label_types
-        self.notes += sample.notes
-        self.options = replace(options, channels=row_format.channels, pixel_type=self.dtype.name)
-
-        self._estimate, exact = self._count_images(contents, sample.pages_per_file)
-        self.n_rows = self._estimate if exact and not options.skip_bad else None
+        estimate, exact = self._count_images(contents, sample.pages_per_file)
+        schema = Schema(
+            name,
+            row_format.dtype,
+            self._shape_of(row_format.size),
+            n_rows=estimate if exact and not options.skip_bad else None,
+            guessed_rows=estimate,
+            label_names=(*(("file", "folder") if contents.has_folders else ("file",)), *contents.label_types),
+            label_types=contents.label_types,
+            notes=notes + sample.notes,
+            options=replace(options, channels=row_format.channels, pixel_type=row_format.dtype.name),
+            is_image=True,
+        )
+        super().__init__(schema, access)
         pixels = max(width * height, sample.most_pixels)
         self._block_rows = _images_in_a_block(pixels)
         members = (file.member_bytes for file in contents.sample)
         working_bytes = sample.working_bytes + 4 * self.row_bytes
         self.sizes = Sizes(self._entries(), self.name, options) if options.any_size else None
         if self.sizes:
-            self._estimate = self.sizes.counts.total()
-            self.n_rows = None if options.skip_bad else self._estimate
+            total = self.sizes.counts.total()
+            self.amend(n_rows=None if options.skip_bad else total, guessed_rows=total)
             working_bytes = self.sizes.working_bytes + max(map(math.prod, self.shape_counts())) * self.dtype.itemsize
-        self.read_overhead = (
-            working_bytes
-            + contents.read_overhead
-            + 2 * max((size for size in members if size <= formats.MAX_MEMBER_BYTES), default=0)
-            + (_BLOCK_MEMBER_BYTES if self.sequential else 0)
+        self.amend(
+            read_overhead=(
+                working_bytes
+                + contents.read_overhead
+                + 2 * max((size for size in members if size <= formats.MAX_MEMBER_BYTES), default=0)
+                + (_BLOCK_MEMBER_BYTES if self.access.sequential else 0)
+            )
         )
 
     def _shape_of(self, size: Size) -> tuple[int, ...]:
@@ -98,20 +105,16 @@ class ImageSource(Source):
             return sum(1 for _ in self._entries()), True
         return estimate, False
 
-    @property
-    def estimated_rows(self) -> int:
-        return self._estimate
-
     def blocks(self, max_rows: int) -> Iterator[Block]:
         step = min(max_rows, self._block_rows)
         for store in self.stores:
             if isinstance(store, Loose) and not store.may_have_pages and not isinstance(store.root, Url):
                 for part in spans(len(store.names), step):
                     files = Loose(store.root, store.names[part], store.prefix)
-                    yield ImageBlock(LooseEntries(files), self.row_format, self.label_names)
+                    yield ImageBlock(LooseEntries(files), self.row_format, self.schema.label_names)
             else:
                 for run in _runs(self.index.entries(store), step):
-                    yield ImageBlock(run, self.row_format, self.label_names)
+                    yield ImageBlock(run, self.row_format, self.schema.label_names)
 
     def shape_counts(self) -> dict[tuple[int, ...], int]:
         if not self.sizes:
@@ -127,24 +130,24 @@ class ImageSource(Source):
                 shape, row_format = self._shape_of(size), replace(self.row_format, size=size)
                 count = min(most(shape), _images_in_a_block(math.prod(size)))
                 for run in _runs((entry for _, (entry, _) in alike), count):
-                    yield ImageBlock(run, row_format, self.label_names), shape
+                    yield ImageBlock(run, row_format, self.schema.label_names), shape
             else:
                 skipped = {entry.label: self.sizes.skipped[number] for number, (entry, _) in alike}
-                shape, labels = next(iter(self.shape_counts())), dict.fromkeys(self.label_names, ())
+                shape, labels = next(iter(self.shape_counts())), dict.fromkeys(self.schema.label_names, ())
                 yield LoadedBlock(Batch(np.empty((0, math.prod(shape)), self.dtype), {**labels}, skipped), 1), shape
 
     def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
         """Streamed archives go to the workers whole if that keeps all busy. Else the driver hands out their images."""
-        is_streamed = all(store.sequential for store in self.stores) and self.read_overhead < decoder_bytes
-        if not is_streamed or self.options.cuts or len(self.stores) < max(2, len(client.nthreads())):
+        is_streamed = all(store.sequential for store in self.stores) and self.access.read_overhead < decoder_bytes
+        if not is_streamed or self.schema.options.cuts or len(self.stores) < max(2, len(client.nthreads())):
             return self
         return StreamedFiles(self, [self._only(store) for store in self.stores])
 
     def _only(self, store: Store) -> "ImageSource":
         part = copy.copy(self)
-        part.stores, part.files, part.index, part.n_rows = [store], (), PageIndex(), None
-        part._estimate = max(1, self._estimate // len(self.stores))
-        return part
+        part.stores = [store]
+        part.index = PageIndex()
+        return part.amend(files=(), n_rows=None, guessed_rows=max(1, self.estimated_rows // len(self.stores)))
 
     def fingerprint(self) -> dict[str, str]:
         digest = digest_of_files(chain.from_iterable(store.paths() for store in self.stores))

@@ -16,7 +16,7 @@ from gpu_pca.arrays import DOUBLE, Array, DType, is_instance, spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.label_types import kept_type
 from gpu_pca.io.outputs.recognition import PARQUET_LABELS
-from gpu_pca.io.source import Batch, Block, LoadedBlock, ReadOptions, checked_dtype
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, ReadOptions, checked_dtype
 from gpu_pca.io.tables.cells import Kind, Notation, bad_cell, first_bad, quoted
 from gpu_pca.io.tables.columns import ROWS_WEIGHED, TableSource, digest_of, is_placeholder, notation_of
 from gpu_pca.io.tables.spark import is_spark_vector, list_lengths, spark_rows
@@ -134,13 +134,15 @@ class TypedSource(TableSource):
             found.get(i) or ((self._list_length(names[i], first_rows),) if _is_list(types[i]) else ())
             for i in columns.features
         )
-        self.sample_shape = row_shape(shapes)
-        self.label_types = {name: kept_type(types[i]) for name, i in columns.labels.items()}
-        self.dtype = checked_dtype(np.result_type(*map(_dtype, {types[i] for i in columns.features})), self.name)
+        self.amend(
+            sample_shape=row_shape(shapes),
+            label_types={name: kept_type(types[i]) for name, i in columns.labels.items()},
+            dtype=checked_dtype(np.result_type(*map(_dtype, {types[i] for i in columns.features})), self.name),
+        )
         fields = tuple(names[i] for i in (*columns.features, *columns.labels.values()))
-        gaps, notation = self.options.gaps, notation_of(self.options)
-        self.dtype = DOUBLE if gaps and self.dtype.kind != "f" else self.dtype
-        self.decoder = Decoder(self.name, fields, self.label_names, shapes, self.dtype, notation, gaps=gaps)
+        gaps, notation = self.schema.options.gaps, notation_of(self.schema.options)
+        self.amend(dtype=DOUBLE if gaps and self.dtype.kind != "f" else self.dtype)
+        self.decoder = Decoder(self.name, fields, self.schema.label_names, shapes, self.dtype, notation, gaps=gaps)
 
         self.range_index: tuple[str, range] | None = None
         if len(index) == 1 and isinstance(stored := index[0], dict):
@@ -159,9 +161,11 @@ class TypedSource(TableSource):
         return False
 
     def label_by_range_index(self) -> None:
-        if self.range_index and self.range_index[0] not in self.label_names:
-            self.label_names = (self.range_index[0], *self.label_names)
-            self.label_types = {**self.label_types, self.range_index[0]: pa.int64()}
+        if self.range_index and self.range_index[0] not in self.schema.label_names:
+            self.amend(
+                label_names=(self.range_index[0], *self.schema.label_names),
+                label_types={**self.schema.label_types, self.range_index[0]: pa.int64()},
+            )
             self.decoder = replace(self.decoder, index=self.range_index)
 
     def _list_length(self, field: str, first_rows: Callable[[str], Any]) -> int:
@@ -175,9 +179,8 @@ class ArrowSource(TypedSource):
     """A pyarrow table or a polars data frame."""
 
     def __init__(self, data: Any, options: ReadOptions) -> None:
-        self.name, self.options = "the table", options
         self.table = data.to_arrow() if is_instance(data, "polars", "DataFrame") else pa.table(data)
-        self.n_rows = len(self.table)
+        super().__init__("the table", options, Access(), len(self.table))
         self.describe_schema(self.table.schema, lambda field: self.table[field].slice(0, ROWS_WEIGHED).combine_chunks())
 
     def blocks(self, max_rows: int) -> Iterator[Block]:

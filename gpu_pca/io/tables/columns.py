@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpu_pca.arrays import DOUBLE
 from gpu_pca.errors import InputError
 from gpu_pca.io.label_types import NUMBERS
-from gpu_pca.io.source import Batch, ReadOptions, Source
+from gpu_pca.io.source import Access, Batch, ReadOptions, Schema, Source
 from gpu_pca.io.tables.cells import Kind, Notation, is_number, listed, quoted
 from gpu_pca.io.tables.vectors import checked_length, shape_of
 from gpu_pca.sizes import MIB
@@ -37,6 +38,10 @@ class TableSource(Source):
     # Columns of numbers that are neither features nor labels.
     unused: tuple[str, ...] = ()
 
+    def __init__(self, name: str, options: ReadOptions, access: Access, n_rows: int | None = None) -> None:
+        """Begin a schema, which is filled in as the columns are chosen."""
+        super().__init__(Schema(name, DOUBLE, (), n_rows, options=options), access)
+
     def find_vectors(
         self, headers: Sequence[str], kinds: list[Kind], first_values: Callable[[int], Sequence[object]]
     ) -> dict[int, tuple[int, ...]]:
@@ -44,10 +49,12 @@ class TableSource(Source):
 
         Unless they are named, they must outweigh the columns of numbers: a bounding box is not the data.
         """
-        named = set(positions_of(self.options.columns or (), headers)) - {None}
-        excluded = set(positions_of(self.options.exclude or (), headers))
+        named = set(positions_of(self.schema.options.columns or (), headers)) - {None}
+        excluded = set(positions_of(self.schema.options.exclude or (), headers))
         offered = {
-            i: kind for i, kind in enumerate(kinds) if (i in named if self.options.columns else i not in excluded)
+            i: kind
+            for i, kind in enumerate(kinds)
+            if (i in named if self.schema.options.columns else i not in excluded)
         }
         if Kind.VECTOR in offered.values() and not named:
             return {}
@@ -86,13 +93,15 @@ class TableSource(Source):
             tuple(features),
             {names[i] if named or kinds[i] is Kind.ROW_NAMES else f"column {names[i]}": i for i in labels},
         )
-        self.label_names = tuple(self.columns.labels)
+        self.amend(label_names=tuple(self.columns.labels))
         counted = (Kind.NUMBER, Kind.ROW_NAMES)
-        self.label_types = {name: NUMBERS for name, i in self.columns.labels.items() if kinds[i] in counted}
-        self.sample_shape = (len(features),)
+        self.amend(
+            label_types={name: NUMBERS for name, i in self.columns.labels.items() if kinds[i] in counted},
+            sample_shape=(len(features),),
+        )
         self.unused = tuple(names[i] for i in unused)
         if named and not has_vector:
-            self.feature_names = tuple(self.options.columns or (names[i] for i in features))
+            self.amend(feature_names=tuple(self.schema.options.columns or (names[i] for i in features)))
         for what, positions in (
             ("Text columns set aside as labels", text),
             ("Columns with no values set aside", empty),
@@ -105,12 +114,12 @@ class TableSource(Source):
             ("Columns of bytes or nested values left out", by_kind[Kind.OTHER] + by_kind[Kind.VECTOR]),
         ):
             if positions:
-                self.notes += (f"{what}: {listed([names[i] for i in positions])}.",)
+                self.add_notes(f"{what}: {listed([names[i] for i in positions])}.")
 
     def refuse_lost_data(self, kinds: Sequence[Kind], first_values: Callable[[int], Sequence[object]]) -> None:
         """Stop if columns that cannot be used hold more than the features, which are then likely ids or classes."""
         features = self.columns.features
-        if self.options.columns or kinds[features[0]] is Kind.VECTOR:
+        if self.schema.options.columns or kinds[features[0]] is Kind.VECTOR:
             return
         unusable = (i for i, kind in enumerate(kinds) if kind in (Kind.TEXT, Kind.OTHER) and i not in self.excluded)
         weights = {i: _usual_weight(first_values(i)[:ROWS_WEIGHED]) for i in unusable}
@@ -124,10 +133,10 @@ class TableSource(Source):
             )
 
     def _excluded(self, names: Sequence[str]) -> set[int]:
-        found = positions_of(self.options.exclude or (), names)
+        found = positions_of(self.schema.options.exclude or (), names)
         # With `columns` the features are settled, as in a transform, whose input need not have the rest.
-        if self.options.columns is None and not self.options.for_model:
-            self._check_found(self.options.exclude or (), found, names)
+        if self.schema.options.columns is None and not self.schema.options.for_model:
+            self._check_found(self.schema.options.exclude or (), found, names)
         return {position for position in found if position is not None}
 
     def _features(self, names: Sequence[str], kinds: Sequence[Kind], excluded: set[int], named: bool) -> list[int]:
@@ -135,7 +144,7 @@ class TableSource(Source):
             [i for i, kind in enumerate(kinds) if kind is wanted and i not in excluded]
             for wanted in (Kind.NUMBER, Kind.VECTOR)
         )
-        wanted = self.options.columns
+        wanted = self.schema.options.columns
         if wanted is None:
             if len(vectors) > 1:
                 choices = listed([names[i] for i in vectors])
@@ -149,12 +158,13 @@ class TableSource(Source):
             return vectors or numbers
         found = positions_of(wanted, names)
         if not named and len(wanted) == len(numbers) > 0 and not any(map(str.isdigit, wanted)):
-            if self.options.skip_rows and self.options.header is None:
+            if self.schema.options.skip_rows and self.schema.options.header is None:
                 raise InputError(
-                    f"{self.name} has no column names after --skip-rows {self.options.skip_rows}, which may have "
-                    "skipped its header and some rows. Give this file's own --skip-rows (0 for none), or --no-header."
+                    f"{self.name} has no column names after --skip-rows {self.schema.options.skip_rows}, which may "
+                    "have skipped its header and some rows. Give this file's own --skip-rows (0 for none), or "
+                    "--no-header."
                 )
-            self.notes += (f"{self.name} has no column names, so its columns are taken in order.",)
+            self.add_notes(f"{self.name} has no column names, so its columns are taken in order.")
             return numbers
         self._check_found(wanted, found, names)
         features = [position for position in found if position is not None]

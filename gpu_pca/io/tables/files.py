@@ -9,7 +9,7 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.ranges import side_by_side
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.grids.rows import make_rows
-from gpu_pca.io.source import Block, ReadOptions, Source
+from gpu_pca.io.source import Access, Block, ReadOptions, Schema, Source
 from gpu_pca.io.stacked import stack
 from gpu_pca.io.tables.arrow import TypedSource
 from gpu_pca.io.tables.cells import listed
@@ -24,7 +24,7 @@ _OPENED_AT_ONCE = 20
 def open_files(paths: Sequence[Location], options: ReadOptions) -> Source:
     def opened(number: int, first: TableSource | None = None) -> Source | EmptyTableError:
         path = paths[number]
-        if first and number >= _OPENED_AT_ONCE and format_of(path) == format_of(first.files[0]) == "text":
+        if first and number >= _OPENED_AT_ONCE and format_of(path) == format_of(first.access.files[0]) == "text":
             return _Waiting(path, first)
         try:
             return _open_like(path, first) if first else _open(path, options)
@@ -46,7 +46,7 @@ def open_files(paths: Sequence[Location], options: ReadOptions) -> Source:
     if isinstance(first, TypedSource) and any(isinstance(p, TypedSource) and p.decoder.index for p in parts):
         first.label_by_range_index()
     if empty := len(paths) - len(parts):
-        first.notes += (f"Passed over {empty:,} of {len(paths):,} files, which have no rows.",)
+        first.add_notes(f"Passed over {empty:,} of {len(paths):,} files, which have no rows.")
     if has_tokens(first):
         return stack([make_rows(with_any_lengths(part) if has_tokens(part) else part, options) for part in parts])
     return stack(parts)
@@ -67,8 +67,10 @@ def _open(path: Location, options: ReadOptions) -> TableSource:
 
 
 def _open_like(path: Location, first: TableSource) -> TableSource:
-    part = _open(path, replace(first.options, columns=first.feature_names or first.options.columns))
-    if first.options.columns is None and first.feature_names and part.unused:
+    part = _open(
+        path, replace(first.schema.options, columns=first.schema.feature_names or first.schema.options.columns)
+    )
+    if first.schema.options.columns is None and first.schema.feature_names and part.unused:
         raise InputError(
             f"{part.name} has columns of numbers that {first.name} lacks: {listed(part.unused)}. "
             "Name the ones to use with --columns."
@@ -84,20 +86,14 @@ def _open_like(path: Location, first: TableSource) -> TableSource:
 class _Waiting(Source):
     """A text file that is taken to be like the first until its turn comes."""
 
-    costly = sequential = True
-    n_rows = None
-
     def __init__(self, path: Location, first: TableSource) -> None:
-        self.name, self.files, self.first = str(path), (path.absolute(),), first
-        self.dtype, self.sample_shape = first.dtype, first.sample_shape
-        growth = path.stat().st_size / first.files[0].stat().st_size
-        self.rows_by_size = max(1, round(first.estimated_rows * growth))
-        self.read_overhead = first.read_overhead
-
-    @property
-    def estimated_rows(self) -> int:
-        return self.rows_by_size
+        self.first = first
+        growth = path.stat().st_size / first.access.files[0].stat().st_size
+        super().__init__(
+            Schema(str(path), first.dtype, first.sample_shape, None, max(1, round(first.estimated_rows * growth))),
+            Access((path.absolute(),), costly=True, sequential=True, read_overhead=first.access.read_overhead),
+        )
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         with suppress(EmptyTableError):
-            yield from _open_like(self.files[0], self.first).blocks(max_rows)
+            yield from _open_like(self.access.files[0], self.first).blocks(max_rows)

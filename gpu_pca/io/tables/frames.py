@@ -13,7 +13,7 @@ from gpu_pca.arrays import DOUBLE, Array, DType, spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.feature_labels import LabelledAxis, as_written, index_axis
 from gpu_pca.io.label_types import NUMBERS, kept_type
-from gpu_pca.io.source import Batch, Block, LoadedBlock, ReadOptions, checked_dtype
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, ReadOptions, checked_dtype
 from gpu_pca.io.tables.cells import (
     Kind,
     Notation,
@@ -83,7 +83,6 @@ class _Converter:
 
 class _BaseFrameSource(TableSource):
     def describe_frame(self, frame: Any, options: ReadOptions) -> None:
-        self.options = options
         dtypes, headers = frame.dtypes.tolist(), frame.columns.tolist()
         numeric = {dtype: _numeric_dtype(dtype) for dtype in set(dtypes)}
         stored = [numeric[dtype] for dtype in dtypes]
@@ -107,9 +106,9 @@ class _BaseFrameSource(TableSource):
             [*texts, *levels], kinds, named or (has_those_asked_for and not _is_default_index(frame.columns))
         )
         self.refuse_lost_data(kinds, first_values)
-        self.label_types = {name: _label_type(_column_at(frame, i)) for name, i in self.columns.labels.items()}
+        self.amend(label_types={name: _label_type(_column_at(frame, i)) for name, i in self.columns.labels.items()})
         if not named:
-            self.feature_names = None  # as in scikit-learn, there are names only if every label is text
+            self.amend(feature_names=None)  # as in scikit-learn, there are names only if every label is text
 
         features, parts = self.columns.features, set()
         non_numeric: dict[int, tuple[Kind, tuple[int, ...]]] = {}
@@ -123,24 +122,22 @@ class _BaseFrameSource(TableSource):
                     shape, dtype = shape or vector.shape, vector.dtype if vector.dtype.kind == "f" else DOUBLE
                 non_numeric[i] = kind, shape
             parts.add(dtype)
-        self.sample_shape = row_shape([non_numeric.get(i, (None, ()))[1] for i in features])
+        self.amend(sample_shape=row_shape([non_numeric.get(i, (None, ()))[1] for i in features]))
         if axis and axis.labels and self.n_features == len(features) and max(features) < len(headers):
-            self.feature_axes = (replace(axis, labels=tuple(axis.labels[i] for i in features)),)
-        self.dtype = checked_dtype(np.result_type(*parts), self.name)
-        self.dtype = DOUBLE if options.gaps and self.dtype.kind != "f" else self.dtype
+            self.amend(feature_axes=(replace(axis, labels=tuple(axis.labels[i] for i in features)),))
+        self.amend(dtype=checked_dtype(np.result_type(*parts), self.name))
+        self.amend(dtype=DOUBLE if options.gaps and self.dtype.kind != "f" else self.dtype)
         self.converter = _Converter(
             self.name, features, self.columns.labels, self.dtype, non_numeric, notation_of(options), options.gaps
         )
 
 
 class FrameSource(_BaseFrameSource):
-    name = "the data frame"
-
     def __init__(self, frame: Any, options: ReadOptions) -> None:
-        self.frame, self.n_rows = frame, len(frame)
+        super().__init__("the data frame", options, Access(), len(frame))
+        self.frame = frame
         self.describe_frame(frame, options)
-        self.costly = bool(self.converter.non_numeric)
-        self.has_panels = not self.costly
+        self.amend(costly=bool(self.converter.non_numeric), has_panels=not self.converter.non_numeric)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         for rows in spans(len(self.frame), max_rows):
@@ -158,12 +155,8 @@ class FrameSource(_BaseFrameSource):
 class DaskFrameSource(_BaseFrameSource):
     """Partitions are computed a few at a time, in order."""
 
-    name = "the Dask data frame"
-    costly = sequential = True
-    identifiable = False
-    n_rows = None
-
     def __init__(self, frame: Any, options: ReadOptions) -> None:
+        super().__init__("the Dask data frame", options, Access(costly=True, sequential=True, identifiable=False))
         self.token = str(frame.__dask_tokenize__())
         self.partitions = frame.to_delayed()
         for partition in self.partitions:
@@ -173,17 +166,14 @@ class DaskFrameSource(_BaseFrameSource):
         self.describe_frame(first, options)
         if self.dtype.kind != "f" and self.dtype.itemsize > 1:
             # Dask infers types from the first rows, and whole numbers often turn into fractions later.
-            self.dtype = DOUBLE
+            self.amend(dtype=DOUBLE)
             self.converter = replace(self.converter, dtype=DOUBLE)
-        self.label_types = {name: kind and NUMBERS for name, kind in self.label_types.items()}
-        self.headers, self.first_rows = first.columns, max(1, len(first))
+        self.amend(label_types={name: kind and NUMBERS for name, kind in self.schema.label_types.items()})
+        self.headers = first.columns
+        self.amend(guessed_rows=max(1, len(first)) * len(self.partitions))
         size = 1 + int(first.memory_usage(deep=True).sum()) + len(first) * self.row_bytes
         self.round_length = min(16, max(1, _DASK_ROUND_BYTES // size))
-        self.read_overhead = 2 * size * min(self.round_length, len(self.partitions))
-
-    @property
-    def estimated_rows(self) -> int:
-        return self.first_rows * len(self.partitions)
+        self.amend(read_overhead=2 * size * min(self.round_length, len(self.partitions)))
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         import dask

@@ -9,9 +9,10 @@ from itertools import takewhile
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, Array, spans
+from gpu_pca.arrays import Array, spans
 from gpu_pca.errors import InputError
-from gpu_pca.io.source import Batch, Block, LoadedBlock, Origin
+from gpu_pca.io.fetch.urls import Location
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Origin, ReadOptions
 from gpu_pca.io.tables.cells import (
     THOUSANDS,
     Kind,
@@ -40,11 +41,13 @@ _NOT_A_SAMPLE = " A row of units must be deleted; if the header is here or furth
 
 
 class GridSource(TableSource):
-    dtype = DOUBLE
-    costly = sequential = True
     line_word = "line"
 
     first_line: int  # of the data
+
+    def __init__(self, path: Location, options: ReadOptions) -> None:
+        self.path = path.absolute()
+        super().__init__(str(path), options, Access((self.path,), costly=True, sequential=True))
 
     @abstractmethod
     def pieces(self) -> Iterator[Rows]:
@@ -59,13 +62,13 @@ class GridSource(TableSource):
         while records[1:] and is_closing_marker(records[-1].cells):
             records.pop()
         if not records:
-            after = " after --skip-rows" if self.options.skip_rows else ""
+            after = " after --skip-rows" if self.schema.options.skip_rows else ""
             raise InputError(f"{self.name} is empty{after}. Check that it was saved or copied in full.")
-        layout = Layout(records, self.options, self.place)
+        layout = Layout(records, self.schema.options, self.place)
         header, data = layout.header, layout.data
         if not data:
             raise EmptyTableError(f"{self.name} has a header but no rows of data: {listed(records[-1].cells)}.")
-        self.notes += tuple(layout.notes)
+        self.add_notes(*layout.notes)
         self.first_line = data[0].line
         whole = [cells for _, cells in data if len(cells) == layout.length]
         self.width = max(map(filled_width, [*whole, header or []]))
@@ -78,11 +81,11 @@ class GridSource(TableSource):
             leading = takewhile(lambda i: is_placeholder(headers[i]), range(self.width))
             for i in [i for i in leading if any(columns[i])]:
                 if kinds[i] is Kind.NUMBER and not headers[i]:
-                    self.notes += (f"The numbers in column {i + 1} have no header, and are taken as row names.",)
+                    self.add_notes(f"The numbers in column {i + 1} have no header, and are taken as row names.")
                 kinds[i] = Kind.ROW_NAMES
         else:
             headers = [str(i + 1) if any(cells) else "" for i, cells in enumerate(columns)]
-        if self.options.gaps and header:  # such a column may have values further down
+        if self.schema.options.gaps and header:  # such a column may have values further down
             kinds = [
                 Kind.NUMBER if kind is Kind.EMPTY and name else kind for kind, name in zip(kinds, headers, strict=True)
             ]
@@ -90,16 +93,16 @@ class GridSource(TableSource):
             kinds[0] = Kind.TEXT
         self.vectors = self.find_vectors(headers, kinds, columns.__getitem__)
         self.choose_columns(headers, kinds, named=header is not None)
-        self.sample_shape = row_shape([self.vectors.get(i, ()) for i in self.columns.features])
+        self.amend(sample_shape=row_shape([self.vectors.get(i, ()) for i in self.columns.features]))
         self.refuse_lost_data(kinds, columns.__getitem__)
 
         features = self.columns.features
         self.flags = [j for j, i in enumerate(features) if kinds[i] is Kind.FLAG]
         # A number further down such a column shows that it was a feature with missing values.
         blank = (i for i, kind in enumerate(kinds) if kind is Kind.EMPTY and i not in self.excluded)
-        self.blank_columns = [] if self.options.columns else list(blank)
-        self.notation = notation_of(self.options)
-        if delimiter and self.options.decimal is None:  # a sheet's own numbers leave no doubt
+        self.blank_columns = [] if self.schema.options.columns else list(blank)
+        self.notation = notation_of(self.schema.options)
+        if delimiter and self.schema.options.decimal is None:  # a sheet's own numbers leave no doubt
             numeric = {i: columns[i] for i, kind in enumerate(kinds) if kind is Kind.NUMBER}
             self.notation = self._notation(numeric, [record.line for record in data], delimiter)
         self._note_doubtful_features(columns)
@@ -142,7 +145,7 @@ class GridSource(TableSource):
         notes = [f"Passed over rows with no values, the first at {self.place(blank)}."] if blank else []
         if closing:
             notes.append(f"The table ends before {self.place(closing.line)}: {quoted(' '.join(closing.cells))}.")
-        self.notes += tuple(note for note in notes if note not in self.notes)
+        self.add_notes(*tuple(note for note in notes if note not in self.schema.notes))
 
     def _convert(self, rows: Rows) -> Batch:
         features = self.columns.features
@@ -152,7 +155,7 @@ class GridSource(TableSource):
             values = rows.numbers(features, self.notation)
             for j in self.flags:
                 values[:, j] = parse_flags(rows.take([features[j]]).to_pylist())
-            if bad := first_bad(values, self.options.gaps, lambda at: rows.take(features).take(at).to_pylist()):
+            if bad := first_bad(values, self.schema.options.gaps, lambda at: rows.take(features).take(at).to_pylist()):
                 raise self._bad_cell(features[bad[1]], *rows.record(bad[0]))
         for i in self.blank_columns:
             if found := [row for row, cell in enumerate(rows.take([i]).to_pylist()) if cell and is_number(cell)]:
@@ -168,7 +171,7 @@ class GridSource(TableSource):
             values = stack_cells(cells, self.vectors[i], name, lambda row: self.place(rows.lines[row]))
         else:
             values = np.c_[parse_flags(cells)] if feature in self.flags else rows.numbers([i], self.notation)
-        if bad := first_bad(values, self.options.gaps, None if i in self.vectors else partial(texts_at, cells)):
+        if bad := first_bad(values, self.schema.options.gaps, None if i in self.vectors else partial(texts_at, cells)):
             raise bad_cell(
                 name, self.place(rows.lines[bad[0]]), str(values[bad]) if i in self.vectors else cells[bad[0]]
             )
@@ -208,15 +211,15 @@ class GridSource(TableSource):
                         "--decimal ','."
                     )
                 if notation.grouped and notation.groups(cell) and is_number(cell):
-                    self.notes += (f"{quoted(cell)} is read as {notation.parse(cell):.15g} (--decimal overrides).",)
+                    self.add_notes(f"{quoted(cell)} is read as {notation.parse(cell):.15g} (--decimal overrides).")
                     return notation
         return Notation(decimal)
 
     def _note_doubtful_features(self, columns: list[tuple[str, ...]]) -> None:
-        for i in () if self.options.columns else self.columns.features[:_COLUMNS_DOUBTED]:
+        for i in () if self.schema.options.columns else self.columns.features[:_COLUMNS_DOUBTED]:
             name, cells = self.columns.names[i], list(columns[i])
             counts = any(cells == [str(start + row) for row in range(len(cells))] for start in (0, 1))
             dates = _DATE.search(name) and all(len(cell) >= 5 and cell[:5].isdigit() for cell in cells)
             if dates or (counts and len(cells) >= 10):
                 what = "hold dates" if dates else "number the rows"
-                self.notes += (f"Column {quoted(name)} seems to {what}. If so, leave it out with --exclude.",)
+                self.add_notes(f"Column {quoted(name)} seems to {what}. If so, leave it out with --exclude.")

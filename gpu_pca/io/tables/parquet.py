@@ -20,7 +20,7 @@ from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.label_types import NUMBERS
 from gpu_pca.io.shared_rows import SharedRows
-from gpu_pca.io.source import Batch, Block, LoadedBlock, Placement, ReadOptions
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Placement, ReadOptions
 from gpu_pca.io.tables.arrow import Decoder, TypedSource
 from gpu_pca.io.tables.columns import ROWS_WEIGHED, EmptyTableError, rows_of
 from gpu_pca.io.tables.spark import is_spark_vector, list_lengths
@@ -46,14 +46,11 @@ _BYTES_PER_SPARSE_ENTRY = 32
 
 
 class ParquetSource(TypedSource):
-    costly = True
-
     def __init__(self, path: Location, options: ReadOptions) -> None:
-        self.name, self.options = str(path), options
         self.path = path.absolute()
-        self.files = (self.path,)
+        super().__init__(str(path), options, Access((self.path,), costly=True))
         with open_parquet(self.path) as file:
-            self.n_rows = file.metadata.num_rows
+            self.amend(n_rows=file.metadata.num_rows)
             if not self.n_rows:
                 raise EmptyTableError(f"{self.name} has no rows.")
             self.describe_schema(
@@ -67,22 +64,30 @@ class ParquetSource(TypedSource):
         label_bytes = sum(label_sizes) / largest.num_rows
         partition = {key: value for key, value in _partition(self.path) if key not in self.columns.names}
         self.decoder = replace(self.decoder, constants=tuple(partition.items()))
-        self.label_names += tuple(partition)
-        self.label_types = {**self.label_types, **dict.fromkeys(partition, NUMBERS)}
-        self.batch_row_bytes = int(row_bytes + 2 * label_bytes + _BYTES_PER_LABEL * len(self.label_names))
+        self.amend(
+            label_names=self.schema.label_names + tuple(partition),
+            label_types={**self.schema.label_types, **dict.fromkeys(partition, NUMBERS)},
+        )
+        self.batch_row_bytes = int(row_bytes + 2 * label_bytes + _BYTES_PER_LABEL * len(self.schema.label_names))
         group_bytes = largest.num_rows * self.batch_row_bytes
         footer = _FOOTER_BYTES_PER_CHUNK * len(groups) * largest.num_columns
         large_groups = group_bytes > MAX_WHOLE_GROUP_BYTES
-        self.sequential = large_groups or self.decoder.sparse or footer > _MAX_SHARED_FOOTER_BYTES
+        self.amend(sequential=large_groups or self.decoder.sparse or footer > _MAX_SHARED_FOOTER_BYTES)
         self.by_column = large_groups and not any(self.decoder.shapes) and self.n_features > _MOST_OPEN_COLUMNS
-        open_columns = len(self.decoder.widths) if self.sequential and not self.by_column else 1
+        open_columns = len(self.decoder.widths) if self.access.sequential and not self.by_column else 1
         pages = min(3 * group_bytes, _BYTES_PER_OPEN_COLUMN * open_columns)
         pages += sum(min(3 * size, _BYTES_PER_OPEN_COLUMN) for size in label_sizes)
         # A list's items are decoded with two levels of two bytes each, which outweighs small items.
         growth = 3 + (1 + 8 // self.dtype.itemsize if max(self.decoder.widths) > 1 else 0)
         kept_by_allocator = min(_ALLOCATOR_BYTES, 4 * self.row_bytes * sum(self.group_rows))
-        decoded = growth * (_STREAMED_BYTES if self.sequential else group_bytes)
-        self.read_overhead = footer + kept_by_allocator + pages + decoded
+        decoded = growth * (_STREAMED_BYTES if self.access.sequential else group_bytes)
+        self.amend(read_overhead=footer + kept_by_allocator + pages + decoded)
+        self._place()
+
+    def _place(self) -> None:
+        files = self.access.files
+        by_group = Placement.in_stretches(self.group_rows, False, files)
+        self.amend(own_placement=Placement(True, True, files) if self.access.sequential else by_group)
 
     def _vector_bytes(self, schema: Any, groups: list[Any]) -> float:
         """What the features of a row take as they are decoded. Sets `density` if they stay sparse."""
@@ -90,11 +95,12 @@ class ParquetSource(TypedSource):
         if len(self.decoder.shapes) > 1 or not is_spark_vector(stored) or self.n_features < _SPARSE_LENGTH:
             return self.row_bytes
         entries = [(leaf_values(group, f"{field}.values."), group.num_rows) for group in groups if group.num_rows]
-        self.decoder, self.costly = replace(self.decoder, sparse=True), False  # only dense rows can be cached
-        self.density = sum(count for count, _ in entries) / sum(rows for _, rows in entries) / self.n_features
+        self.decoder = replace(self.decoder, sparse=True)
+        self.amend(costly=False)  # only dense rows can be cached
+        self.amend(density=sum(count for count, _ in entries) / sum(rows for _, rows in entries) / self.n_features)
         # The footer tells only the mean of each row group.
-        self.peak_density = min(1.0, 2 * max(count / rows for count, rows in entries) / self.n_features)
-        return _BYTES_PER_SPARSE_ENTRY * self.peak_density * self.n_features
+        self.amend(peak_density=min(1.0, 2 * max(count / rows for count, rows in entries) / self.n_features))
+        return _BYTES_PER_SPARSE_ENTRY * self.schema.peak_density * self.n_features
 
     def _stored_label_sizes(self, group: Any) -> list[int]:
         labels = self.decoder.label_fields
@@ -102,22 +108,17 @@ class ParquetSource(TypedSource):
         return [chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in labels]
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        return self._streamed(max_rows) if self.sequential else self._by_group(max_rows)
-
-    @property
-    def worker_files(self) -> tuple[Location, ...]:
-        return self.files
+        return self._streamed(max_rows) if self.access.sequential else self._by_group(max_rows)
 
     def on_cluster(self, client: Any, decoder_bytes: int) -> "ParquetSource":
         """One process streams large row groups to save memory. Workers can only take them whole."""
         whole = copy.copy(self)
-        whole.sequential = False
-        whole.read_overhead += 6 * max(self.group_rows) * self.batch_row_bytes
-        fits = whole.read_overhead <= decoder_bytes and not self.decoder.sparse
-        return whole if self.sequential and fits else self
-
-    def placement(self) -> Placement:
-        return super().placement() if self.sequential else Placement.in_stretches(self.group_rows, holds_rows=False)
+        whole.amend(
+            sequential=False, read_overhead=whole.access.read_overhead + 6 * max(self.group_rows) * self.batch_row_bytes
+        )
+        whole._place()
+        fits = whole.access.read_overhead <= decoder_bytes and not self.decoder.sparse
+        return whole if self.access.sequential and fits else self
 
     def _by_group(self, max_rows: int) -> Iterator[Block]:
         # The footer grows with the number of groups, so they share one reading of it.

@@ -4,18 +4,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 from gpu_pca.arrays import spans
 from gpu_pca.errors import InputError
-from gpu_pca.io.source import Block, LoadedBlock, Placement, Source, WrappedSource
+from gpu_pca.io.source import Block, LoadedBlock, Source
 from gpu_pca.io.tables.arrow import TypedSource
 from gpu_pca.io.tables.cells import quoted
 from gpu_pca.io.tables.spark import list_lengths
+from gpu_pca.io.transforms import MappedSource
 
 
 def has_tokens(table: Source) -> bool:
-    return isinstance(table, TypedSource) and len(table.sample_shape) == 2 and table.options.feature_axis in (-1, 2)
+    return (
+        isinstance(table, TypedSource) and len(table.sample_shape) == 2 and table.schema.options.feature_axis in (-1, 2)
+    )
 
 
 def with_any_lengths(table: Source) -> Source:
@@ -23,12 +26,12 @@ def with_any_lengths(table: Source) -> Source:
     return table if table.seems_regular() else _Ragged(table)
 
 
-class _Ragged(WrappedSource):
+class _Ragged(MappedSource):
     """The column is read once more, as it is opened, to count the vectors."""
 
     def __init__(self, table: TypedSource) -> None:
-        super().__init__(table)
-        self.table, self.sequential = table, True
+        super().__init__(table, sequential=True, own_placement=None)
+        self.table = table
         self.counts = Counter(shape for _, piece in table.pieces() for shape in self._shapes(piece))
         if (0, self.sample_shape[1]) in self.counts:
             raise InputError(f"Column {quoted(table.decoder.fields[0])} of {self.name} has empty rows. Remove them.")
@@ -49,12 +52,5 @@ class _Ragged(WrappedSource):
                     yield LoadedBlock(decoder.decode(part, first_row + start + rows.start)), shape
                 start += count
 
-    @property
-    def worker_files(self) -> tuple[()]:
-        return ()
-
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
+    def on_cluster(self, client: Any, decoder_bytes: int) -> Self:
         return self
-
-    def placement(self) -> Placement:
-        return Placement(through_driver=True, holds_rows=True)

@@ -34,8 +34,7 @@ class TextSource(GridSource):
     step = MIB // 2  # the characters parsed at a time
 
     def __init__(self, path: Location, options: ReadOptions) -> None:
-        self.name, self.options, self.path = str(path), options, path.absolute()
-        self.files = (self.path,)
+        super().__init__(path, options)
         self.encoding = options.encoding or self._find_encoding()
         with self._lines(skip=options.skip_rows or 0) as lines:
             head, filled = "", 0
@@ -54,19 +53,17 @@ class TextSource(GridSource):
                 raise InputError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns. Save it as .npy.")
             first_rows, has_more = lines.rows(head, self.delimiter), lines.read()
         count = self.study(first_rows, self.delimiter)
-        self.n_rows = None if has_more else count
+        self.amend(n_rows=None if has_more else count)
 
         size = path.stat().st_size * (_USUAL_COMPRESSION if path.suffix.lower() in COMPRESSIONS else 1)
         size /= 2 if "16" in self.encoding else 1
-        self.rows_by_size = max(count, round(count * size / len(head)))
+        self.amend(guessed_rows=max(count, round(count * size / len(head))))
         step_rows = count * min(self.step, 2 * size) / len(head) + 1
         row_bytes = _BYTES_PER_CHARACTER * len(head) / count + _BYTES_PER_ARROW_CELL * (self.width + 1)
-        row_bytes += _BYTES_PER_LABEL * (1 + len(self.label_names))
-        self.read_overhead = int(step_rows * row_bytes + BYTES_PER_CELL * min(CELLS_AT_ONCE, step_rows * self.width))
-
-    @property
-    def estimated_rows(self) -> int:
-        return self.n_rows or self.rows_by_size
+        row_bytes += _BYTES_PER_LABEL * (1 + len(self.schema.label_names))
+        self.amend(
+            read_overhead=int(step_rows * row_bytes + BYTES_PER_CELL * min(CELLS_AT_ONCE, step_rows * self.width))
+        )
 
     def pieces(self) -> Iterator[Rows]:
         with self._lines(skip=self.first_line - 1) as lines:
@@ -79,7 +76,7 @@ class TextSource(GridSource):
         if encoding is None:
             raise InputError(f"{self.name} does not seem to be text. If it is, name its encoding with --encoding.")
         if "1252" in encoding:
-            self.notes += (f"Read the text as {encoding}. If names look wrong, give --encoding.",)
+            self.add_notes(f"Read the text as {encoding}. If names look wrong, give --encoding.")
         return encoding
 
     @contextmanager

@@ -30,9 +30,7 @@ class SheetSource(GridSource):
     line_word = "row"
 
     def __init__(self, path: Location, options: ReadOptions) -> None:
-        self.name, self.options = str(path), options
-        self.path = path.absolute()
-        self.files = (self.path,)
+        super().__init__(path, options)
         self.calamine = require("python_calamine", "excel", f"Reading {path}")
         with reading(self.name):
             self.hides_values = False
@@ -40,8 +38,8 @@ class SheetSource(GridSource):
             with self._workbook() as workbook:
                 sheet = self._choose_sheet(workbook)
                 if len(workbook.sheet_names) > 1:
-                    self.name = f"sheet {quoted(sheet.name)} of {path}"
-        self.sheet_name, self.height = sheet.name, sheet.height
+                    self.amend(name=f"sheet {quoted(sheet.name)} of {path}")
+        self.sheet_name = sheet.name
         records = self._records(sheet, (options.skip_rows or 0) + 1)
         head: list[Record] = []
         wanted = min(1000, max(60, CELLS_AT_ONCE // max(1, sheet.width)))
@@ -51,13 +49,9 @@ class SheetSource(GridSource):
                 head.append(record)
                 wanted -= any(record.cells)
         count = self.study(Rows.of(head), None)
-        self.n_rows = None if wanted == 0 else count
+        self.amend(n_rows=None if wanted == 0 else count, guessed_rows=sheet.height)
         loaded = _LOADED_BYTES_PER_CELL * sheet.height * sheet.width + 2 * text_bytes + 4 * MIB
-        self.read_overhead = loaded + BYTES_PER_CELL * (CELLS_AT_ONCE + sheet.width)
-
-    @property
-    def estimated_rows(self) -> int:
-        return self.n_rows or int(self.height)
+        self.amend(read_overhead=loaded + BYTES_PER_CELL * (CELLS_AT_ONCE + sheet.width))
 
     def pieces(self) -> Iterator[Rows]:
         with reading(self.name), self._workbook() as workbook:
@@ -104,7 +98,7 @@ class SheetSource(GridSource):
                 )
 
     def _choose_sheet(self, workbook: Any) -> Any:
-        wanted, names = self.options.dataset, workbook.sheet_names
+        wanted, names = self.schema.options.dataset, workbook.sheet_names
         if wanted is not None:
             if wanted not in names:
                 raise InputError(f"{self.name} has no sheet {quoted(wanted)}. Its sheets are: {listed(names)}.")
@@ -116,7 +110,7 @@ class SheetSource(GridSource):
         if len(tables) != 1:
             raise InputError(f"{self.name} has several sheets: {listed(tables or visible)}. Choose one with --dataset.")
         if others := [name for name in names if name not in tables]:
-            self.notes += (f"Sheets passed over, as hidden or without numbers: {listed(others)}.",)
+            self.add_notes(f"Sheets passed over, as hidden or without numbers: {listed(others)}.")
         return workbook.get_sheet_by_name(tables[0])
 
     def _has_numbers(self, workbook: Any, name: str) -> bool:
@@ -133,7 +127,7 @@ class SheetSource(GridSource):
     def _text(self, value: object) -> str:
         """Numbers are written out exactly, with the decimal mark of any that were typed as text."""
         if isinstance(value, float):
-            return repr(value).removesuffix(".0").replace(".", self.options.decimal or ".")
+            return repr(value).removesuffix(".0").replace(".", self.schema.options.decimal or ".")
         return str(value).strip()
 
 

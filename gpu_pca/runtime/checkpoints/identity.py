@@ -23,20 +23,22 @@ _MOST_LISTED = 6
 
 def identify(source: Source, settings: dict[str, Any], sample_weight: Any) -> Identity:
     # Only those that are set, so that a reading option which a later version adds changes nothing.
-    settings = settings | {name: value for name, value in asdict(source.options).items() if value not in (None, False)}
-    if source.options.header is False:
+    settings = settings | {
+        name: value for name, value in asdict(source.schema.options).items() if value not in (None, False)
+    }
+    if source.schema.options.header is False:
         settings["header"] = False
-    if source.options.feature_axis == 0:
+    if source.schema.options.feature_axis == 0:
         settings["feature_axis"] = 0
     if sample_weight is not None:
         weights = np.ascontiguousarray(to_host(sample_weight), np.float64)
         settings["sample_weight"] = _digest(weights.data)
     inputs = {**source.fingerprint(), "the samples": f"{source.dtype}, of shape {source.sample_shape}"}
-    if source.feature_names:
-        inputs["the names of the columns"] = _digest(json.dumps(source.feature_names).encode())
+    if source.schema.feature_names:
+        inputs["the names of the columns"] = _digest(json.dumps(source.schema.feature_names).encode())
     for number, part in enumerate(leaves(source.original), 1):
-        if part.window:
-            inputs[f"the array within input {number}"] = part.window
+        if part.access.window:
+            inputs[f"the array within input {number}"] = part.access.window
     return {"options": {name: str(value) for name, value in settings.items()}, "inputs": inputs}
 
 

@@ -61,8 +61,8 @@ def _implied(source: Source, device: str) -> Any:
         return None
     import distributed
 
-    is_lazy = source.dask_array is not None
-    if is_lazy and (futures := distributed.futures_of(source.dask_array)) and futures[0].client:
+    is_lazy = source.access.dask_array is not None
+    if is_lazy and (futures := distributed.futures_of(source.access.dask_array)) and futures[0].client:
         return futures[0].client
     # A task that waited for tasks of its own could hold the very thread that they need.
     with suppress(ValueError):
@@ -70,15 +70,17 @@ def _implied(source: Source, device: str) -> Any:
         return None
     with suppress(ValueError):
         client = distributed.default_client()
-        if not client.asynchronous and (is_lazy or source.gpu is None):
+        if not client.asynchronous and (is_lazy or source.access.gpu is None):
             return client
     return None
 
 
 def _is_tiny(source: Source) -> bool:
     """A few rows may still take long: those of a Dask graph, of a remote file, or of photos that are scaled down."""
-    is_quick = source.in_memory or (source.identifiable and not source.is_remote and not source.is_image)
-    return is_quick and source.estimated_rows * source.row_bytes * (source.density or 1) <= TINY_BYTES
+    is_quick = source.access.in_memory or (
+        source.access.identifiable and not source.access.is_remote and not source.schema.is_image
+    )
+    return is_quick and source.estimated_rows * source.row_bytes * (source.schema.density or 1) <= TINY_BYTES
 
 
 @contextmanager

@@ -33,7 +33,9 @@ class Cutter:
         work, placement = run.work, cluster.placement
         self.sum_bytes = 0 if work.yields_per_batch else schedule.sum_bytes
         values = source.estimated_rows if work.by_columns else source.n_features
-        self.line_bytes = max(1, values * source.dtype.itemsize * (3 * source.density if source.density else 1))
+        self.line_bytes = max(
+            1, values * source.dtype.itemsize * (3 * source.schema.density if source.schema.density else 1)
+        )
         self.traffic_bytes = max(traffic_bytes(int(self.line_bytes * schedule.block)), schedule.sum_bytes, MIB)
         self.is_shuffled = work.by_columns and cluster.keeps_rows
         # For each row or column. They stay 0 where only references go out and only sums come back.
@@ -75,7 +77,7 @@ class Cutter:
         elif seconds < TASK_SECONDS:
             size = 0
         else:
-            size = max(self._least_paying(), 0 if self.source.costly else run.work.min_segment // 4)
+            size = max(self._least_paying(), 0 if self.source.access.costly else run.work.min_segment // 4)
         if segmenter.left <= 0:  # the length was an estimate, and too low
             return size
         # Rounded up to whole blocks, or equal shares would leave a remainder with sums of its own.

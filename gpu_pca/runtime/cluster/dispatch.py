@@ -234,7 +234,7 @@ class _Dispatch:
         assert segment is not None
         if keeper and loads[keeper] >= self.depth * self.slots[keeper]:
             return False
-        if self.executor.source.gpu is not None and self.cluster.placement.through_driver:
+        if self.executor.source.access.gpu is not None and self.cluster.placement.through_driver:
             segment = replace(segment, blocks=[_on_host(block) for block in segment.blocks])
         parcel = Parcel(segment)
         inputs = self.shuffle.strips(parcel.panels) if parcel.panels else [rows.future() for rows in parcel.lazy]

@@ -36,7 +36,7 @@ def read_through(site: Site, pickled_files: list[bytes], ahead: int) -> Reading:
 
     files: list[StreamedFile] = unpacked(pickled_files, site)
     listings = [list(prefetch(keep, file.first_reading(), ahead)) for file in files]
-    return Reading(get_worker().address, listings, [file.source.notes for file in files], peak_memory())
+    return Reading(get_worker().address, listings, [file.source.schema.notes for file in files], peak_memory())
 
 
 def read_streams(cluster: Cluster, source: Source, schedule: Schedule, piece_bytes: int) -> list[str]:
@@ -52,7 +52,7 @@ def read_streams(cluster: Cluster, source: Source, schedule: Schedule, piece_byt
         cluster.peak_memory = max(cluster.peak_memory, reading.peak_memory)
         for file, listing, found in zip(group, reading.listings, reading.notes, strict=True):
             file.listing, readers[file.store.name] = listing, (number, reading.worker)
-            notes += [note for note in found if note not in file.source.notes]
+            notes += [note for note in found if note not in file.source.schema.notes]
     cluster.keeps_rows = True
     if not cluster.placement.holds_rows:  # else listing the blocks would read them
         for home in _homes(source.blocks(schedule.block), readers):
