@@ -118,6 +118,8 @@ def first_comparisons(images: ImageTiles, X: Any, count: int, ranks: Sequence[in
     batches = (dense(to_host(block.read().values)) for block in source.blocks(count))
     comparisons = []
     for number, row in enumerate(islice(chain.from_iterable(batches), count)):
+        if model.dropped_columns is not None:
+            row = np.where(model.dropped_columns, model.mean, row)
         if not np.isfinite(row).all():
             raise InputError(f"Row {number} of {source.name} contains NaN or infinity. Drop it or fill it in.")
         centred = (row - model.mean) / (1 if model.scale is None else model.scale)

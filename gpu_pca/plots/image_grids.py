@@ -5,9 +5,10 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
 
 from gpu_pca.arrays import Array
-from gpu_pca.plots.image_tiles import ImageTiles
+from gpu_pca.plots.image_tiles import BLANK_GREY, ImageTiles
 from gpu_pca.plots.style import LITERAL, axes, component_title
 
 TILE_INCHES = 1.3
@@ -41,6 +42,8 @@ def draw_grid(tiles: Sequence[Array], titles: Sequence[str], across: int, ax: Ax
         middle, top = (place % across + 0.5) * pitch[0], place // across * pitch[1]
         tall, wide = sizes[place]
         ax.imshow(tile, extent=(middle - wide / 2, middle + wide / 2, top + tall, top))
+        if tile.shape[2] == 4:
+            ax.add_patch(Rectangle((middle - wide / 2, top), wide, tall, fc=str(BLANK_GREY / 255), lw=0, zorder=-1))
         if place < len(titles):
             ax.text(middle, top - 0.02, titles[place], ha="center", va="bottom", fontsize="small", **LITERAL)
     ax.set(xlim=(0, right), ylim=(bottom, -TITLE_GAP))

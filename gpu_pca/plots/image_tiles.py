@@ -1,16 +1,44 @@
-"""Rows, means and components as 8-bit RGB images."""
+"""Rows, means and components as 8-bit RGB images, with an alpha channel if some cells are blank."""
 
 import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from matplotlib import colormaps
 
 from gpu_pca.arrays import Array, spans
 from gpu_pca.core.model import Model
+from gpu_pca.io.feature_labels import LabelledAxis, is_numbering
 
 # Shorter axes of an array are more likely channels or coordinates than the sides of an image.
 MIN_SIDE = 8
+# The level of grey behind a blank cell, which tells it from the white of a loading of zero.
+BLANK_GREY = 200
+_NORTHWARD = re.compile(r"(\w+_|[rgyx])?(lat|latitude)s?(_\w+|\d+)?|northing|y", re.IGNORECASE)
+_EASTWARD = re.compile(r"(\w+_|[rgyx])?(lon|long|longitude)s?(_\w+|\d+)?|easting|x", re.IGNORECASE)
+
+
+def is_map(names: Sequence[str]) -> bool:
+    """Tell whether the names of two dimensions are those of a map, in either order."""
+    return all(any(pattern.fullmatch(name) for name in names) for pattern in (_NORTHWARD, _EASTWARD))
+
+
+def upright(picture: Array, axes: Sequence[LabelledAxis]) -> Array:
+    """Turn a picture whose first two axes are a map's, so that north is up and east is to the right."""
+    if _EASTWARD.fullmatch(axes[0].names[0]):
+        return upright(picture.swapaxes(0, 1), axes[::-1])
+    # Lines that are merely numbered are those of an image, whose first is its top.
+    is_image = axes[0].names[0].lower() == "y" and is_numbering(axes[0].labels or ())
+    is_upside_down = (_steps(axes[0]) > 0).all() and not is_image
+    return picture[:: -1 if is_upside_down else 1, :: -1 if (_steps(axes[1]) < 0).all() else 1]
+
+
+def _steps(axis: LabelledAxis) -> Array:
+    with suppress(ValueError):
+        return np.diff(np.array(axis.labels or (0, 0), float))
+    return np.zeros(1)
 
 
 def is_drawable(shape: Sequence[int]) -> bool:
@@ -32,6 +60,7 @@ class ImageTiles:
 
     def __init__(self, model: Model, shape: Sequence[int], side: int) -> None:
         self.model = model
+        axes = model.feature_axes if tuple(shape) == model.sample_shape else None
         shape = (*shape, 1) if len(shape) == 2 else shape
         order = (0, 1, 2) if shape[2] in (1, 3, 4) else (1, 2, 0)
         strides = (shape[1] * shape[2], shape[2], 1)
@@ -39,12 +68,17 @@ class ImageTiles:
         lines, pixels = (np.arange(0, shape[axis], self.step) * strides[axis] for axis in order[:2])
         channels = np.arange(min(3, shape[order[2]])) * strides[order[2]]
         grid = lines[:, None, None] + pixels[:, None] + channels
+        sides = [axes[axis] for axis in order[:2]] if axes else []
+        self.is_map = is_map([name for axis in sides for name in axis.names[:1]])
+        grid = upright(grid, sides) if self.is_map else grid
         self.shape = grid.shape
         self.columns = grid.ravel()  # the features that a tile shows
         # From a tile's pixel to those half a step on, which are averaged with it in a thumbnail.
         halves = [min(self.step // 2, (shape[axis] - 1) % self.step) * strides[axis] for axis in order[:2]]
         self.offsets = np.unique([0, *halves, sum(halves)])
-        self._mean = model.mean[self.columns]
+        dropped = model.dropped_columns
+        self._blank = np.zeros(grid.size, bool) if dropped is None else dropped[self.columns]
+        self._mean = np.where(self._blank, np.nan, model.mean[self.columns])
 
     def mean(self) -> Array:
         return self._tile(self._mean, *self._range(self._mean))
@@ -54,10 +88,10 @@ class ImageTiles:
         loadings = self.model.components[index, self.columns]
         sizes = np.abs(loadings)
         # A few extreme pixels must not wash out the rest.
-        reach = float(max(np.quantile(sizes, 0.999), sizes.max() / 4)) or 1.0
+        reach = float(max(np.quantile(sizes[~self._blank] if sizes.any() else 0, 0.999), sizes.max() / 4)) or 1.0
         if self.shape[2] == 3:
             return self._tile(loadings, -reach, reach)
-        return colormaps["RdBu_r"](loadings.reshape(self.shape[:2]) / (2 * reach) + 0.5, bytes=True)[..., :3]
+        return self._coloured("RdBu_r", loadings / (2 * reach) + 0.5)
 
     def picture(self, pixels: Array) -> Array:
         return self._tile(pixels, *self._range(pixels))
@@ -77,16 +111,32 @@ class ImageTiles:
 
     def _range(self, values: Array) -> tuple[Array, Array]:
         """The values to show as black and white, for each row: 0 and 255 for 8-bit images, otherwise the extremes."""
+        values = np.where(self._blank, np.nan, values) if self._blank.any() else values
         low, high = (extreme.reduce(values, -1, keepdims=True).astype(float) for extreme in (np.fmin, np.fmax))
         if self.model.parameters["center"]:
-            low, high = np.fmin(low, self._mean.min()), np.fmax(high, self._mean.max())
+            low, high = np.fmin(low, np.fmin.reduce(self._mean)), np.fmax(high, np.fmax.reduce(self._mean))
         # Bytes that stay this low are masks or counts, which would look black on the full range.
         is_full, is_flat = (self.model.stored_dtype == "uint8") & (high > 32), high == low
         return np.where(is_full, 0, low - is_flat), np.where(is_full, 255, high + is_flat)
 
     def _tile(self, values: Array, black: Array, white: Array) -> Array:
         tile = _levels(values, black, white).reshape(self.shape)
-        return tile if self.shape[2] == 3 else tile.repeat(3, axis=2)
+        if self.shape[2] == 1 and (self.is_map or self._blank.any()):  # grey would hide the blank cells
+            return self._coloured("viridis", tile / 255)
+        return with_blanks(tile if self.shape[2] == 3 else tile.repeat(3, axis=2), self._blank.reshape(self.shape))
+
+    def _coloured(self, colours: str, shares: Array) -> Array:
+        tile = colormaps[colours](shares.reshape(self.shape[:2]), bytes=True)[..., :3]
+        return with_blanks(tile, self._blank.reshape(self.shape))
+
+
+def with_blanks(tile: Array, blank: Array) -> Array:
+    """Make the cells transparent in which all channels are `blank`."""
+    if not (cells := blank.all(axis=2)).any():
+        return tile
+    tile = np.dstack([tile, np.full(cells.shape, 255, np.uint8)])
+    tile[cells] = BLANK_GREY, BLANK_GREY, BLANK_GREY, 0
+    return tile
 
 
 def _levels(values: Array, black: Array, white: Array) -> Array:

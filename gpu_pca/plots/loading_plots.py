@@ -29,10 +29,14 @@ DEFAULT_FEATURES = 10
 
 
 def feature_name(model: Model, index: int) -> str:
-    """A feature's label or, without one, its index in a sample."""
+    """Return a feature's label, its coordinates or, without either, its index in a sample."""
     if labels := column_labels(model):
         return str(labels[index])
-    return f"x[{', '.join(map(str, np.unravel_index(index, model.sample_shape)))}]"
+    place, axes = np.unravel_index(index, model.sample_shape), model.feature_axes or ()
+    if len(axes) > 1 and all(axis.names and axis.labels for axis in axes):
+        named = zip(axes, place, strict=True)
+        return ", ".join(f"{'/'.join(axis.names)} {axis.labels[at]}" for axis, at in named if axis.labels)
+    return f"x[{', '.join(map(str, place))}]"
 
 
 def draw_loadings(model: Model, component: int, top: int, ax: Axes | None) -> Axes:

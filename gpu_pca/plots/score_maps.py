@@ -17,8 +17,10 @@ from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
 from gpu_pca.core.transform import open_scoring, stream_scores
 from gpu_pca.errors import InputError
+from gpu_pca.io.feature_labels import LabelledAxis, as_written
 from gpu_pca.io.positions import Run, runs_of
 from gpu_pca.plots.image_grids import draw_grid
+from gpu_pca.plots.image_tiles import is_map, upright, with_blanks
 from gpu_pca.plots.style import shorten_distinctly
 from gpu_pca.reductions.scores import Scored
 from gpu_pca.runtime.progress import make_progress
@@ -57,10 +59,12 @@ class MapPainter:
         self.grid, self.count, self.shape, self.side = grid, count, shape, side
         self.maps: list[ScoreMap] = []
         self.is_done, self._seen = False, 0
+        self._coordinates: dict[str, dict[str, None]] = {}  # those seen along each dimension of a map, in order
 
     def add(self, scores: Array, labels: dict[str, Sequence[str]]) -> None:
         whole = Run((1, *self.grid), self._seen, self._seen + len(scores))
-        runs, at = [whole] if _is_cube(self.grid, self.shape) else runs_of(labels), 0
+        is_one_map = len(self.grid) == len(labels) == 2 and is_map(list(labels))
+        runs, at = [whole] if is_one_map or _is_cube(self.grid, self.shape) else runs_of(labels), 0
         self._seen += len(scores)
         for part in (part for run in runs for part in run.by_sample()):
             if self.is_done:
@@ -71,6 +75,15 @@ class MapPainter:
             _paint(self.maps[-1], part.start, scores[at : at + len(part)])
             at += len(part)
             self.is_done = len(self.maps) == self.count and part.stop == math.prod(part.grid)
+        if is_one_map:
+            self._turn_when_whole(labels)
+
+    def _turn_when_whole(self, labels: dict[str, Sequence[str]]) -> None:
+        for name, texts in labels.items():
+            self._coordinates.setdefault(name, {}).update(dict.fromkeys(texts))
+        if self._seen == math.prod(self.grid):
+            axes = [LabelledAxis((name,), tuple(map(as_written, seen))) for name, seen in self._coordinates.items()]
+            self.maps[0].scores = upright(self.maps[0].scores, axes)
 
 
 def maps_of(pca: "PCA", X: Any, components: Sequence[int], count: int, shape: Sequence[int] | None) -> list[ScoreMap]:
@@ -114,8 +127,10 @@ def colour_tiles(maps: Sequence[ScoreMap]) -> list[Array]:
     low, high = np.nanquantile(scores, [_CLIPPED, 1 - _CLIPPED], axis=0)  # a dropped row has no scores
     levels = [np.nan_to_num((one.scores - low) / np.where(high > low, high - low, 1)).clip(0, 1) for one in maps]
     if len(low) == 1:
-        return [colormaps["viridis"](one[..., 0], bytes=True)[..., :3] for one in levels]
-    return [np.rint(255 * np.pad(one, [(0, 0), (0, 0), (0, 3 - len(low))])).astype(np.uint8) for one in levels]
+        tiles = [colormaps["viridis"](one[..., 0], bytes=True)[..., :3] for one in levels]
+    else:
+        tiles = [np.rint(255 * np.pad(one, [(0, 0), (0, 0), (0, 3 - len(low))])).astype(np.uint8) for one in levels]
+    return [with_blanks(tile, np.isnan(one.scores)) for tile, one in zip(tiles, maps, strict=True)]
 
 
 def draw_score_images(maps: Sequence[ScoreMap], ax: Axes | None) -> Axes:

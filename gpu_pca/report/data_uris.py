@@ -80,7 +80,7 @@ def embed_sheet(sheet: Array, most_bytes: int) -> Markup:
 
 
 def _image(tile: Array) -> Image.Image:
-    return Image.fromarray(tile[..., 0] if tile.shape[2] == 1 else tile)
+    return Image.fromarray(tile[..., 0] if tile.shape[2] == 1 else tile[..., :3])
 
 
 def _jpeg(image: Image.Image, most_bytes: int, qualities: tuple[int, ...], subsampling: int) -> Markup:
