@@ -24,8 +24,7 @@ from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.planner.plan import Machine
 from gpu_pca.planner.planner import Planner
 from gpu_pca.reductions.scatter import ScatterPass
-from gpu_pca.runtime.task_pool import TaskPool
-from gpu_pca.runtime.threads import ThreadExecutor
+from gpu_pca.runtime.executor import TaskPool, ThreadExecutor
 from gpu_pca.sizes import format_size, parse_size
 
 falling = 1 / np.arange(1, 31)

@@ -167,7 +167,7 @@ def test_a_checkpoint_resumes_in_any_pass(fit, monkeypatch, tmp_path, stop_at):
         return total
 
     X = planted(ROWS, WIDTH, PLACE**-2.5, dtype=np.float32)
-    monkeypatch.setattr("gpu_pca.runtime.checkpoints.journal.DUE_SHARE", 0)
+    monkeypatch.setattr("gpu_pca.runtime.journal.DUE_SHARE", 0)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Runner, "reduce", interrupted)
         fit(X, checkpoint=tmp_path)

@@ -25,7 +25,8 @@ APPLYING = ["transform", "reconstruct", "report"]
 # The commands that reach each part of the package, by the first prefix that fits. Python alone reaches api/ and plots/.
 REACHED_BY = {
     ("api/", "plots/"): [],
-    ("cli/flags", "cli/fit", "cli/printing", "core/fit", "solvers/", "planner/", "runtime/checkpoints/"): ["fit"],
+    ("cli/flags", "cli/fit", "cli/printing", "core/fit", "solvers/", "planner/"): ["fit"],
+    ("runtime/checkpoints", "runtime/journal"): ["fit"],
     ("runtime/cluster/",): ["fit", "transform", "report"],
     ("io/", "backends/", "runtime/", "core/features", "core/transform", "core/job"): ["fit", *APPLYING],
     ("core/reconstruct",): ["reconstruct"],

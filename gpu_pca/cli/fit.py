@@ -111,7 +111,7 @@ def fit(
     from gpu_pca.io.outputs.rows import check_list_column, check_rows_path
     from gpu_pca.io.source import ReadOptions
     from gpu_pca.report import check_report
-    from gpu_pca.runtime.checkpoints.identity import check_apart
+    from gpu_pca.runtime.journal import check_apart
     from gpu_pca.runtime.progress import make_progress
 
     reading, options = split_flags(flags)

@@ -20,19 +20,18 @@ from gpu_pca.io.source import Source
 from gpu_pca.io.worker_cache import WorkerCachedSource
 from gpu_pca.planner.plan import Driver, Machine
 from gpu_pca.reductions.base import CountPass
-from gpu_pca.runtime.checkpoints.identity import Identity
 from gpu_pca.runtime.cluster.clients import connect, find_client
-from gpu_pca.runtime.executor import Executor
+from gpu_pca.runtime.executor import Executor, ThreadExecutor
+from gpu_pca.runtime.journal import Identity
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.runtime.resources import available_memory, available_threads
 from gpu_pca.runtime.runner import PassLog, Runner
-from gpu_pca.runtime.schedule import Schedule
-from gpu_pca.runtime.threads import ThreadExecutor
+from gpu_pca.runtime.segments import Schedule
 from gpu_pca.sizes import MIB
 
 if TYPE_CHECKING:
-    from gpu_pca.runtime.checkpoints.journal import Journal
     from gpu_pca.runtime.cluster.session import Cluster
+    from gpu_pca.runtime.journal import Journal
 
 # Of the free memory, so that a job does not drive the machine to its very edge.
 MEMORY_SHARE = 0.9
@@ -123,7 +122,7 @@ class Job:
             )
 
     def open_journal(self, folder: Path, identity: Identity) -> "Journal":
-        from gpu_pca.runtime.checkpoints.journal import Journal
+        from gpu_pca.runtime.journal import Journal
 
         journal = Journal(folder, self.options.checkpoint_every, identity, self._scratch, self.progress)
         self._held.enter_context(journal.opened())
@@ -155,8 +154,8 @@ class Job:
     def _new_executor(self, source: Source, schedule: Schedule) -> Executor:
         if self.cluster is None:
             return ThreadExecutor(source, self.backend, schedule)
-        from gpu_pca.runtime.cluster.dispatch import ClusterExecutor
-        from gpu_pca.runtime.cluster.first_reading import read_streams
+        from gpu_pca.runtime.cluster.executor import ClusterExecutor
+        from gpu_pca.runtime.cluster.kept_rows import read_streams
 
         if any(file.listing is None for file in self.cluster.placement.streams):
             began = time.perf_counter()

@@ -18,8 +18,7 @@ from gpu_pca.planner.plan import Plan
 from gpu_pca.reductions.base import map_arrays
 from gpu_pca.reductions.gaps import CoefficientsPass, Filling, GapsPass, GapStatistics
 from gpu_pca.reductions.scores import Projection, ScoresPass
-from gpu_pca.runtime.filled import FilledRunner, take_saved
-from gpu_pca.runtime.runner import Runner
+from gpu_pca.runtime.runner import FilledRunner, Runner, take_saved
 from gpu_pca.solvers.base import Attempt, Need, Solution
 from gpu_pca.solvers.completion import (
     LARGE_ROWS,

@@ -15,8 +15,8 @@ from gpu_pca.planner.passes import reading_schedule
 from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner
 from gpu_pca.reductions.base import RowHashPass
-from gpu_pca.runtime.checkpoints.identity import check_apart, identify
-from gpu_pca.runtime.checkpoints.records import AttemptRecord, SavedPass
+from gpu_pca.runtime.checkpoints import AttemptRecord, SavedPass
+from gpu_pca.runtime.journal import check_apart, identify
 from gpu_pca.solvers import SOLVERS
 
 

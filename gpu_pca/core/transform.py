@@ -19,8 +19,8 @@ from gpu_pca.io.source import Source
 from gpu_pca.planner.passes import scoring_schedule
 from gpu_pca.reductions.excerpt import Excerpt
 from gpu_pca.reductions.scores import ErrorUnits, PanelScoresPass, Projection, Scored, ScoresPass
-from gpu_pca.runtime.bad_values import explain_non_finite
 from gpu_pca.runtime.progress import Progress
+from gpu_pca.runtime.runner import explain_non_finite
 from gpu_pca.sizes import MIB
 from gpu_pca.solvers.base import needs_double_scores
 

@@ -8,7 +8,7 @@ from gpu_pca.backends.cpu.backend import CACHED_BYTES
 from gpu_pca.io.fetch.ranges import FETCH_BYTES
 from gpu_pca.io.source import Source
 from gpu_pca.planner.plan import Machine
-from gpu_pca.runtime.schedule import Schedule, traffic_bytes
+from gpu_pca.runtime.segments import Schedule, traffic_bytes
 from gpu_pca.sizes import MIB
 from gpu_pca.solvers.cost import Cost
 

@@ -9,7 +9,7 @@ from gpu_pca.planner.memory import MIN_LINES, Reading, first_fitting, fitting_be
 from gpu_pca.planner.plan import Machine
 from gpu_pca.reductions.gaps import TILE_BYTES
 from gpu_pca.reductions.scores import ScoresPass
-from gpu_pca.runtime.schedule import Schedule
+from gpu_pca.runtime.segments import Schedule
 from gpu_pca.sizes import format_size
 from gpu_pca.solvers.cost import Cost
 

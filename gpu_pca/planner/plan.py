@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from gpu_pca.backends.base import Hardware
 from gpu_pca.io.source import Source
-from gpu_pca.runtime.schedule import Schedule
+from gpu_pca.runtime.segments import Schedule
 from gpu_pca.sizes import format_size
 from gpu_pca.solvers.base import Solver
 from gpu_pca.solvers.cost import Cost

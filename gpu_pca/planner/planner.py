@@ -13,7 +13,7 @@ from gpu_pca.planner.plan import Cache, Machine, Plan, Refusal
 from gpu_pca.reductions.base import array_bytes
 from gpu_pca.reductions.scatter import Earlier, LowRankScatter
 from gpu_pca.runtime.progress import format_duration
-from gpu_pca.runtime.schedule import SUM_RATE
+from gpu_pca.runtime.segments import SUM_RATE
 from gpu_pca.sizes import MIB, format_size
 from gpu_pca.solvers import CHOICES
 from gpu_pca.solvers.base import Remedy, Solver

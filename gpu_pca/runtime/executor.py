@@ -1,40 +1,129 @@
-"""The executor: an ordered, bounded map of one pass over its segments. `threads` and `cluster` have its two forms."""
+"""The executor: an ordered, bounded map of one pass over its segments. `cluster` has its second form."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import takewhile
+from typing import Any, Generic, Self, TypeVar
 
 from gpu_pca.backends.base import Backend
+from gpu_pca.backends.blas_threads import blas_limit
+from gpu_pca.io.fetched_blocks import fetched_ahead
 from gpu_pca.io.source import Source
 from gpu_pca.reductions.base import Pass
-from gpu_pca.runtime.schedule import Schedule
-from gpu_pca.runtime.segments import Segmenter, Throughput
-from gpu_pca.runtime.task import Control, Outcome
-from gpu_pca.runtime.task_pool import TaskPool
+from gpu_pca.runtime.journal import Journal
+from gpu_pca.runtime.segments import SUM_RATE, Schedule, Segment, Segmenter, Throughput
+from gpu_pca.runtime.task import Control, Outcome, Slots, fold_segment
 
-if TYPE_CHECKING:
-    from gpu_pca.runtime.checkpoints.journal import Journal
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+# Tasks in one Dask graph. A map of unknown length is a series of graphs.
+MAX_WINDOW = 256
+# The caller waits in steps this long: Python misses a Ctrl-C that comes just before an endless wait.
+SIGNAL_SECONDS = 0.05
+
+
+class TaskPool(ThreadPoolExecutor):
+    """The threads on which Dask runs tasks. Each keeps a heap, so there are no more than the plan has memory for.
+
+    The caller's thread only schedules, so Ctrl-C reaches it at once and tears no task.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, thread_name_prefix="gpu-pca-task")
+        self.width = width
+        self._running: set[Future[Any]] = set()
+
+    def submit(self, function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Future[Result]:
+        """Submit, and return when a thread is free, so that the scheduler waits here, where Ctrl-C is noticed."""
+        future = super().submit(function, *arguments, **keywords)
+        self._running = {other for other in self._running if not other.done()} | {future}
+        while len(self._running) >= self.width:
+            self._running = wait(self._running, SIGNAL_SECONDS, FIRST_COMPLETED).not_done
+        return future
+
+    def ordered_map(
+        self,
+        work: Callable[[Task], Result],
+        tasks: Iterator[Task],
+        consume: Callable[[Result], None],
+        expected: int,
+        stop: threading.Event,
+    ) -> None:
+        """Consume the results of about `expected` tasks in order.
+
+        Task i is not drawn before result i − width − 1 is consumed, which bounds the memory in flight.
+        """
+        steps, window = _Steps(work, tasks, consume), min(expected + 1, MAX_WINDOW)
+        while not steps.exhausted:
+            graph: dict[Any, Any] = {}
+            for i in range(window):
+                waits = [key for key in (("draw", i - 1), ("consume", i - self.width - 1)) if key[1] >= 0]
+                graph["draw", i] = (steps.draw, *waits)
+                graph["fold", i] = (steps.fold, ("draw", i))
+                graph["consume", i] = (steps.consume, ("fold", i), *([("consume", i - 1)] if i else []))
+            self._compute(graph, ("consume", window - 1), stop)
+            window = min(4 * window, MAX_WINDOW)
+
+    def run_one(self, work: Callable[[], None], stop: threading.Event) -> None:
+        self._compute({("fold", 0): (work,)}, ("fold", 0), stop)
+
+    def _compute(self, graph: dict[Any, Any], key: tuple[str, int], stop: threading.Event) -> None:
+        """Run a graph. On an error or Ctrl-C, set `stop` and wait for the running tasks."""
+        from dask.threaded import get
+
+        try:
+            get(graph, key, pool=self)
+        except BaseException:
+            stop.set()
+            wait(self._running)
+            raise
+
+
+class _Steps(Generic[Task, Result]):
+    """The steps of a map. Each empties the list it is given, so that data is freed before Dask lets go of it."""
+
+    def __init__(
+        self, work: Callable[[Task], Result], tasks: Iterator[Task], consume: Callable[[Result], None]
+    ) -> None:
+        self._work, self._tasks, self._consume = work, tasks, consume
+        self.exhausted = False
+
+    def draw(self, *_: object) -> list[Task]:
+        task = next(self._tasks, None)
+        self.exhausted = task is None
+        return [] if task is None else [task]
+
+    def fold(self, drawn: list[Task]) -> list[Result]:
+        return [self._work(drawn.pop())] if drawn else []
+
+    def consume(self, folded: list[Result], *_: object) -> None:
+        if folded:
+            self._consume(folded.pop())
 
 
 @dataclass(frozen=True)
-class Run:
+class PassRun:
     """One pass, as an executor is given it."""
 
     work: Pass[Any]
     segmenter: Segmenter
     control: Control
     accept: Callable[[Outcome], None]  # is given the outcomes in order, one at a time
-    journal: "Journal | None"  # if the pass is checkpointed
+    journal: Journal | None  # if the pass is checkpointed
 
     def task_seconds(self, usual: float) -> float:
-        """Tasks in flight are lost with the job, so they are kept short beside the interval between checkpoints."""
+        """Return how long a task may take. Tasks in flight are lost with the job, so checkpoints keep them short."""
         return min(usual, self.journal.every / 10) if self.journal else usual
 
 
 class Executor(ABC):
-    """For one source and one schedule. `backend` is the driver's, on which results are merged.
+    """Runs passes over one source under one schedule. `backend` is the driver's, on which results are merged.
 
     Use it in a `with` block, which ends its threads.
     """
@@ -51,7 +140,7 @@ class Executor(ABC):
         self.pool.shutdown()
 
     @abstractmethod
-    def map(self, run: Run) -> None:
+    def map(self, run: PassRun) -> None:
         """Fold every segment, and have the outcomes accepted. Ctrl-C never interrupts `run.accept`."""
 
     @property
@@ -59,9 +148,93 @@ class Executor(ABC):
         """Whether a few blocks from all over the source cost only their own share of a pass."""
         return not self.source.access.sequential
 
-    def throughput(self, run: Run) -> Throughput:
+    def throughput(self, run: PassRun) -> Throughput:
         return self._throughputs[type(run.work)]
 
-    def accept(self, run: Run, outcome: Outcome) -> None:
+    def accept(self, run: PassRun, outcome: Outcome) -> None:
         run.accept(outcome)
         self._throughputs[type(run.work)] = Throughput(outcome.size, outcome.seconds)
+
+
+# With a checkpoint: the longest task among several, and how long a lone one may take to hand in its sums on Ctrl-C.
+LONGEST_TASK_SECONDS = 5.0
+GRACE_SECONDS = 3.0
+# A checkpointed lone task hands in its sums whenever it has worked this many times as long as that takes.
+WORK_PER_MERGE = 40
+# Early in a long pass, a segment is up to this many times its usual size.
+STRETCH = 8
+
+
+class ThreadExecutor(Executor):
+    def __init__(self, source: Source, backend: Backend, schedule: Schedule) -> None:
+        super().__init__(source, backend, schedule, schedule.allowance.tasks)
+        self._slots = Slots(backend)
+
+    def map(self, run: PassRun) -> None:
+        allowance = self.schedule.allowance
+        # One block is not worth a thread. A generator may rely on its thread's state, as torch.no_grad does.
+        if (
+            allowance.tasks == 1
+            and (self.source.access.once or run.segmenter.length <= self.schedule.block)
+            and not run.journal
+        ):
+            self._lone_task(run)
+            return
+        # Here as well as in the tasks: threadpoolctl heeds only this thread if the caller has set a limit on it.
+        with blas_limit(allowance.threads_per_task):
+            if allowance.tasks == 1:
+                self.pool.run_one(partial(self._lone_task, run), run.control.stop)
+            else:
+                usual = self._usual_size(run)
+                expected = -(-run.segmenter.length // usual) + 3 * allowance.tasks
+                segments, accept = self._segments(run, usual), partial(self.accept, run)
+                self.pool.ordered_map(partial(self._task, run), segments, accept, expected, run.control.stop)
+
+    def _task(self, run: PassRun, segment: Segment) -> Outcome:
+        with self._slots.borrow() as backend:
+            return fold_segment(run.work, segment, backend, run.control)
+
+    def _lone_task(self, run: PassRun) -> None:
+        """Run the whole pass as one task, so its sums are held once and a GPU drains only for checkpoints."""
+        journal, control = run.journal, run.control
+        segments: Iterator[Segment] = iter([run.segmenter.whole()])
+        if journal:
+            control.grace = GRACE_SECONDS
+            seconds = max(0.25, WORK_PER_MERGE * self.schedule.sum_bytes / SUM_RATE)
+            segments = run.segmenter.open_ended(lambda: journal.due or control.stop.is_set(), seconds)
+        emit = (lambda result: run.accept(Outcome([result]))) if run.work.yields_per_batch else None
+        with self._slots.borrow() as backend:
+            for segment in takewhile(lambda _: not control.stop.is_set(), segments):
+                run.accept(fold_segment(run.work, segment, backend, control, emit))
+
+    def _segments(self, run: PassRun, usual: int) -> Iterator[Segment]:
+        tasks, seconds = self.schedule.allowance.tasks, run.task_seconds(LONGEST_TASK_SECONDS)
+        untimed = 0 if self.source.access.costly or seconds < LONGEST_TASK_SECONDS else usual
+        # A task that holds only its sums may run on, which saves merges.
+        longest = usual if run.work.yields_per_batch or self.source.access.sequential else STRETCH * usual
+        is_remote = self.source.access.is_remote
+
+        def cut() -> Segment | None:
+            # Shorter towards the end, so that the tasks finish together.
+            size = min(longest, max(usual // 4, run.segmenter.left // (2 * tasks)))
+            if run.journal:
+                size = min(size, self.throughput(run).covers(seconds) if self.throughput(run).size else untimed)
+            segment = run.segmenter.cut(size)
+            if segment and is_remote:  # it waits for a free thread, and its first bytes arrive meanwhile
+                return replace(segment, blocks=fetched_ahead(segment.blocks, tasks), is_fetching=True)
+            return segment
+
+        return iter(cut, None)
+
+    def _usual_size(self, run: PassRun) -> int:
+        """Return a size that pays for the merge, yet gives each task the same number of segments."""
+        work, allowance, block = run.work, self.schedule.allowance, self.schedule.block
+        if self.source.access.sequential and not work.by_columns:
+            return block  # its blocks hold their rows
+        wanted = work.least_segment(allowance.work_bytes)
+        if not work.yields_per_batch:  # merges are made one at a time, and must keep up with all the tasks
+            wanted *= max(1, allowance.tasks // 8)
+        if wanted <= block:
+            return block
+        rounds = max(1, -(-run.segmenter.length // (wanted * allowance.tasks)))
+        return block * max(1, -(-run.segmenter.length // (rounds * allowance.tasks * block)))

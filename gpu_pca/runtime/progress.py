@@ -20,12 +20,12 @@ class Progress:
         pass
 
     def warn(self, text: str) -> None:
-        """Heard even where nothing else is."""
+        """Give a warning, which is heard even where nothing else is."""
         warnings.warn(text, RuntimeWarning, stacklevel=2)
 
     @contextmanager
     def stage(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
-        """The function it yields may be called from any thread. `total` can be an estimate."""
+        """Yield a function that any thread may call with its progress. `total` can be an estimate."""
         yield lambda amount: None
 
 

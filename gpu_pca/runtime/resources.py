@@ -25,7 +25,7 @@ class _MemoryGroup:
     prefix: str  # of the statistics that include the groups below
 
     def free(self) -> int:
-        """Cached pages of files are charged to the group, but given up on demand."""
+        """Return what is left under the limit. Cached pages of files are charged to it, but given up on demand."""
         words = _words(self.statistics)
         counts = dict(zip(words[::2], words[1::2], strict=False))
         cached = sum(int(counts.get(f"{self.prefix}{name}", 0)) for name in ("active_file", "inactive_file"))
@@ -46,7 +46,7 @@ def available_cores() -> int:
 
 
 def available_threads() -> int:
-    """A limit that the user has set on BLAS holds for our own threads too."""
+    """Return how many threads to use. A limit that the user has set on BLAS holds for our own threads too."""
     cores = available_cores()
     return min(cores, blas_threads() or cores)
 
@@ -56,7 +56,7 @@ def resident_memory() -> int:
 
 
 def peak_memory() -> int:
-    """The process's peak resident size so far."""
+    """Return the process's peak resident size so far."""
     # On Linux, getrusage starts from the peak of the parent process.
     if status := _text(PROC / "status").partition("VmHWM:")[2]:
         return 1024 * int(status.split(maxsplit=1)[0])
@@ -73,7 +73,7 @@ def _slurm(name: str) -> int:
 
 
 def _slurm_memory() -> int:
-    """For this node, where Slurm may not enforce it with a cgroup. 0 if there is no limit."""
+    """Return Slurm's memory limit for this node, which no cgroup may enforce, or 0 if there is none."""
     cpus = _slurm("CPUS_ON_NODE") or _slurm("CPUS_PER_TASK") or 1
     by_gpu = _slurm("MEM_PER_GPU") * (_slurm("GPUS_ON_NODE") or 1)
     return MIB * (_slurm("MEM_PER_NODE") or _slurm("MEM_PER_CPU") * cpus or by_gpu)
@@ -81,7 +81,7 @@ def _slurm_memory() -> int:
 
 @cache
 def _limits(proc: Path) -> tuple[list[_MemoryGroup], int | None]:
-    """The groups that limit memory, and the quota in cores. Cached, since reading them outlasts a small fit."""
+    """Return the groups that limit memory, and the quota in cores. Reading them outlasts a small fit."""
     groups, quotas = [], []
     for folder in _cgroup_folders(proc):
         for limit_names, usage, prefix in (
@@ -98,7 +98,7 @@ def _limits(proc: Path) -> tuple[list[_MemoryGroup], int | None]:
 
 
 def _cgroup_folders(proc: Path) -> list[Path]:
-    """The process's own groups and all above them. Slurm sets its limits a few levels up."""
+    """Find the process's own groups and all above them. Slurm sets its limits a few levels up."""
     own = {}
     for line in _text(proc / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

@@ -4,21 +4,23 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
+import numpy as np
+
+from gpu_pca.arrays import Array, to_host
 from gpu_pca.backends.base import Backend
-from gpu_pca.errors import InputError, NonFiniteError
+from gpu_pca.errors import InputError, MissingValueError, NonFiniteError
 from gpu_pca.io.source import Block, Source
-from gpu_pca.reductions.base import Pass, Reduction, Result, Stored, Summed, map_arrays
-from gpu_pca.runtime.bad_values import explain_non_finite
-from gpu_pca.runtime.executor import Executor, Run
-from gpu_pca.runtime.pass_state import PassState, Position, remaining
+from gpu_pca.io.stacked import leaves
+from gpu_pca.reductions.base import Pass, Reduction, Result, Stored, Summed, dense, map_arrays
+from gpu_pca.reductions.gaps import FilledPass, Filling
+from gpu_pca.runtime.executor import Executor, PassRun
+from gpu_pca.runtime.journal import Journal
 from gpu_pca.runtime.progress import Progress
-from gpu_pca.runtime.segments import Segmenter
+from gpu_pca.runtime.segments import PassState, Position, Segmenter, remaining
 from gpu_pca.runtime.task import Control, Outcome
-
-if TYPE_CHECKING:
-    from gpu_pca.runtime.checkpoints.journal import Journal
+from gpu_pca.sizes import MIB
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Runner:
     executor: Executor
     log: PassLog
     progress: Progress
-    journal: "Journal | None" = None
+    journal: Journal | None = None
     planned: str = ""  # for the progress line: "2", or "about 8"
 
     @property
@@ -57,12 +59,12 @@ class Runner:
         self.progress.say(text)
 
     def saved_state(self) -> Stored:
-        """The `solver_state` of the pass that a checkpoint was taken in, on the host. Empty unless the job resumes."""
+        """Return the `solver_state` of a checkpoint's pass, on the host. It is empty unless the job resumes."""
         saved = self.journal.unfinished if self.journal else None
         return saved.solver_state if saved else {}
 
     def reduce(self, work: Reduction[Summed], solver_state: Stored | None = None) -> Summed:
-        """A solver's pass, counted and checkpointed. `solver_state` is all that it needs to start this pass again."""
+        """Run, count and checkpoint a solver's pass. `solver_state` is all that it needs to start the pass again."""
         state = PassState(work.stored_name, self.log.count, solver_state or {})
         saved = self.journal.take_unfinished() if self.journal else None
         if saved and saved.name == state.name and saved.total is not None:
@@ -77,13 +79,13 @@ class Runner:
         return cast(Summed, self._total(state))
 
     def reduce_aside(self, work: Reduction[Summed]) -> Summed:
-        """A pass that is no step of a solver, and is neither counted nor checkpointed."""
+        """Run a pass that is no step of a solver, and is neither counted nor checkpointed."""
         state = PassState()
         self._run(state, work, self._segmenter(work, state.position), work.title)
         return cast(Summed, self._total(state))
 
     def sample(self, work: Reduction[Summed], every: int) -> Summed | None:
-        """Over one block in `every`, spread through the rows; None if the source does not allow that."""
+        """Sum one block in `every`, spread through the rows. Return None if the source does not allow that."""
         if not self.executor.can_sample:
             return None
         size, state = self.executor.schedule.block, PassState()
@@ -104,10 +106,10 @@ class Runner:
         work: Any,
         segmenter: Segmenter,
         title: str,
-        journal: "Journal | None" = None,
+        journal: Journal | None = None,
         consume: Callable[[Any], None] | None = None,
     ) -> None:
-        """The results are merged into the state's total, unless they are to be consumed."""
+        """Run a pass. The results are merged into the state's total, unless they are to be consumed."""
         work = map_arrays(work, self.backend.to_device)
 
         def merge(part: Any) -> None:
@@ -125,7 +127,7 @@ class Runner:
         began = time.perf_counter()
         with self.progress.stage(title, segmenter.length, state.position.done) as advance:
             try:
-                self.executor.map(Run(work, segmenter, Control(advance), accept, journal))
+                self.executor.map(PassRun(work, segmenter, Control(advance), accept, journal))
             except NonFiniteError:
                 clean_rows = 0 if work.by_columns or segmenter.sampled else state.position.done
                 raise explain_non_finite(self.source.original, clean_rows, work.takes_gaps) from None
@@ -146,3 +148,86 @@ class Runner:
         if state.total is None:
             raise InputError(f"{self.source.name} has 0 sample(s). PCA needs at least two rows.")
         return state.total
+
+
+# Before the names under which a checkpoint holds the state of the filling, beside the solver's own.
+_PREFIX = "gaps_"
+
+
+def take_saved(runner: Runner) -> Stored:
+    """Take `FilledRunner.state` out of a checkpoint, so that only the solver's own state stays there."""
+    saved = runner.saved_state()
+    return {name.removeprefix(_PREFIX): saved.pop(name) for name in list(saved) if name.startswith(_PREFIX)}
+
+
+@dataclass(frozen=True)
+class FilledRunner:
+    runner: Runner
+    source: Source  # describes the rows that are kept
+    state: Stored
+    filling: Filling | None  # None if the data has proved to be complete
+    dropped_at: Array | None = None
+    coefficients: Array | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return self.runner.backend
+
+    @property
+    def count(self) -> int:
+        return self.runner.count
+
+    def say(self, text: str) -> None:
+        self.runner.say(text)
+
+    def saved_state(self) -> Stored:
+        return self.runner.saved_state()
+
+    def reduce(self, work: Reduction[Summed], solver_state: Stored | None = None) -> Summed:
+        own = {_PREFIX + name: value for name, value in self.state.items()}
+        return self.runner.reduce(self._filled(work), own | (solver_state or {}))
+
+    def sample(self, work: Reduction[Summed], every: int) -> Summed | None:
+        return self.runner.sample(self._filled(work), every)
+
+    def _filled(self, work: Reduction[Summed]) -> Reduction[Summed]:
+        return FilledPass(work, self.filling, self.dropped_at, self.coefficients) if self.filling else work
+
+
+def explain_non_finite(source: Source, clean_rows: int, takes_gaps: bool = False) -> InputError:
+    """Return an error that names the first infinity past `clean_rows` or, unless gaps are taken, the first NaN."""
+    if source.access.once:
+        found = (
+            part.access.once.bad_value if part.access.once else _first_bad_value(part, 0, takes_gaps)
+            for part in leaves(source.original)
+        )
+        bad_value = next(filter(None, found), None)
+    else:
+        bad_value = _first_bad_value(source, clean_rows, takes_gaps)
+    if bad_value and bad_value.startswith("NaN"):
+        if not takes_gaps:
+            return MissingValueError(f"Input contains {bad_value}. {MissingValueError.REMEDY}")
+        bad_value = f"infinity: somewhere in {source.name}"  # a stream notes only its first value that is not finite
+    if bad_value:
+        return InputError(f"Input contains {bad_value}. PCA needs finite values; drop such rows or correct them.")
+    return InputError(
+        f"The values of {source.name} are so large that sums of them overflow. Divide the data by a constant."
+    )
+
+
+def _first_bad_value(source: Source, clean_rows: int, takes_gaps: bool) -> str | None:
+    start = 0
+    for block in source.blocks(max(1, 4 * MIB // source.row_bytes)):
+        if source.n_rows is not None and start + block.size <= clean_rows:
+            start += block.size
+            continue
+        values = dense(to_host(block.read().values))
+        finite = ~np.isinf(values) if takes_gaps else np.isfinite(values)
+        if not finite.all():
+            row, column = (int(index) for index in np.unravel_index(finite.argmin(), finite.shape))
+            place = block.locate(row) or f"row {start + row} (counting from 0) of {source.name}"
+            name = repr(source.schema.feature_names[column]) if source.schema.feature_names else column
+            kind = "NaN" if np.isnan(values[row, column]) else "infinity"
+            return f"{kind}: {place}, column {name}"
+        start += len(values)
+    return None

@@ -1,14 +1,40 @@
-"""Cutting a pass into segments, one for each task.
+"""How a pass is cut into segments, one for each task, and how far it has come.
 
 Cuts fall between the blocks that a task joins, so they change no product, only the order in which sums are added.
 """
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from gpu_pca.io.source import Block
+from gpu_pca.backends.base import Allowance
+from gpu_pca.errors import InputError
+from gpu_pca.io.source import Batch, Block
+from gpu_pca.reductions.base import Statistics, Stored
+from gpu_pca.sizes import MIB
+
+# Bytes a second at which a task's sums are finished, sent and merged.
+SUM_RATE = 1e9
+
+
+@dataclass(frozen=True)
+class Schedule:
+    block: int  # rows, or the columns of a panel
+    allowance: Allowance
+    by_columns: bool = False
+    sum_bytes: int = 0  # of one task
+
+
+def waiting_sums(tasks: int, sum_bytes: int) -> int:
+    """Return how many finished sums a cluster's workers may hold for so many tasks, until they can be merged."""
+    return tasks * (4 if sum_bytes <= 16 * MIB else 1)
+
+
+def traffic_bytes(block_bytes: int) -> int:
+    """Return the most bytes of rows that may travel with a task to a worker, or of their results that come back."""
+    return min(16 * MIB, 4 * block_bytes)
+
 
 # An open-ended segment holds at least this many blocks, unless it is told to end.
 MIN_BLOCKS = 40
@@ -35,7 +61,7 @@ class Throughput:
     seconds: float = 0.0
 
     def covers(self, seconds: float) -> int:
-        """What a task would get through in `seconds`; 0 until one has been timed."""
+        """Return what a task would get through in `seconds`, or 0 until one has been timed."""
         return int(self.size * min(seconds / max(self.seconds, 1e-6), MAX_GROWTH))
 
 
@@ -58,7 +84,7 @@ class Segmenter:
     def cut(
         self, size: int, may_cut: Callable[[int], bool] = lambda position: True, stop: int | None = None
     ) -> Segment | None:
-        """At least one block, and about `size` rows or columns, unless it reaches the position `stop` sooner.
+        """Cut at least one block, and about `size` rows or columns, unless the position `stop` comes sooner.
 
         `may_cut` keeps together blocks that share a read.
         """
@@ -74,7 +100,7 @@ class Segmenter:
         return Segment(blocks, start, self.block, self.sampled) if blocks else None
 
     def open_ended(self, must_end: Callable[[], bool], seconds: float) -> Iterator[Segment]:
-        """Segments that run until `must_end`, or for `seconds`. Each is to be used up before the next is asked for."""
+        """Yield segments that run until `must_end`, or for `seconds`. Each is to be used up before the next."""
 
         def blocks(first: list[Block]) -> Iterator[Block]:
             deadline = time.monotonic() + seconds
@@ -91,7 +117,7 @@ class Segmenter:
 def grouped(
     blocks: Iterable[Block], size: int, breaks_after: Callable[[int], bool] = lambda covered: False
 ) -> Iterator[list[Block]]:
-    """Consecutive blocks, as many as stay within `size`."""
+    """Yield groups of consecutive blocks, as many as stay within `size`."""
     group: list[Block] = []
     held = covered = 0
     for block in blocks:
@@ -105,3 +131,57 @@ def grouped(
             group, held = [], 0
     if group:
         yield group
+
+
+@dataclass(frozen=True)
+class Position:
+    done: int = 0  # the rows or columns that have been merged, skipped files included
+    skipped: dict[str, str] = field(default_factory=dict)  # among those done
+    complete: bool = False
+
+    def advanced(self, size: int, skipped: dict[str, str]) -> "Position":
+        return Position(self.done + size, {**self.skipped, **skipped} if skipped else self.skipped)
+
+
+@dataclass
+class PassState:
+    """A pass under way. `total` is always the statistics of all that lies before `position`."""
+
+    name: str = ""  # the reduction's stored name
+    passes_before: int = 0
+    solver_state: Stored = field(default_factory=dict)  # all that the solver needs to start this pass again
+    position: Position = field(default_factory=Position)
+    total: Statistics | None = None
+
+
+def remaining(blocks: Iterator[Block], position: Position) -> Iterator[Block]:
+    """Yield the rows after those done, which a run with another plan may have cut differently."""
+    left, skipped = position.done, frozenset(position.skipped)
+    while left and (block := next(blocks, None)) is not None:
+        if block.size > left:
+            yield _Tail(block, left, skipped)
+        left -= min(left, block.size)
+    yield from blocks
+
+
+class _Tail(Block):
+    """A block without its first `done` rows."""
+
+    def __init__(self, block: Block, done: int, skipped: frozenset[str]) -> None:
+        self.block, self.done, self.skipped = block, done, skipped
+        self.size = block.size - done
+
+    def read(self) -> Batch:
+        batch = self.block.read()
+        rows = batch.values.shape[0]
+        if batch.kept is not None:
+            first = int((batch.kept < self.done).sum())
+        elif rows + len(batch.skipped) == self.block.size:
+            first = self.done - len(self.skipped.intersection(batch.skipped))
+        else:
+            raise InputError(
+                "The checkpoint ends among damaged files of the same name. Resume with the memory limit and device "
+                "of the first run, or delete the checkpoint folder to start again."
+            )
+        weights = None if batch.weights is None else batch.weights[first:]
+        return replace(batch, values=batch.values[first:], labels={}, weights=weights, kept=None)

@@ -46,7 +46,7 @@ class Outcome:
     seconds: float = 0.0
 
     def followed_by(self, later: "Outcome", results: list[Any]) -> "Outcome":
-        """Of both segments, given their `results` together."""
+        """Return the outcome of both segments, given their `results` together."""
         return Outcome(results, {**self.skipped, **later.skipped}, self.size + later.size, self.seconds + later.seconds)
 
 
@@ -72,7 +72,7 @@ class Slots:
 def fold_segment(
     work: Pass[Any], segment: Segment, backend: Backend, control: Control, emit: Callable[[Any], None] | None = None
 ) -> Outcome:
-    """With `emit`, results are handed on as they come and not collected."""
+    """Read and fold a segment. With `emit`, results are handed on as they come and not collected."""
     outcome, began = Outcome(), time.perf_counter()
     awaited: deque[_Joined] = deque()  # the backend reads ahead of the arithmetic
 

@@ -22,8 +22,8 @@ from gpu_pca import PCA, AccuracyWarning, InputError, open_data
 from gpu_pca.backends.cpu import backend as cpu
 from gpu_pca.core import job
 from gpu_pca.planner.plan import Plan
-from gpu_pca.runtime.checkpoints import folder as folders
-from gpu_pca.runtime.checkpoints.folder import Folder
+from gpu_pca.runtime import checkpoints
+from gpu_pca.runtime.checkpoints import Folder
 from gpu_pca.solvers import covariance
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -264,7 +264,7 @@ def test_checkpoints_hold_no_pickle_and_a_later_format_is_refused(halfway, monke
         with np.load(file, allow_pickle=False) as arrays:
             assert all(arrays[name].dtype.kind in "fiu" for name in arrays)
             assert json.loads(arrays["record"].tobytes())["format_version"] == 2
-    monkeypatch.setattr(folders, "FORMAT_VERSION", 0)
+    monkeypatch.setattr(checkpoints, "FORMAT_VERSION", 0)
     with pytest.raises(InputError, match="Upgrade gpu-pca"):
         fit(path, checkpoint=folder)
 

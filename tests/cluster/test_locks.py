@@ -9,7 +9,7 @@ import pytest
 from oracle import assert_matches, planted
 
 from gpu_pca import PCA
-from gpu_pca.runtime.checkpoints.folder import Folder
+from gpu_pca.runtime.checkpoints import Folder
 
 
 @pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP], ids=errno.errorcode.get)

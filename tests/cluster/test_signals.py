@@ -98,7 +98,7 @@ def test_a_signal_saves_and_exits_75_even_if_it_comes_twice(tmp_path, job, name)
 
 @pytest.mark.slow
 def test_a_live_job_keeps_its_folder_and_a_killed_one_does_not(tmp_path, job, monkeypatch):
-    monkeypatch.setattr("gpu_pca.runtime.checkpoints.folder.LOCK_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr("gpu_pca.runtime.checkpoints.LOCK_WAIT_SECONDS", 0.05)
     rng = np.random.default_rng(0)
     for _ in range(2):
         goal = newest_number(tmp_path / "ck") + rng.integers(2, 6)

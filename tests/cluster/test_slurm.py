@@ -153,7 +153,7 @@ def test_a_job_survives_pre_emption_and_its_time_limit(tmp_path, slurm, script, 
             keys.add((private / "key.pem").read_text())
             assert len(keys) == number
         if "workers" in plan:
-            assert_private(one for one in members(slurm) if one.name().startswith("python"))
+            assert_private(one for one in members(slurm) if not re.match("slurm|srun|munge", one.name()))
         run(*stop, job)
         wait_for(lambda: field(job, "JobState") == "PENDING")
         time.sleep(2)  # a node refuses a job in the second in which it killed its earlier run

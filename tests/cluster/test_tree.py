@@ -6,8 +6,7 @@ import pytest
 
 pytest.importorskip("distributed")
 
-from gpu_pca.runtime.cluster.receipts import Receipt
-from gpu_pca.runtime.cluster.tree import Tree
+from gpu_pca.runtime.cluster.dispatch import Tree
 
 
 def merged(leaves, span, seed):
@@ -18,12 +17,12 @@ def merged(leaves, span, seed):
         if running and rng.random() < 0.5:
             rng.choice(running).finished = True
         elif tree.leaves < leaves:
-            leaf = tree.add(Receipt("leaf"))
+            leaf = tree.add()
             sums[leaf] = leaf.first
         else:
             tree.closed = True
         for left, right in tree.ready_pairs():
-            sums[tree.join(left, right, Receipt("merge"))] = sums[left], sums[right]
+            sums[tree.join(left, right)] = sums[left], sums[right]
     return sums[tree.root]
 
 

@@ -76,7 +76,7 @@ def _implied(source: Source, device: str) -> Any:
 
 
 def _is_tiny(source: Source) -> bool:
-    """A few rows may still take long: those of a Dask graph, of a remote file, or of photos that are scaled down."""
+    """Return whether the rows are few and quick. Those of a Dask graph, a remote file or photos may take long."""
     is_quick = source.access.in_memory or (
         source.access.identifiable and not source.access.is_remote and not source.schema.is_image
     )
@@ -102,7 +102,7 @@ def _connected(distributed: Any, given: Any) -> Iterator[Any]:
 
 
 def _awaited(path: Path) -> str:
-    """A scheduler that was started just now may not have written its file yet."""
+    """Wait for a scheduler file, which a scheduler that was started just now may not have written yet."""
     deadline = time.monotonic() + CONNECT_SECONDS
     while not path.is_file():
         if time.monotonic() > deadline:

@@ -1,253 +1,226 @@
-"""The executor for a cluster. Workers fold the segments and merge the sums; the driver says where, and takes the total.
-
-Every fold and merge is a Dask task, so Dask moves the sums and makes again what a lost worker held.
-"""
+"""The one loop that runs tasks on a cluster. Each is a Dask task, so Dask makes again what a lost worker held."""
 
 import threading
 import time
-import uuid
+from abc import ABC, abstractmethod
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
-from itertools import takewhile
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
-from gpu_pca.arrays import to_host
-from gpu_pca.backends.base import Backend
-from gpu_pca.io.source import Block, LoadedBlock, Source
-from gpu_pca.reductions.base import Reduction, array_bytes
-from gpu_pca.runtime.cluster import worker
-from gpu_pca.runtime.cluster.broadcast import Broadcast
-from gpu_pca.runtime.cluster.cutting import WORK_PER_RETURN, Cutter
-from gpu_pca.runtime.cluster.homes import Home, Homes
-from gpu_pca.runtime.cluster.receipts import Receipt
-from gpu_pca.runtime.cluster.session import POLL_SECONDS, Cluster
-from gpu_pca.runtime.cluster.shipping import Parcel
-from gpu_pca.runtime.cluster.shuffle import Shuffle
-from gpu_pca.runtime.cluster.tree import Node, Tree
-from gpu_pca.runtime.executor import Executor, Run
-from gpu_pca.runtime.schedule import SUM_RATE, Schedule, waiting_sums
-from gpu_pca.runtime.task import Outcome
-
-# The driver takes the total this often. A lost worker may have held all that has been summed since.
-TREE_SECONDS = 30.0
-# The scheduler holds the rows that were sent with a task until its tree is done. This bounds them for a few workers.
-SENT_SEGMENTS = 32
+from gpu_pca.runtime.cluster.session import Cluster
+from gpu_pca.runtime.cluster.worker import Parcel, Receipt, call
 
 
-class ClusterExecutor(Executor):
-    def __init__(self, cluster: Cluster, source: Source, backend: Backend, schedule: Schedule) -> None:
-        super().__init__(source, backend, schedule, threads=1)
-        cluster.plans += 1
-        self.cluster, self.plan_number = cluster, cluster.plans
-        self._resident = {by_columns: Homes() for by_columns in (False, True)}  # the blocks on the workers' GPUs
+@dataclass(eq=False)
+class Node:
+    """The task that sums `count` leaves, from number `first` on."""
+
+    first: int
+    count: int
+    receipt: Receipt = field(default_factory=Receipt)
+    worker: str | None = None  # where it is meant to run, and then where it did
+    future: Any = None  # None until it is submitted
+    finished: bool = False
+    # A merge keeps its parts until it has finished. A checkpoint that cannot wait takes these.
+    parts: tuple["Node", ...] = ()
+    # A leaf's work until it is submitted, its rows or columns, and those of them that progress has shown.
+    task: Any = None
+    start: int = 0
+    size: int = 0
+    shown: int = 0
+
+
+class Tree:
+    """The order in which the sums of consecutive segments are merged, which depends only on their number.
+
+    It takes leaves until it is closed, and its root is then all that the driver fetches. Each `span` leaves form a
+    binary tree, and those totals are added one after another, so few sums wait at any time:
+
+        ((0 1) (2 3)) ((4 5) (6 7)) (8 9)    for ten leaves and a span of 4
+    """
+
+    def __init__(self, span: int) -> None:
+        assert span.bit_count() == 1
+        self.span, self.began = span, time.monotonic()
+        self.nodes: list[Node] = []  # in order; together they cover every leaf
+        self.leaves = 0
+        self.closed = False
+
+    def add(self) -> Node:
+        self.nodes.append(Node(self.leaves, 1))
+        self.leaves += 1
+        return self.nodes[-1]
 
     @property
-    def can_sample(self) -> bool:
-        return super().can_sample and not self.cluster.placement.streams
+    def root(self) -> Node | None:
+        return self.nodes[0] if self.closed and len(self.nodes) == 1 else None
 
-    def homes(self, run: Run) -> Homes | None:
-        if run.segmenter.sampled:
-            return None
-        if self.cluster.keeps_rows:
-            return None if run.work.by_columns else self.cluster.row_homes
-        return self._resident[run.work.by_columns] if self.schedule.allowance.resident_bytes else None
+    def ready_pairs(self) -> Iterator[tuple[Node, Node]]:
+        """Yield the siblings that have both finished."""
+        for left, right in list(pairwise(self.nodes)):
+            if not (left.finished and right.finished):
+                continue
+            full = min(right.first & -right.first, self.span)  # the leaves of a subtree that begins there
+            is_whole = right.count == full or (self.closed and right.first + right.count == self.leaves)
+            if is_whole and left.first == (0 if full == self.span else right.first - full):
+                yield left, right
 
-    def map(self, run: Run) -> None:
-        self.pool.run_one(lambda: self._dispatch(run), run.control.stop)
-
-    def _dispatch(self, run: Run) -> None:
-        with self.cluster.explaining_failures():
-            dispatch = _Dispatch(self, run)
-            try:
-                dispatch.complete()
-            finally:
-                dispatch.release()
+    def join(self, left: Node, right: Node) -> Node:
+        parent = Node(left.first, left.count + right.count, parts=(left, right))
+        index = self.nodes.index(left)
+        self.nodes[index : index + 2] = [parent]
+        return parent
 
 
-class _Dispatch:
-    """The tasks of one pass, as a series of trees. Where there are no sums to merge, each tree has one leaf."""
+POLL_SECONDS = 0.2
+# How many small results each slot may leave waiting behind a slow task.
+WAITING_RESULTS = 32
 
-    def __init__(self, executor: ClusterExecutor, run: Run) -> None:
-        self.executor, self.cluster, self.run = executor, executor.cluster, run
-        cluster, allowance = self.cluster, executor.schedule.allowance
-        self.merges = isinstance(run.work, Reduction) and not run.work.yields_per_batch
-        self.homes = executor.homes(run)
-        self.keepers = self.homes.workers if self.homes else set()  # as the pass begins
-        self.cutter = Cutter(cluster, executor.source, executor.schedule, run, executor.throughput(run), self.homes)
-        if cluster.placement.streams:  # several threads would ask for a file's blocks out of order
-            allowance = replace(allowance, read_ahead=min(1, allowance.read_ahead))
-        self.broadcast = Broadcast(
-            cluster, worker.Assignment(run.work, executor.plan_number, allowance, cluster.required)
-        )
-        self.shuffle = Shuffle(cluster)
-        # As a rule each slot has its next task waiting. But idle workers steal those, which would part a task from
-        # the rows or the vectors that it was placed beside.
-        self.depth = 1 if self.homes or (self.broadcast.is_relayed and not self.cutter.sent_bytes) else 2
+
+class Dispatch(ABC):
+    """Keeps the workers' slots busy, and takes the results in order. Without merges, each tree has one leaf."""
+
+    depth = 1  # the tasks that a slot is sent at a time
+
+    def __init__(self, cluster: Cluster, tasks: int, advance: Callable[[int], None]) -> None:
+        """Each worker runs at most so many `tasks` at once. `advance` is told of the progress."""
+        self.cluster, self.tasks, self.advance = cluster, tasks, advance
         self.trees: deque[Tree] = deque()
         self.slots: dict[str, int] = {}  # tasks at once, by worker
-        self.is_all_cut = False
+        self._has_more = True
         self._news = threading.Event()
 
+    @abstractmethod
+    def has_room(self) -> bool:
+        """Return whether one more result may be under way."""
+
+    @abstractmethod
+    def next_leaf(self) -> Node | None:
+        """Return the next task from `add_leaf`, or None. At the end, call `no_more`."""
+
+    @abstractmethod
+    def start(self, leaf: Node, task: Any, idlest: str | None) -> None:
+        """Choose the leaf's worker, if it has none, and `submit` it."""
+
+    @abstractmethod
+    def accept(self, result: Any) -> None:
+        """Take the result of the next tree."""
+
+    def salvage(self) -> bool:
+        """Save what can be saved after a failure, and return whether there was anything."""
+        return False
+
     def complete(self) -> None:
-        tasks = self.executor.schedule.allowance.tasks
-        while self.trees or not self.is_all_cut:
-            self._news.clear()
-            if self._is_stopping:
-                self._stop()
-                continue
-            self.slots = {address: min(threads, tasks) for address, threads in self.cluster.workers().items()}
-            self._note_progress()
-            self._close_if_due()
-            self._submit_merges()
-            self._submit_folds()
-            self._submit_merges()  # those that the end of the pass allows
-            if not self._take_root() and self.trees:
-                self._raise_failure()
-                self._news.wait(POLL_SECONDS)
+        with self.cluster.explaining_failures():
+            try:
+                while self.trees or self._has_more:
+                    self._news.clear()
+                    if not self.step():
+                        self._news.wait(POLL_SECONDS)
+            finally:
+                self.release()
+
+    def step(self) -> bool:
+        """Do all that can be done, and return whether more may be without waiting."""
+        self._note_progress()
+        self.submit_ready()
+        if self._take_root() or not self.trees:
+            return True
+        self._raise_failure()
+        return False
 
     def release(self) -> None:
-        """Dask cancels and frees what nobody holds a future of."""
-        for node in self._nodes():
+        """Let go of every future. Dask cancels and frees what nobody holds a future of."""
+        for node in self.nodes():
             for future in filter(None, (one.future for one in (node, *node.parts))):
                 future.release()
-        self.broadcast.release()
-        self.shuffle.release()
 
-    def _nodes(self) -> Iterator[Node]:
+    def nodes(self) -> Iterator[Node]:
         return (node for tree in self.trees for node in tree.nodes)
 
     @property
-    def _is_stopping(self) -> bool:
-        return self.run.control.stop.is_set() or bool(self.run.journal and self.run.journal.is_urgent)
-
-    @property
-    def _width(self) -> int:
+    def width(self) -> int:
         return max(1, sum(self.slots.values()))
 
-    def _loads(self) -> Counter[str | None]:
-        """The tasks that each worker has been sent. Beside a waiting fold, a merge is not worth counting."""
-        busy = (node for node in self._nodes() if node.future and not node.finished)
+    def loads(self) -> Counter[str | None]:
+        """Count the tasks that each worker has been sent. Beside a waiting fold, a merge is not worth counting."""
+        busy = (node for node in self.nodes() if node.future and not node.finished)
         return Counter(node.worker for node in busy if self.depth == 1 or not node.parts)
 
+    def add_leaf(self, task: Any, size: int) -> Node:
+        if not self.trees or self.trees[-1].closed:
+            self.trees.append(Tree(span=1 << (self.width - 1).bit_length()))
+        leaf = self.trees[-1].add()
+        leaf.task, leaf.size = task, size
+        return leaf
+
+    def no_more(self) -> None:
+        self._has_more = False
+        for tree in self.trees:
+            tree.closed = True
+
     def _note_progress(self) -> None:
-        for node in self._nodes():
+        self.slots = {address: min(threads, self.tasks) for address, threads in self.cluster.workers().items()}
+        for node in self.nodes():
             if node.finished or not node.future:
                 continue
-            node.finished, receipt = node.future.status == "finished", node.receipt
-            done = node.size if node.finished else min(receipt.done, node.size)
+            node.finished = node.future.status == "finished"
+            done = node.size if node.finished else min(node.receipt.done, node.size)
             if done > node.shown:
-                self.run.control.advance(done - node.shown)
+                self.advance(done - node.shown)
                 node.shown = done
             if node.finished:
-                self._note_finished(node)
+                self.note_finished(node)
 
-    def _note_finished(self, node: Node) -> None:
+    def note_finished(self, node: Node) -> None:
         node.worker = node.receipt.worker or node.worker
         self.cluster.peak_memory = max(self.cluster.peak_memory, node.receipt.peak_memory)
         for part in node.parts:
             part.future.release()
         node.parts = ()
-        if node.size and node.receipt.seconds:
-            self.cutter.learn(node.size, node.receipt)
-        if node.size and node.worker and self.homes and self.merges:
-            self.homes.record(Home(node.start, node.start + node.size, node.worker))
 
-    def _close_if_due(self) -> None:
-        """Not while an earlier total is on its way, which would bring the driver one sum for each task."""
-        if len(self.trees) != 1:
-            return
-        tree, journal = self.trees[0], self.run.journal
-        seconds = max(TREE_SECONDS, WORK_PER_RETURN * self.cutter.sum_bytes / SUM_RATE)
-        tree.closed |= time.monotonic() - tree.began > seconds or bool(journal and journal.due)
-
-    def _submit_merges(self) -> None:
-        pairs = [(tree, *pair) for tree in self.trees for pair in tree.ready_pairs()]
-        loads = self._loads() if pairs else Counter()
-        for tree, left, right in pairs:
-            node = tree.join(left, right, Receipt(uuid.uuid4().hex))
-            holders = [part.worker for part in (left, right) if part.worker and part.worker in self.slots]
-            node.worker = min(holders, key=lambda at: loads[at] / self.slots[at], default=None)
-            loads[node.worker] += 1
-            self._submit(node, worker.merge, left.future, right.future, priority=1)
-
-    def _submit_folds(self) -> None:
-        """In order, but for segments that wait for the worker that keeps them."""
-        loads = self._loads()
-        waiting = [node for node in self._nodes() if node.segment and not self._place(node, loads)]
-        while self._has_free_slot(loads) and self._has_room(loads) and (leaf := self._cut()):
+    def submit_ready(self) -> None:
+        """Submit leaves in order, but for those that wait for the worker that keeps their rows."""
+        loads = self.loads()
+        waiting = [node for node in self.nodes() if node.task is not None and not self._place(node, loads)]
+        while self._has_more and self._has_free_slot(loads) and self.has_room() and (leaf := self.next_leaf()):
             if not self._place(leaf, loads):
                 waiting.append(leaf)
-        # Results that are handed on in order leave workers idle, and so does joining late. Such workers help out.
-        queued = Counter(node.worker for node in waiting)
-        idle = [at for at in self.slots if not loads[at] and not (self.merges and at in self.keepers)]
-        for node in reversed(waiting if not self.cluster.placement.streams else []):
+        queued, idle = Counter(node.worker for node in waiting), self.helpers(loads)
+        for node in reversed(waiting):
             if idle and queued[node.worker] > 1:
                 queued[node.worker] -= 1
                 node.worker = idle.pop()
                 self._place(node, loads)
 
+    def helpers(self, loads: Counter[str | None]) -> list[str]:
+        """Return the idle workers that may take leaves which wait for another. They may have joined late."""
+        return []
+
     def _has_free_slot(self, loads: Counter[str | None]) -> bool:
+        """With no worker, one task is left waiting: an adaptive cluster starts none until there is one."""
         if loads[None]:  # Dask has placed them
-            return loads.total() < self.depth * self._width
+            return loads.total() < self.depth * self.width
         return not self.slots or any(loads[at] < self.depth * slots for at, slots in self.slots.items())
 
-    def _has_room(self, loads: Counter[str | None]) -> bool:
-        """For one more result on the workers, and for its rows on their way there."""
-        nodes = list(self._nodes())
-        if self.merges and all(node.finished for node in nodes) and len(self.trees) <= 1:
-            return True  # only another leaf can let these be merged
-        if self.cluster.placement.through_driver and sum(tree.leaves for tree in self.trees) >= self._most_sent():
-            return False
-        if not self.merges:
-            return len(nodes) < 2 * self._width
-        return len(nodes) <= self._width + waiting_sums(self._width, self.executor.schedule.sum_bytes)
-
-    def _most_sent(self) -> int:
-        cutter = self.cutter
-        held = 3 * max(cutter.traffic_bytes, cutter.sent_bytes * self.run.segmenter.block)  # pickled, framed and sent
-        return max(2, min(max(SENT_SEGMENTS, 4 * self._width), int(self.cluster.driver_bytes // held)))
-
-    def _cut(self) -> Node | None:
-        if self._is_stopping:
-            return None
-        start = self.run.segmenter.start
-        segment, keeper = (None, None) if self.is_all_cut else self.cutter.cut(self._width)
-        if segment is None:
-            self.is_all_cut = True
-            for tree in self.trees:
-                tree.closed = True
-            return None
-        if not self.trees or self.trees[-1].closed:
-            self.trees.append(Tree(span=1 << (self._width - 1).bit_length()))
-        tree = self.trees[-1]
-        leaf = tree.add(Receipt(uuid.uuid4().hex))
-        leaf.segment, leaf.worker, leaf.start, leaf.size = segment, keeper, start, self.run.segmenter.start - start
-        is_full = self.cluster.placement.through_driver and 2 * tree.leaves >= self._most_sent()
-        tree.closed = is_full or not self.merges
-        return leaf
-
     def _place(self, leaf: Node, loads: Counter[str | None]) -> bool:
-        """Submit it, unless the worker that keeps it is busy."""
-        segment, keeper = leaf.segment, leaf.worker if leaf.worker in self.slots else None
-        assert segment is not None
+        """Start a leaf, unless the worker that keeps its rows is busy."""
+        keeper = leaf.worker if leaf.worker in self.slots else None
         if keeper and loads[keeper] >= self.depth * self.slots[keeper]:
             return False
-        if self.executor.source.access.gpu is not None and self.cluster.placement.through_driver:
-            segment = replace(segment, blocks=[_on_host(block) for block in segment.blocks])
-        parcel = Parcel(segment)
-        inputs = self.shuffle.strips(parcel.panels) if parcel.panels else [rows.future() for rows in parcel.lazy]
-        # Left alone, Dask would queue every task on the worker that holds the assignment. Rows draw their own tasks.
-        idlest = None if parcel.lazy else min(self.slots, key=lambda at: loads[at] / self.slots[at], default=None)
-        leaf.segment, leaf.worker = None, keeper or idlest
+        task = leaf.task
+        leaf.task, leaf.worker = None, keeper
+        self.start(leaf, task, min(self.slots, key=lambda at: loads[at] / self.slots[at], default=None))
         loads[leaf.worker] += 1
-        self._submit(leaf, worker.fold, self.cluster.in_pieces(parcel.pickled, leaf.worker), *inputs)
         return True
 
-    def _submit(self, node: Node, function: Any, *arguments: Any, priority: int = 0) -> None:
+    def submit(self, node: Node, function: Callable[..., Any], *arguments: Any, priority: int = 0) -> None:
+        """Run `function(site, ticket, *arguments)` as the node's task."""
         at, news = node.worker, self._news
-        common = self.broadcast.copy_for(at), self.cluster.site(at), node.receipt.ticket
+        common = self.cluster.site(at), node.receipt.ticket
         node.future = self.cluster.submit(function, *common, *arguments, at=at, priority=priority)
         node.future.add_done_callback(lambda _: news.set())
 
@@ -255,53 +228,52 @@ class _Dispatch:
         root = self.trees[0].root if self.trees else None
         if not (root and root.finished and root.future.status == "finished"):  # it may have been lost since
             return False
-        outcome = self._fetch(root)
+        result = root.future.result()
         self.trees.popleft()
         root.future.release()
-        self.run.accept(outcome)
+        self.accept(result)
         return True
 
-    def _fetch(self, node: Node) -> Outcome:
-        outcome: Outcome = node.future.result()
-        self.cluster.received_bytes += sum(map(array_bytes, outcome.results))
-        return outcome
-
     def _raise_failure(self) -> None:
-        """The first in the order of the rows, once all before it is done."""
-        for node in self._nodes():
+        """Raise the first failure in the order of the tasks, once all before it is done."""
+        for node in self.nodes():
             if node.future and node.future.status in ("error", "cancelled"):
                 with suppress(Exception):  # the first error is the one to report
-                    self._salvage()
+                    self.salvage()
                 node.future.result()
             if not node.finished:
                 return
 
-    def _stop(self) -> None:
-        """For Ctrl-C, or a process that is about to exit."""
-        if self._salvage():
-            self.run.control.stop.wait()
-        self.run.control.check()
-        self._news.wait(POLL_SECONDS)
 
-    def _salvage(self) -> bool:
-        """Have a checkpoint take the sums that are ready, as far as they are consecutive. The pass cannot go on."""
-        work, backend, taken = self.run.work, self.executor.backend, Outcome()
-        if not self.run.journal:
-            return False
-        assert isinstance(work, Reduction)
-        settled = (part for node in self._nodes() for part in node.settled())
-        for node in takewhile(lambda node: node.future and node.future.status == "finished", settled):
-            outcome = self._fetch(node)
-            results = taken.results + outcome.results
-            if self.merges and len(results) == 2:
-                with backend.activate():
-                    results = [work.combine(backend, *results)]
-            taken = taken.followed_by(outcome, results)
-        if taken.size:
-            self.run.accept(taken)
-        return bool(taken.size)
+class Calls(Dispatch):
+    """Calls functions whose results are small, each on whichever worker is free."""
 
+    def __init__(
+        self,
+        cluster: Cluster,
+        calls: Iterable[tuple[Callable[[], Any], int]],
+        tasks: int,
+        advance: Callable[[int], None],
+        consume: Callable[[Any], None],
+    ) -> None:
+        """Each call comes with its share of the progress. `consume` is given the results in order."""
+        super().__init__(cluster, tasks, advance)
+        self._calls, self._consume = iter(calls), consume
 
-def _on_host(block: Block) -> Block:
-    batch = block.read()
-    return LoadedBlock(replace(batch, values=to_host(batch.values)), block.size)
+    def has_room(self) -> bool:
+        return len(self.trees) < WAITING_RESULTS * self.width
+
+    def next_leaf(self) -> Node | None:
+        if (following := next(self._calls, None)) is None:
+            self.no_more()
+            return None
+        leaf = self.add_leaf(*following)
+        self.trees[-1].closed = True
+        return leaf
+
+    def start(self, leaf: Node, task: Callable[[], Any], idlest: str | None) -> None:
+        leaf.worker = idlest
+        self.submit(leaf, call, self.cluster.in_pieces(Parcel(task).pickled, idlest))
+
+    def accept(self, result: Any) -> None:
+        self._consume(result)

@@ -33,7 +33,7 @@ class Requirements:
     version: str = VERSION
 
     def backend(self, worker: str, threads: int) -> Backend:
-        """On a worker: check them, and resolve the device."""
+        """Check the requirements on a worker, and resolve its device."""
         if self.version != VERSION:
             raise version_error(worker, VERSION)
         for path, size in self.files.items():
@@ -78,7 +78,7 @@ class Inventory:
 
 
 def landmarks(paths: Sequence[Path]) -> dict[str, int | None]:
-    """Files spread through the input. A folder comes with an entry, since an empty mount point would pass for it."""
+    """Return files spread through the input. A folder comes with an entry, or an empty mount point would pass."""
     chosen = [*paths[:: -(-len(paths) // MOST_FILES_CHECKED) or 1], *paths[-1:]]
     for folder in [path for path in chosen if path.is_dir()]:
         with os.scandir(folder) as entries:
@@ -98,7 +98,7 @@ def version_error(worker: str, version: str | None) -> InputError:
 
 
 def take_inventory(client: Any, required: Requirements, scratch: Path) -> Inventory | None:
-    """None if no worker answered."""
+    """Ask the workers what they have. Return None if none has answered."""
 
     def version() -> str | None:  # nested, so that it is sent as code and needs nothing of ours to be installed
         try:
@@ -143,7 +143,7 @@ def _describe_worker(required: Requirements, scratch: Path, dask_worker: Any) ->
 
 
 def _card(device: str) -> tuple[object, ...]:
-    """The bus tells cards apart where Slurm calls each task's own card 0; the name, the MIG slices of one card."""
+    """Identify a card: by its bus, since Slurm calls each task's own card 0, and a MIG slice by its name."""
     if device == "cpu":
         return ()
     properties = sys.modules["cupy"].cuda.runtime.getDeviceProperties(int(device.partition(":")[2]))

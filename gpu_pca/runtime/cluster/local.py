@@ -28,7 +28,7 @@ WORKER_BYTES = 100 * MIB
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them: numbers with gaps, UUIDs or MIG instances. CUDA stops at a bad entry."""
+    """Return the GPUs as CUDA_VISIBLE_DEVICES names them: numbers, UUIDs or MIG instances, up to a bad entry."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return [str(number) for number in range(card_count())]
@@ -37,7 +37,7 @@ def visible_gpus() -> list[str]:
 
 
 def worker_environments(count: int, device: str) -> list[dict[str, str]]:
-    """The GPUs in turn, unless `device` names the one to use."""
+    """Return each worker's environment, which gives out the GPUs in turn unless `device` names the one to use."""
     gpus = visible_gpus() if device in ("auto", "cuda") else []
     return [{"CUDA_VISIBLE_DEVICES": gpus[number % len(gpus)]} if gpus else {} for number in range(count)]
 
@@ -77,7 +77,7 @@ def local_client(count: int, device: str, scratch: Path) -> Iterator[Any]:
 
 @contextmanager
 def _deaf_children() -> Iterator[None]:
-    """Workers inherit blocked signals, so a signal to the whole job is the driver's to answer. They end with it."""
+    """Block signals for the workers that start within, so that the driver answers a signal to the whole job."""
     if not hasattr(signal, "pthread_sigmask"):
         yield
         return

@@ -13,16 +13,81 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from gpu_pca.arrays import Array, spans, to_host
 from gpu_pca.compat import upgraded_checkpoint
 from gpu_pca.errors import InputError
-from gpu_pca.io.checked_npz import DamagedError, as_damage, read_arrays, typed
+from gpu_pca.io.checked_npz import DamagedError, as_damage, read_arrays, typed, typed_fields
 from gpu_pca.io.outputs.atomic import atomic_path
 from gpu_pca.reductions.base import Stored
-from gpu_pca.runtime.checkpoints.records import checked_record
+from gpu_pca.runtime.segments import PassState, Position
 from gpu_pca.sizes import MIB
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    """What a pass's sums depend on, and what the fit has to report so far."""
+
+    solver: str
+    double: bool
+    notes: list[str]
+    warnings: list[str]
+    skipped: dict[str, str]
+
+
+@dataclass(frozen=True)
+class SavedPass:
+    """A `PassState` as it was read, on the host. Its total is left in the stored form."""
+
+    attempt: AttemptRecord
+    name: str
+    passes_before: int
+    position: Position
+    solver_state: Stored
+    total: Stored | None
+
+
+def pass_record(attempt: AttemptRecord, state: PassState) -> tuple[dict[str, Any], dict[str, Stored]]:
+    """Return the JSON record of a pass, and its groups of arrays."""
+    position = state.position
+    record = {
+        "stage": "pass",
+        "solver": attempt.solver,
+        "double": attempt.double,
+        "report": {"notes": attempt.notes, "warnings": attempt.warnings, "skipped": attempt.skipped},
+        "pass": {"name": state.name, "passes_before": state.passes_before},
+        "position": {"done": position.done, "skipped": position.skipped, "complete": position.complete},
+    }
+    groups = {"state": state.solver_state}
+    return record, groups if state.total is None else {**groups, "total": state.total.stored()}
+
+
+def checked_record(record: dict[str, Any], groups: dict[str, Stored]) -> dict[str, Any]:
+    """Return the record, unless a field is absent or of the wrong type."""
+    typed(record["scratch"], str, "scratch")
+    typed(record["contents"], str | None, "contents")
+    for section in ("options", "inputs"):
+        typed(record["identity"][section], dict[str, str], section)
+    if record["stage"] == "pass":
+        saved_pass(record, groups)
+    elif record["stage"] not in ("started", "finished"):
+        raise DamagedError("its stage is unknown")
+    return record
+
+
+def saved_pass(record: dict[str, Any], groups: dict[str, Stored]) -> SavedPass:
+    attempt = {"solver": record["solver"], "double": record["double"], **record["report"]}
+    return SavedPass(
+        AttemptRecord(**typed_fields(AttemptRecord, attempt)),
+        typed(record["pass"]["name"], str, "name"),
+        typed(record["pass"]["passes_before"], int, "passes_before"),
+        Position(
+            **typed_fields(Position, {name: record["position"][name] for name in ("done", "skipped", "complete")})
+        ),
+        groups["state"],
+        groups.get("total"),
+    )
+
 
 FORMAT_VERSION = 2
 KEPT = 2
@@ -47,7 +112,9 @@ class Folder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The operating system holds the lock, and lets go of it however the process ends."""
+        """Lock the folder. The operating system lets go of the lock however the process ends."""
+        from filelock import FileLock, Timeout
+
         # filelock's fallback is a marker file, which outlives a killed job and locks out the run that resumes it.
         lock = FileLock(self.path / "checkpoint.lock", thread_local=False, fallback_to_soft=False)
         try:
@@ -77,7 +144,7 @@ class Folder:
             lock.release()
 
     def files(self) -> list[Path]:
-        """The newest first."""
+        """Return the checkpoints, the newest first."""
         return sorted((path for path in self.path.iterdir() if _NAME.fullmatch(path.name)), key=_number, reverse=True)
 
     def write(self, snapshot: Snapshot, keep: int = KEPT) -> None:
@@ -102,7 +169,7 @@ class Folder:
             path.unlink()
 
     def read(self, path: Path) -> Snapshot | None:
-        """None if the file is torn or was edited. Every byte of it is checked against the archive's CRCs."""
+        """Return a checkpoint, or None if it is torn or was edited. Every byte is checked against the CRCs."""
         try:
             arrays = read_arrays(path)
             with as_damage(), zipfile.ZipFile(path) as archive:
@@ -132,13 +199,13 @@ def _number(path: Path) -> int:
 
 
 def _seal(record: dict[str, Any], archive: zipfile.ZipFile) -> int:
-    """Ties the record to its arrays. Sums that were changed and saved again would pass the archive's own checks."""
+    """Tie the record to its arrays, since sums that were changed and saved again would pass their own CRCs."""
     checksums = [archive.getinfo(f"{member}.npy").CRC for member in record["members"]]
     return zlib.crc32(json.dumps([record, checksums]).encode())
 
 
 def _add(archive: zipfile.ZipFile, name: str, array: Array) -> None:
-    """In slabs, so that an array on a GPU needs no room on the host."""
+    """Write an array in slabs, so that one on a GPU needs no room on the host."""
     header = {"descr": np.lib.format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
     with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
         np.lib.format.write_array_header_1_0(member, header)

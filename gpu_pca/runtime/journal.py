@@ -1,23 +1,84 @@
-"""When a fit is saved, and what a rerun takes up."""
+"""When a fit is saved, what a rerun takes up, and what must be the same for it to do so."""
 
+import hashlib
+import json
 import re
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from gpu_pca.arrays import to_host
 from gpu_pca.cleanup import SCRATCH_NAME, before_exit, remove_earlier
 from gpu_pca.errors import InputError
+from gpu_pca.io.fetch.urls import Location, local
+from gpu_pca.io.source import Source
+from gpu_pca.io.stacked import leaves
 from gpu_pca.reductions.base import Stored, array_bytes, map_arrays
-from gpu_pca.runtime.checkpoints.folder import KEPT, Folder, Snapshot
-from gpu_pca.runtime.checkpoints.identity import Identity, differences
-from gpu_pca.runtime.checkpoints.records import AttemptRecord, SavedPass, pass_record, saved_pass
-from gpu_pca.runtime.pass_state import PassState
+from gpu_pca.runtime.checkpoints import KEPT, AttemptRecord, Folder, SavedPass, Snapshot, pass_record, saved_pass
 from gpu_pca.runtime.progress import Progress, format_duration
+from gpu_pca.runtime.segments import PassState
+
+# Texts under names that a message can quote, in the sections "options" and "inputs".
+Identity = dict[str, dict[str, str]]
+
+_MOST_LISTED = 6
+
+
+def identify(source: Source, settings: dict[str, Any], sample_weight: Any) -> Identity:
+    # Only those that are set, so that a reading option which a later version adds changes nothing.
+    settings = settings | {
+        name: value for name, value in asdict(source.schema.options).items() if value not in (None, False)
+    }
+    if source.schema.options.header is False:
+        settings["header"] = False
+    if source.schema.options.feature_axis == 0:
+        settings["feature_axis"] = 0
+    if sample_weight is not None:
+        weights = np.ascontiguousarray(to_host(sample_weight), np.float64)
+        settings["sample_weight"] = _digest(weights.data)
+    inputs = {**source.fingerprint(), "the samples": f"{source.dtype}, of shape {source.sample_shape}"}
+    if source.schema.feature_names:
+        inputs["the names of the columns"] = _digest(json.dumps(source.schema.feature_names).encode())
+    for number, part in enumerate(leaves(source.original), 1):
+        if part.access.window:
+            inputs[f"the array within input {number}"] = part.access.window
+    return {"options": {name: str(value) for name, value in settings.items()}, "inputs": inputs}
+
+
+def _digest(data: bytes | memoryview) -> str:
+    return f"SHA-256 {hashlib.sha256(data).hexdigest()[:16]}"
+
+
+def differences(then: Identity, now: Identity) -> str:
+    """Return what has changed in words, or an empty text."""
+    found = []
+    for section in ("options", "inputs"):
+        old, new = then[section], now[section]
+        for name in {**old, **new}:
+            if old.get(name) == new.get(name):
+                continue
+            if section == "options" or (name in old and name in new):
+                found.append(f"{name}: was {old.get(name, 'not set')}, is now {new.get(name, 'not set')}")
+            else:
+                found.append(f"{name}: {'a new input' if name in new else 'no longer an input'}")
+    more = f"; and {len(found) - _MOST_LISTED:,} more" if len(found) > _MOST_LISTED else ""
+    return "; ".join(found[:_MOST_LISTED]) + more
+
+
+def check_apart(folder: Path, inputs: Iterable[Location]) -> None:
+    """Refuse a checkpoint folder within an input, since the next run would take its files for input."""
+    above = {folder.resolve(), *folder.resolve().parents}
+    for path in local(inputs):
+        if path.is_dir() and path.resolve() in above:
+            raise InputError(f"The checkpoint folder {folder} is inside the input {path}. Choose a folder outside it.")
+
 
 # Of the interval; the rest is left for the tasks in flight.
 DUE_SHARE = 0.8
@@ -51,7 +112,7 @@ class Journal:
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """However the block ends, the work done is saved."""
+        """Hold the folder for a block, and save the work done however the block ends."""
         with self.folder.locked(), before_exit(self.interrupt):
             remove_earlier(Path(self._heading["scratch"]))
             try:
@@ -99,7 +160,7 @@ class Journal:
         return None
 
     def _take_up(self, snapshot: Snapshot) -> str:
-        """Returns the stage from which this job goes on."""
+        """Return the stage from which this job goes on."""
         record, contents = snapshot.record, self._heading["contents"]
         stage: str = record["stage"]
         changed = differences(record["identity"], self._heading["identity"])
@@ -130,7 +191,7 @@ class Journal:
         return stage
 
     def begin(self, attempt: AttemptRecord, copy_bytes: int) -> None:
-        """Later passes belong to `attempt`. Sums of up to `copy_bytes` may be copied, to put off writing them."""
+        """Assign later passes to `attempt`. Sums of up to `copy_bytes` may be copied, to put off writing them."""
         self._attempt, self._copy_bytes = attempt, copy_bytes
 
     def take_unfinished(self) -> SavedPass | None:
@@ -139,7 +200,7 @@ class Journal:
 
     @property
     def is_urgent(self) -> bool:
-        """The process is about to exit, and the next merge is its last."""
+        """Whether the process is about to exit, so that the next merge is its last."""
         return self._urgent
 
     @property
@@ -151,7 +212,7 @@ class Journal:
 
     @contextmanager
     def following(self, state: PassState) -> Iterator[None]:
-        """Entered for the length of a pass. Afterwards the solver is free to overwrite the state's arrays."""
+        """Follow a pass for its length. Afterwards the solver is free to overwrite the state's arrays."""
         assert self._attempt is not None
         # The skipped files are not copied: they change only together with the state.
         attempt = replace(self._attempt, notes=list(self._attempt.notes), warnings=list(self._attempt.warnings))
@@ -179,7 +240,7 @@ class Journal:
 
     @contextmanager
     def merging(self) -> Iterator[None]:
-        """A pass's state changes only inside this."""
+        """Guard a change of a pass's state, and save it if that is due."""
         with self._lock:
             self._unsaved = None  # an error would leave the total half merged
             yield
@@ -193,7 +254,7 @@ class Journal:
                 self._write(*pass_record(*self._unsaved))
 
     def finish(self, write_result: Callable[[Path], None]) -> None:
-        """The result replaces the passes, so that a rerun has nothing left to compute."""
+        """Replace the passes by the result, so that a rerun has nothing left to compute."""
         with self._lock:
             with self._writing():
                 write_result(self.folder.model_path)
@@ -201,7 +262,7 @@ class Journal:
             self._answered.set()
 
     def interrupt(self) -> None:
-        """For a process that is about to exit: save, and let nothing be merged or written afterwards."""
+        """Save for a process that is about to exit, and let nothing be merged or written afterwards."""
         self._urgent = True
         if self._following or (self._attempt and not self._unsaved):
             self._answered.wait(GRACE_SECONDS)
