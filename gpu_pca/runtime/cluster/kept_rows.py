@@ -36,7 +36,7 @@ def read_through(files: list[StreamedFile], ahead: int) -> Reading:
         return Listed.of(block)
 
     listings = [list(prefetch(keep, file.first_reading(), ahead)) for file in files]
-    return Reading(get_worker().address, listings, [file.source.notes for file in files])
+    return Reading(get_worker().address, listings, [file.source.schema.notes for file in files])
 
 
 def read_streams(cluster: Cluster, source: Source, schedule: Schedule, piece_bytes: int) -> list[str]:
