@@ -11,8 +11,8 @@ import dask.array as da
 import numpy as np
 
 from gpu_pca.arrays import Array, DType, beside, spans
-from gpu_pca.io.arrays.attributes import missing_values_of
-from gpu_pca.io.arrays.missing import MissingValues, dtype_with_gaps
+from gpu_pca.io.arrays.encoding import MissingValues, dtype_with_gaps
+from gpu_pca.io.arrays.objects import missing_values_of
 from gpu_pca.sizes import MIB
 
 # Chunks are cut where a task's rows, or its result, would be larger than both this and a chunk.

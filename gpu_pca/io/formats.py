@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays import netcdf3
+from gpu_pca.io.arrays.anndata import open_h5ad
 from gpu_pca.io.arrays.files import container_reader, plain_reader
-from gpu_pca.io.arrays.h5ad import open_h5ad
 from gpu_pca.io.arrays.hdf5 import open_hdf5
 from gpu_pca.io.arrays.idx import idx_layout, open_idx
 from gpu_pca.io.arrays.matlab import open_matlab
+from gpu_pca.io.arrays.matrix_market import open_matrix_market
 from gpu_pca.io.arrays.nifti import open_nifti
 from gpu_pca.io.arrays.npy import npy_layout, open_npz
-from gpu_pca.io.arrays.sparse_files import open_matrix_market
-from gpu_pca.io.arrays.streamed import open_layout
+from gpu_pca.io.arrays.raw import open_layout
 from gpu_pca.io.arrays.tensors import open_safetensors, open_torch
-from gpu_pca.io.arrays.zarr_arrays import open_zarr
+from gpu_pca.io.arrays.zarr import open_zarr
 from gpu_pca.io.fetch.listing import Listing
 from gpu_pca.io.fetch.paths import suffix_of
 from gpu_pca.io.fetch.streams import COMPRESSIONS, open_bytes, open_decompressed

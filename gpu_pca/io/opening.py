@@ -10,11 +10,9 @@ from typing import Any
 from gpu_pca.arrays import is_instance
 from gpu_pca.compat import restore_source
 from gpu_pca.errors import InputError, MissingValueError
-from gpu_pca.io.arrays.annotated import open_anndata
-from gpu_pca.io.arrays.batches import BatchSource
-from gpu_pca.io.arrays.converted import unpacked
-from gpu_pca.io.arrays.items import outline
-from gpu_pca.io.arrays.kinds import is_one_shot, is_stream
+from gpu_pca.io.arrays.anndata import open_anndata
+from gpu_pca.io.arrays.batches import BatchSource, is_one_shot, is_stream, outline
+from gpu_pca.io.arrays.encoding import unpacked
 from gpu_pca.io.arrays.objects import as_array, is_container, open_object, unpacked_series
 from gpu_pca.io.feature_labels import dimension_axis, feature_axes_of
 from gpu_pca.io.fetch.errors import reading

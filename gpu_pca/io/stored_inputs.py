@@ -9,13 +9,11 @@ from typing import Any, cast
 import numpy as np
 
 from gpu_pca.arrays import is_instance
-from gpu_pca.io.arrays.converted import unpacked
-from gpu_pca.io.arrays.hdf5 import open_hdf5
-from gpu_pca.io.arrays.hdf5_files import choose_dataset, path_of
-from gpu_pca.io.arrays.mapped import layout_on_disk
+from gpu_pca.io.arrays.encoding import unpacked
+from gpu_pca.io.arrays.hdf5 import choose_dataset, open_hdf5, path_of
 from gpu_pca.io.arrays.npy import open_npz
 from gpu_pca.io.arrays.objects import as_array, is_container
-from gpu_pca.io.arrays.raw import Layout, RawSource
+from gpu_pca.io.arrays.raw import Layout, RawSource, layout_on_disk
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.listing import Listing
 from gpu_pca.io.fetch.urls import Url, locate

@@ -137,7 +137,7 @@ def noted(chunk, folder):
     "kind", ["lazy", "persisted", "persisted and changed", "centred", "filtered", "tall chunks", "stacked"]
 )
 def test_dask_arrays_are_computed_on_the_workers(tmp_path, client, kind, monkeypatch):
-    monkeypatch.setattr("gpu_pca.io.arrays.dask_arrays.LazyRows.__getitem__", None)
+    monkeypatch.setattr("gpu_pca.io.arrays.dask.LazyRows.__getitem__", None)
     X = planted(3000, 12, 1 / np.arange(1, 13), offset=3.0)
     array = da.from_array(X, chunks=(3000, 4) if kind == "tall chunks" else (700, 5))
     array = array.map_blocks(noted, tmp_path, meta=array._meta)
@@ -261,7 +261,7 @@ def test_workers_read_streamed_files_a_file_each(tmp_path, client, monkeypatch, 
     source = open_data(shards(tmp_path / "shards", X, suffix))
     # In this process alone.
     monkeypatch.setattr("gpu_pca.io.tables.grid.GridSource.blocks", None)
-    monkeypatch.setattr("gpu_pca.io.arrays.streamed.StreamSource.blocks", None)
+    monkeypatch.setattr("gpu_pca.io.arrays.raw.StreamSource.blocks", None)
     assert_right(model := fit(source, client=client, svd_solver=solver), X)
     assert not model.report.notes
 

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracle import svd_pca
 
 from gpu_pca import PCA, InputError, open_data
-from gpu_pca.io.arrays import sorted_entries, sparse_files, stored_sparse
+from gpu_pca.io.arrays import matrix_market, npy, sparse
 from gpu_pca.io.source import concatenate
 
 COUNTS = np.random.default_rng(0).poisson(0.4, (61, 17)).astype(np.float32)
@@ -54,11 +54,11 @@ def written(folder, name, values=COUNTS):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_every_entry_is_read_whatever_the_pieces(tmp_path, monkeypatch, name):
-    for module in (stored_sparse, sorted_entries, sparse_files):
+    for module in (sparse, npy):
         monkeypatch.setattr(module, "PIECE", 50)
-    monkeypatch.setattr(sorted_entries, "_STRIDE", 4)
-    monkeypatch.setattr(sorted_entries, "_MERGED_ENTRIES", 20)
-    monkeypatch.setattr(sparse_files, "_TEXT_BYTES", 500)
+    monkeypatch.setattr(sparse, "_STRIDE", 4)
+    monkeypatch.setattr(sparse, "_MERGED_ENTRIES", 20)
+    monkeypatch.setattr(matrix_market, "_TEXT_BYTES", 500)
     source = open_data(written(tmp_path, name))
     assert_array_equal(read(source)[0], COUNTS)
     assert source.density == np.count_nonzero(COUNTS) / COUNTS.size

@@ -5,18 +5,18 @@ of a band share one read of it.
 """
 
 import math
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from itertools import product
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from gpu_pca.arrays import lazy_spans, spans
+from gpu_pca.arrays import Array, DType, lazy_spans, spans
 from gpu_pca.io.arrays.memory import fingerprint_of_values
-from gpu_pca.io.arrays.raw import row_name
-from gpu_pca.io.arrays.scratch import Tile, rows_through_scratch
-from gpu_pca.io.arrays.streamed import LoadedRows
+from gpu_pca.io.arrays.raw import Layout, LoadedRows, row_name
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.shared_rows import SharedRows
 from gpu_pca.io.source import Access, Batch, Block, Schema, Source
@@ -29,6 +29,8 @@ _UNCHUNKED_BYTES = MIB // 16
 _TILE_BYTES, _TILE_CHUNKS = 4 * MIB, 256
 # A band of many chunks that is larger than this, as when each column is a chunk, goes through a scratch file.
 _BAND_BYTES = 64 * MIB
+# A slice for each axis, and the values there.
+Tile = tuple[tuple[slice, ...], Array]
 
 
 class Stored(Protocol):
@@ -107,3 +109,21 @@ class _Band(SharedRows):
 
     def locate(self, row: int) -> str:
         return row_name(self.rows.start + row, self.source.name)
+
+
+def rows_through_scratch(
+    tiles: Iterable[Tile], parts: list[slice], sample_shape: tuple[int, ...], dtype: DType
+) -> Iterator[Array]:
+    """The flattened rows of each part. Every tile holds all the rows, and some of the features."""
+    with tempfile.TemporaryFile() as scratch:
+        written = []
+        for place, tile in tiles:
+            written.append((place[1:], Layout(Path(), scratch.tell(), tile.shape, dtype)))
+            scratch.write(np.ascontiguousarray(tile, dtype).data)
+            del tile  # before the next one is made
+        for part in parts:
+            values = np.empty((part.stop - part.start, *sample_shape), dtype)
+            for features, layout in written:
+                target = values[(slice(None), *features)]
+                target[...] = layout.read_from(scratch, part, slice(0, target[0].size)).reshape(target.shape)
+            yield values.reshape(len(values), -1)

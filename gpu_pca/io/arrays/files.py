@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpu_pca.errors import InputError
-from gpu_pca.io.arrays.converted import unpacked
+from gpu_pca.io.arrays.encoding import unpacked
 from gpu_pca.io.arrays.raw import Layout, RawSource
 from gpu_pca.io.fetch.listing import Listing
 from gpu_pca.io.fetch.paths import tally

@@ -1,24 +1,25 @@
-"""HDF5 and netCDF-4 files, and h5py's datasets, as sources."""
+"""HDF5 and netCDF-4 files, and h5py's datasets, read through links, filters and virtual datasets."""
 
 import math
+import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from gpu_pca.errors import InputError
-from gpu_pca.io.arrays import hdf5_files, netcdf3
+from gpu_pca.errors import InputError, require
+from gpu_pca.io.arrays import netcdf3
 from gpu_pca.io.arrays.chunked import ChunkedSource
-from gpu_pca.io.arrays.containers import absence_notes
-from gpu_pca.io.arrays.converted import cf_packing
-from gpu_pca.io.arrays.coordinates import coordinate_axes
-from gpu_pca.io.arrays.hdf5_files import choose_dataset, h5py, open_file, path_of
-from gpu_pca.io.arrays.missing import (
+from gpu_pca.io.arrays.containers import absence_notes, choose, without_auxiliaries
+from gpu_pca.io.arrays.encoding import (
     Marker,
     MissingValues,
+    cf_packing,
     checked_for_missing,
+    coordinate_axes,
     declared_markers,
     netcdf_markers,
     storage_markers,
@@ -28,6 +29,10 @@ from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.paths import digest_of_files
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source, checked_dtype, checked_shape
+from gpu_pca.sizes import MIB
+
+# Without a cache, HDF5 makes a system call for each row of each uncompressed chunk that it reads.
+CACHE_BYTES = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class _Dataset:
 
     @contextmanager
     def open(self) -> Iterator[Any]:
-        hdf5_files.load_filters(self.filters, f"{self.path}:{self.key}")
+        load_filters(self.filters, f"{self.path}:{self.key}")
         if self.held or self.path is None:  # a closed dataset is false
             yield self.held
         else:
@@ -97,14 +102,14 @@ def _open_dataset(item: Any, opened: Path | None, key: str, name: str, held: Any
     """`opened` is the file in which `key` is looked up. Behind an external link, another one holds the dataset."""
     checked_shape(item.shape or (), name)
     checked_dtype(item.dtype, name)
-    markers, filters, notes = hdf5_markers(item), hdf5_files.filters_of(item), absence_notes_of(item, name)
+    markers, filters, notes = hdf5_markers(item), filters_of(item), absence_notes_of(item, name)
     files_behind = [file for file, _, _ in item.external or ()]
-    for part in hdf5_files.virtual_sources(item, name):
+    for part in virtual_sources(item, name):
         markers += hdf5_markers(part)
-        filters |= hdf5_files.filters_of(part)
+        filters |= filters_of(part)
         notes += absence_notes_of(part, f"{part.file.filename}:{part.name}")
         files_behind.append(str(Path(part.file.filename).resolve()))
-    hdf5_files.load_filters(frozenset(filters), name)
+    load_filters(frozenset(filters), name)
 
     source: Source
     if layout := _plain_layout(item):
@@ -151,7 +156,7 @@ def _plain_chunks(item: Any) -> tuple[int, ...] | None:
     if not item.chunks:
         return None
     rows, *rest = item.chunks
-    return (max(1, min(rows, hdf5_files.CACHE_BYTES // (math.prod(rest) * item.dtype.itemsize))), *rest)
+    return (max(1, min(rows, CACHE_BYTES // (math.prod(rest) * item.dtype.itemsize))), *rest)
 
 
 def absence_notes_of(item: Any, name: str) -> tuple[str, ...]:
@@ -161,5 +166,167 @@ def absence_notes_of(item: Any, name: str) -> tuple[str, ...]:
     total = math.prod(item.shape)
     stored = total if item.id.get_storage_size() else 0
     if item.is_virtual:
-        stored = hdf5_files.mapped_values(item)
+        stored = mapped_values(item)
     return absence_notes(name, item, total - stored, total, "values", item.fillvalue)
+
+
+def h5py() -> Any:
+    return require("h5py", "hdf5", "Reading HDF5")
+
+
+def open_file(path: Path) -> Any:
+    """Without a lock, since locks fail on many cluster file systems."""
+    failures = []
+    # HDF5 opens a file that this process holds already only with the same settings, and one with a live
+    # single writer (SWMR) only as its reader.
+    for locking, swmr in ((False, False), (None, False), (False, True), (None, True)):
+        try:
+            return h5py().File(path, "r", locking=locking, swmr=swmr, rdcc_nbytes=CACHE_BYTES)
+        except OSError as error:
+            if not re.search(r"\block|SWMR|already open", str(error)):
+                raise
+            failures.append(error)
+    raise InputError(
+        f"{path} is open for writing in another program, or that program was killed. Close it there, or have it "
+        "write in SWMR mode. If it was killed, run HDF5's `h5clear -s` on the file."
+    ) from failures[0]
+
+
+def path_of(item: Any) -> Path | None:
+    """The file that holds a dataset, unless it is not on disk or its name has come to mean another."""
+    path = Path(item.file.filename).absolute()
+    if item.file.driver != "sec2" or not path.is_file():
+        return None
+    return path if os.path.samestat(path.stat(), os.fstat(item.file.id.get_vfd_handle())) else None
+
+
+def choose_dataset(group: Any, wanted: str | None, name: str) -> str:
+    if wanted and isinstance(group.get(wanted), h5py().Dataset):
+        return wanted
+    arrays, attributes = {}, []
+    for key, item in _members(group, "", {group}):
+        if isinstance(item, h5py().Dataset):
+            arrays[key] = (item.shape or (), item.dtype)
+            attributes.append(item.attrs)
+        elif isinstance(item, h5py().SoftLink | h5py().ExternalLink) and (wanted or key).strip("/") == key:
+            # It may have led to the data, so another array must not be chosen in its place.
+            target = f"{item.filename}:{item.path}" if isinstance(item, h5py().ExternalLink) else item.path
+            raise InputError(
+                f"{name}:{key} is a link to {target}, which cannot be opened. Put that back, or choose another "
+                "array with --dataset NAME (dataset=)."
+            )
+    return choose(without_auxiliaries(arrays, attributes, wanted), wanted, name)
+
+
+def _members(group: Any, prefix: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:
+    """Each object below a group once, and each broken link. h5py's own walk follows no soft or external link."""
+    for key in group:
+        item = group.get(key)
+        if item is None:
+            yield f"{prefix}{key}", group.get(key, getlink=True)
+        elif item not in seen:
+            seen.add(item)
+            yield f"{prefix}{key}", item
+            if isinstance(item, h5py().Group):
+                yield from _members(item, f"{prefix}{key}/", seen)
+
+
+def filters_of(item: Any) -> set[int]:
+    settings = item.id.get_create_plist()
+    return {settings.get_filter(number)[0] for number in range(settings.get_nfilters())}
+
+
+def load_filters(codes: frozenset[int], name: str) -> None:
+    """Importing hdf5plugin gives HDF5 the filters that it lacks, such as Blosc, LZ4 and Zstandard."""
+    is_available = h5py().h5z.filter_avail
+    if not all(map(is_available, codes)):
+        require("hdf5plugin", "hdf5", f"The compression of {name}")
+    if unknown := [code for code in codes if not is_available(code)]:
+        raise InputError(
+            f"{name} is compressed with HDF5 filter {unknown[0]}, which is not installed. Set HDF5_PLUGIN_PATH "
+            "to the folder of that plugin, or write the data again with gzip compression."
+        )
+
+
+def virtual_sources(item: Any, name: str, above: tuple[Any, ...] = ()) -> Iterator[Any]:
+    """The datasets that a virtual one takes its values from, at any depth, each open while it is looked at.
+
+    HDF5 reads an absent source as the fill value without complaint, so that is refused here.
+    """
+    if not item.is_virtual:
+        return
+    if item in above:
+        raise InputError(f"{name} is a virtual dataset that takes its values from itself. Write it again.")
+    for file_name, key, selection in _mappings(item):
+        with _source_dataset(item, file_name, key, name) as source:
+            if not _lies_within(selection, source.shape):
+                raise InputError(
+                    f"{name} takes more values from {file_name}:{key} than its shape {source.shape} holds. "
+                    "Finish writing that dataset, or make the virtual one again."
+                )
+            yield source
+            yield from virtual_sources(source, name, (*above, item))
+
+
+def _mappings(item: Any) -> Iterator[tuple[str, str, Any]]:
+    """The file, dataset and selection of each source. A name with %b stands for a numbered series."""
+    for _, file_name, key, selection in item.virtual_sources():
+        if "%b" not in file_name + key:
+            yield file_name.replace("%%", "%"), key.replace("%%", "%"), selection
+            continue
+        for number in count():  # the series, and the virtual dataset with it, ends at the first that is absent
+            numbered_file, numbered_key = (text.replace("%b", str(number)) for text in (file_name, key))
+            try:
+                with _source_dataset(item, numbered_file, numbered_key, ""):
+                    pass
+            except InputError:
+                break
+            yield numbered_file, numbered_key, selection
+
+
+@contextmanager
+def _source_dataset(item: Any, file_name: str, key: str, name: str) -> Iterator[Any]:
+    folder = Path(item.file.filename).absolute().parent
+    path = None if file_name == "." else _find_source(Path(file_name), folder)
+    if path is None and file_name != ".":
+        raise InputError(f"{name} takes its values from {file_name}, which is missing. Put that file in {folder}.")
+    with nullcontext(item.file) if path is None else open_file(path) as file:
+        if not isinstance(source := file.get(key), h5py().Dataset):
+            raise InputError(
+                f"{name} takes its values from the dataset {key} of {file.filename}, which has none of that name. "
+                "Put back the file that has it, or make the virtual dataset again."
+            )
+        yield source
+
+
+def _find_source(given: Path, folder: Path) -> Path | None:
+    """In HDF5's order: an absolute path as it is, then under each prefix, beside the file, in the current folder."""
+    prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(folder)).split(os.pathsep)
+    relative = Path(given.name) if given.is_absolute() else given
+    places = [Path(prefix, relative) for prefix in prefixes if prefix] + [folder / relative, relative.absolute()]
+    if given.is_absolute():
+        places.insert(0, given)
+    return next((place for place in places if place.is_file()), None)
+
+
+def _lies_within(selection: Any, shape: tuple[int, ...]) -> bool:
+    h5s = h5py().h5s
+    if selection.get_select_type() != h5s.SEL_HYPERSLABS or _is_unlimited(selection):
+        return True
+    last = selection.get_select_bounds()[1]
+    return len(last) == len(shape) and all(index < length for index, length in zip(last, shape, strict=True))
+
+
+def mapped_values(item: Any) -> int:
+    """At most how many values of a virtual dataset come from a source."""
+    places = [source.vspace for source in item.virtual_sources()]
+    if any(map(_is_unlimited, places)):
+        return math.prod(item.shape)
+    return sum(place.get_select_npoints() for place in places)
+
+
+def _is_unlimited(selection: Any) -> bool:
+    h5s = h5py().h5s
+    if selection.get_select_type() != h5s.SEL_HYPERSLABS or not selection.is_regular_hyperslab():
+        return False
+    return any(h5s.UNLIMITED in lengths for lengths in selection.get_regular_hyperslab())

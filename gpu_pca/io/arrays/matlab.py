@@ -14,11 +14,9 @@ from gpu_pca.arrays import DOUBLE, Array, DType, lazy_spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.chunked import ChunkedSource
 from gpu_pca.io.arrays.containers import choose
-from gpu_pca.io.arrays.hdf5 import absence_notes_of
-from gpu_pca.io.arrays.hdf5_files import h5py, open_file
-from gpu_pca.io.arrays.sorted_entries import entries_by_column, sorted_source
-from gpu_pca.io.arrays.stored_sparse import Compressed, checked_sides
-from gpu_pca.io.arrays.streamed import LoadedRows
+from gpu_pca.io.arrays.hdf5 import absence_notes_of, h5py, open_file
+from gpu_pca.io.arrays.raw import LoadedRows
+from gpu_pca.io.arrays.sparse import Compressed, checked_sides, entries_by_column, sorted_source
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Access, Block, Schema, Source, checked_dtype

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpu_pca.arrays import Array, DType, gpu_of, lazy_spans, to_host
 from gpu_pca.gpus import on_gpu
-from gpu_pca.io.arrays.missing import MissingValues, dtype_with_gaps
+from gpu_pca.io.arrays.encoding import MissingValues, dtype_with_gaps
 from gpu_pca.io.source import Access, Batch, Block, Schema, Source
 from gpu_pca.sizes import MIB
 

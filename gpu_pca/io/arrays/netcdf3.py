@@ -12,11 +12,15 @@ import numpy as np
 
 from gpu_pca.arrays import Array
 from gpu_pca.io.arrays.containers import choose, without_auxiliaries
-from gpu_pca.io.arrays.converted import cf_packing
-from gpu_pca.io.arrays.coordinates import coordinate_axes
-from gpu_pca.io.arrays.missing import MissingValues, checked_for_missing, declared_markers, netcdf_markers
-from gpu_pca.io.arrays.raw import Layout, c_strides, possible_shape
-from gpu_pca.io.arrays.streamed import open_layout
+from gpu_pca.io.arrays.encoding import (
+    MissingValues,
+    cf_packing,
+    checked_for_missing,
+    coordinate_axes,
+    declared_markers,
+    netcdf_markers,
+)
+from gpu_pca.io.arrays.raw import Layout, c_strides, open_layout, possible_shape
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source

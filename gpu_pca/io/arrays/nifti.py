@@ -10,9 +10,8 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, Array
 from gpu_pca.errors import InputError, require
-from gpu_pca.io.arrays.converted import Packing, converted
-from gpu_pca.io.arrays.raw import Layout, RawSource, possible_shape
-from gpu_pca.io.arrays.streamed import StreamSource, check_unpacks_to, is_gzip
+from gpu_pca.io.arrays.encoding import Packing, converted
+from gpu_pca.io.arrays.raw import Layout, RawSource, StreamSource, check_unpacks_to, is_gzip, possible_shape
 from gpu_pca.io.feature_labels import FeatureAxes, LabelledAxis
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.streams import open_bytes

@@ -1,23 +1,33 @@
-""".npy and .npz files. Only headers are parsed, so nothing is ever unpickled."""
+""".npy and .npz files, SciPy's sparse ones included. Only headers are parsed, so nothing is ever unpickled."""
 
 import io
 import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import IO
 
+import numpy as np
 from numpy.lib import format as npy_format
 
-from gpu_pca.arrays import DType
+from gpu_pca.arrays import Array, DType, lazy_spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.containers import choose
-from gpu_pca.io.arrays.raw import Layout, fortran_strides, possible_shape
-from gpu_pca.io.arrays.sparse_files import is_sparse_npz, open_sparse_npz
-from gpu_pca.io.arrays.streamed import StreamSource, open_layout
+from gpu_pca.io.arrays.raw import Layout, StreamSource, fortran_strides, open_layout, possible_shape
+from gpu_pca.io.arrays.sparse import (
+    PIECE,
+    Compressed,
+    ScratchCsrSource,
+    ScratchVector,
+    checked_sides,
+    entries_by_column,
+    sorted_source,
+)
 from gpu_pca.io.fetch import zips
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import Source
+from gpu_pca.io.source import Source, checked_dtype
 
 _MAX_HEADER_BYTES = 1 << 16
 
@@ -67,3 +77,35 @@ def _parse(major: int, header: bytes) -> tuple[tuple[int, ...], bool, DType]:
         return parse(io.BytesIO(header))
     except MemoryError as error:  # how Python's parser says that an expression is nested too deeply
         raise ValueError("its header is not valid") from error
+
+
+def is_sparse_npz(layouts: Mapping[str, Layout]) -> bool:
+    return layouts.keys() >= {"format", "shape", "data"} and layouts["format"].dtype.kind in "SU"
+
+
+def open_sparse_npz(
+    layouts: Mapping[str, Layout], open_member: Callable[[str], AbstractContextManager[IO[bytes]]], name: str
+) -> Source:
+    """`scipy.sparse.load_npz` would hold the whole matrix, so its vectors are unpacked into scratch files."""
+
+    def pieces(key: str) -> Iterator[Array]:
+        layout = layouts[key]
+        with open_member(key) as stream:
+            stream.read(layout.offset)
+            for part in lazy_spans(int(np.prod(layout.shape)), PIECE):
+                count = part.stop - part.start
+                yield np.frombuffer(stream.read(count * layout.dtype.itemsize), layout.dtype, count)
+
+    def vector(key: str) -> ScratchVector:
+        return ScratchVector(layouts[key].dtype, pieces(key))
+
+    kind, shape = str(next(pieces("format")).astype(str)[0]), checked_sides(next(pieces("shape")), name)
+    path, dtype = layouts["data"].path, checked_dtype(layouts["data"].dtype, name)
+    if kind == "coo" and "row" in layouts:
+        return sorted_source(zip(*map(pieces, ("row", "col", "data")), strict=True), shape, dtype, path, name)
+    if kind not in ("csr", "csc"):
+        raise InputError(f"{name} holds a {kind.upper()} matrix. Save it as CSR: save_npz(path, matrix.tocsr()).")
+    vectors = Compressed(*map(vector, Compressed._fields))
+    if kind == "csr":
+        return ScratchCsrSource(vectors, shape, path, name)
+    return sorted_source(entries_by_column(vectors, shape[1]), shape, dtype, path, name)

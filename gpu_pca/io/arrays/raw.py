@@ -1,14 +1,21 @@
-"""An uncompressed array at an offset in a file: what .npy and IDX files, and the scratch cache, come down to.
+"""An array at an offset in a file, or in a compressed stream. Most formats, and memory maps, come down to that.
 
 Files are read, never mapped: mapped pages would count towards the process's resident memory.
 """
 
 import math
+import mmap
+import os
 import reprlib
+import shutil
 import sys
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
+from pathlib import Path
 from typing import IO, Literal
 
 import numpy as np
@@ -17,14 +24,21 @@ from gpu_pca.arrays import Array, DType, lazy_spans, spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.streams import open_bytes
 from gpu_pca.io.fetch.urls import Location, Url
-from gpu_pca.io.source import Access, Batch, Block, Schema, Source
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
 from gpu_pca.sizes import MIB
 
 # Reading through a gap this small is quicker than seeking past it.
 _SMALL_GAP = 8192
 _SLAB_BYTES = MIB
 _MOST_AXES = 64  # in NumPy
+_BLOCK_BYTES = 16 * MIB
+_PIECE_BYTES = MIB
+_BEST_GZIP_RATIO = 1032  # deflate needs two bits for each run of 258 bytes
+# Linux's list of mappings knows what np.memmap does not: where any view starts, and whether the file has
+# since been deleted or replaced.
+_MAPPINGS = Path("/proc/self/maps")
 
 
 @dataclass(frozen=True)
@@ -181,3 +195,94 @@ def as_dtype(values: Array, dtype: DType) -> Array:
 
 def row_name(row: int, source_name: str) -> str:
     return f"row {row} (counting from 0) of {source_name}"
+
+
+class StreamSource(Source):
+    def __init__(self, layout: Layout, unpack: Callable[[], AbstractContextManager[IO[bytes]]], name: str) -> None:
+        """`layout` describes the unpacked bytes."""
+        access = Access((layout.path,), layout.describe(), costly=True, sequential=True, read_overhead=4 * _PIECE_BYTES)
+        super().__init__(Schema.of_array(name, layout.shape, layout.dtype), access)
+        self.layout = layout
+        self.unpack = unpack
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        runs = lazy_spans(self.layout.shape[0], min(max_rows, _BLOCK_BYTES // self.row_bytes))
+        read = self._in_order if self.layout.strides is None else self._through_scratch
+        first_row = 0
+        with reading(self.name), self.unpack() as stream:
+            for values in read(stream, runs):
+                yield LoadedRows(as_dtype(values, self.dtype), first_row, self.name)
+                first_row += len(values)
+
+    def _in_order(self, stream: IO[bytes], runs: Iterator[slice]) -> Iterator[Array]:
+        stream.read(self.layout.offset)
+        for rows in runs:
+            values = np.empty((rows.stop - rows.start, self.n_features), self.layout.dtype)
+            target = values.reshape(-1).view(np.uint8)
+            for piece in spans(target.size, _PIECE_BYTES):
+                data = stream.read(piece.stop - piece.start)
+                if len(data) < piece.stop - piece.start:
+                    raise EOFError(f"it ends before the {self.layout.shape[0]:,} rows that its header calls for")
+                target[piece] = np.frombuffer(data, np.uint8)
+            yield values
+        # Reaching the end makes the stream check its CRC.
+        if len(stream.read(enough := min(self.row_bytes, _PIECE_BYTES))) == enough:
+            raise ValueError(f"it goes on after the {self.layout.shape[0]:,} rows that its header calls for")
+
+    def _through_scratch(self, stream: IO[bytes], runs: Iterator[slice]) -> Iterator[Array]:
+        """In Fortran order no row is complete before the last column."""
+        with tempfile.TemporaryFile() as scratch:
+            shutil.copyfileobj(stream, scratch, _PIECE_BYTES)
+            for rows in runs:
+                yield self.layout.read_from(scratch, rows, slice(0, self.n_features))
+
+
+def open_layout(layout: Layout, name: str) -> Source:
+    """An uncompressed array. A remote one in Fortran order is read once, since a block would need all of it."""
+    raw = RawSource(layout, name)
+    return (
+        StreamSource(layout, partial(open_bytes, layout.path), name) if raw.access.is_remote and layout.strides else raw
+    )
+
+
+def is_gzip(path: Location) -> bool:
+    """By content: browsers unpack a download and keep its name."""
+    with open_bytes(path) as file:
+        return file.read(2) == b"\x1f\x8b"
+
+
+def check_unpacks_to(layout: Layout) -> None:
+    """Of an array in a gzip file."""
+    if layout.end > _BEST_GZIP_RATIO * layout.path.stat().st_size:
+        raise ValueError(f"its header calls for {layout.end:,} bytes, more than it can unpack to")
+
+
+class LoadedRows(LoadedBlock):
+    def __init__(self, values: Array, first_row: int, name: str) -> None:
+        super().__init__(Batch(values))
+        self.first_row, self.name = first_row, name
+
+    def locate(self, row: int) -> str:
+        return row_name(self.first_row + row, self.name)
+
+
+def layout_on_disk(array: Array) -> Layout | None:
+    """Where the array lies in a file, if it is mapped from one that is sure to hold the same values."""
+    owner = array
+    while (base := getattr(owner, "base", getattr(owner, "obj", None))) is not None:
+        owner = base
+    if not isinstance(owner, mmap.mmap) or not _MAPPINGS.exists():
+        return None
+    address = array.__array_interface__["data"][0]
+    for line in _MAPPINGS.read_bytes().splitlines():
+        extent, permissions, offset, _, _, *name = line.split(maxsplit=5)
+        start, stop = (int(edge, 16) for edge in extent.split(b"-"))
+        if start <= address < stop:
+            # A private (copy-on-write) map may differ from its file.
+            if not permissions.endswith(b"s") or not name or not os.path.isfile(name[0]):
+                return None
+            if b"w" in permissions:
+                owner.flush()  # for workers on other machines
+            position = int(offset, 16) + address - start
+            return Layout(Path(os.fsdecode(name[0])), position, array.shape, array.dtype, array.strides)
+    return None

@@ -1,15 +1,34 @@
-"""SciPy's and CuPy's sparse matrices."""
+"""Sparse matrices, in memory or on disk. Only CSR can be read by rows, so other forms are sorted in scratch files."""
 
 import hashlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gpu_pca.arrays import Array, gpu_of, spans, to_host
+from gpu_pca.arrays import SINGLE, Array, DType, gpu_of, lazy_spans, spans, to_host
+from gpu_pca.cleanup import scratch_path, temporary
+from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
+from gpu_pca.io.arrays.raw import row_name
+from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.urls import Location
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source, checked_dtype, checked_shape
 
+MAX_SIDE = 2**31 - 1
+# Pointers or entries that are looked at together.
+PIECE = 1 << 17
+# The planner sizes blocks by the densest run of this many rows.
 _RUN = 256
+# The rows, columns and values of some entries.
+Entries = tuple[Array, Array, Array]
+
+# The row of every so many entries is kept in memory, to find rows by.
+_STRIDE = 256
+_MERGED_ENTRIES = 4 * PIECE
 
 
 class SparseSource(Source):
@@ -69,3 +88,189 @@ class _Slice(Block):
                 part = part.copy()  # it shares the caller's arrays
                 part.sum_duplicates()
             return Batch(part if part.dtype == source.dtype else part.astype(source.dtype))
+
+
+class Compressed(NamedTuple):
+    """The vectors of CSR or CSC. Each has a `shape` and a `dtype`, and slicing it gives an array."""
+
+    data: Any
+    indices: Any
+    indptr: Any
+
+
+class StoredCompressed(Protocol):
+    def open(self) -> AbstractContextManager[Compressed]: ...
+
+
+def checked_sides(shape: Any, name: str) -> tuple[int, int]:
+    sides = tuple(map(int, shape))
+    checked_shape(sides, name)
+    if len(sides) != 2 or min(sides) < 0 or max(sides) > MAX_SIDE:
+        raise InputError(
+            f"{name} declares the shape {sides}, and a sparse matrix may have two axes of up to {MAX_SIDE:,}. "
+            "Save it in parts, without its empty rows and columns."
+        )
+    return sides[0], sides[1]
+
+
+def checked_pointers(vectors: Compressed, lines: int) -> Iterator[tuple[int, Array]]:
+    """Pieces of `indptr` that share their ends, each after its first line. SciPy would trust it, and crash."""
+    data, indices, indptr = vectors
+    if indptr.shape != (lines + 1,) or indices.shape != data.shape or indptr[lines:][0] > data.shape[0]:
+        raise ValueError("the lengths of its data, indices and indptr do not fit its shape")
+    for part in lazy_spans(lines, PIECE):
+        pointers = indptr[part.start : part.stop + 1].astype(np.int64)
+        if (np.diff(pointers) < 0).any() or (part.start == 0 and pointers[0] != 0):
+            raise ValueError("its indptr does not rise from 0")
+        yield part.start, pointers
+
+
+def checked_indices(indices: Array, length: int) -> Array:
+    if indices.dtype.kind not in "iu" or (indices.size and not 0 <= indices.min() <= indices.max() < length):
+        raise ValueError("it has an entry outside its shape")
+    return indices
+
+
+def value_dtype(stored: DType, name: str) -> DType:
+    """SciPy has no sparse float16."""
+    dtype = checked_dtype(stored, name)
+    return SINGLE if dtype == np.float16 else dtype
+
+
+class CsrSource(Source):
+    def __init__(self, stored: StoredCompressed, shape: tuple[int, int], name: str) -> None:
+        self.stored = stored
+        self.shape = shape
+        entries = densest = 0
+        with reading(name), stored.open() as vectors:
+            dtype = value_dtype(vectors.data.dtype, name)
+            for _, pointers in checked_pointers(vectors, shape[0]):
+                edges = [*pointers[:-1:_RUN].tolist(), entries := int(pointers[-1])]
+                densest = max(densest, *(stop - start for start, stop in pairwise(edges)))
+        density = entries / max(1, shape[0] * shape[1])
+        peak = densest / (max(1, min(_RUN, shape[0])) * shape[1])
+        super().__init__(Schema(name, dtype, shape[1:], shape[0], density=density, peak_density=peak), Access())
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        for rows in lazy_spans(self.shape[0], max_rows):
+            yield _StoredRows(self.stored, rows, self.shape[1], self.dtype, self.name)
+
+
+class _StoredRows(Block):
+    def __init__(self, stored: StoredCompressed, rows: slice, width: int, dtype: DType, name: str) -> None:
+        self.stored, self.rows, self.width, self.dtype, self.name = stored, rows, width, dtype, name
+        self.size = rows.stop - rows.start
+
+    def read(self) -> Batch:
+        from scipy.sparse import csr_matrix
+
+        with reading(self.name), self.stored.open() as (data, indices, indptr):
+            pointers = indptr[self.rows.start : self.rows.stop + 1]
+            entries = slice(int(pointers[0]), int(pointers[-1]))
+            values, columns = data[entries].astype(self.dtype, copy=False), indices[entries]
+            vectors = values, checked_indices(columns, self.width), pointers - pointers[0]
+            matrix = csr_matrix(vectors, (self.size, self.width))
+        matrix.sum_duplicates()
+        return Batch(matrix)
+
+    def locate(self, row: int) -> str:
+        return row_name(self.rows.start + row, self.name)
+
+
+class ScratchVector:
+    """An array in a temporary file that lasts as long as this object. No file stays open, as shards may be many."""
+
+    def __init__(self, dtype: DType, pieces: Iterable[Array] = ()) -> None:
+        removal = ExitStack()
+        self.path, self.dtype, self.shape = removal.enter_context(temporary(scratch_path())), dtype, (0,)
+        weakref.finalize(self, removal.close)
+        self.path.touch(0o600)
+        for piece in pieces:
+            self.append(piece)
+
+    def append(self, values: Array) -> None:
+        with self.path.open("ab") as file:
+            file.write(np.ascontiguousarray(values, self.dtype).data)
+        self.shape = (self.shape[0] + len(values),)
+
+    def __getitem__(self, part: slice) -> Array:
+        start, stop, _ = part.indices(self.shape[0])
+        return np.fromfile(self.path, self.dtype, stop - start, offset=start * self.dtype.itemsize)
+
+
+class _Held(NamedTuple):
+    vectors: Compressed
+
+    def open(self) -> AbstractContextManager[Compressed]:
+        return nullcontext(self.vectors)
+
+
+class ScratchCsrSource(CsrSource):
+    def __init__(self, vectors: Compressed, shape: tuple[int, int], path: Location, name: str) -> None:
+        super().__init__(_Held(vectors), shape, name)
+        self.amend(files=(path,), sequential=True)  # a cluster's workers cannot see the scratch files
+
+    def blocks(self, max_rows: int) -> Iterator[Block]:
+        return (LoadedBlock(block.read()) for block in super().blocks(max_rows))
+
+
+def entries_by_column(vectors: Compressed, n_columns: int) -> Iterator[Entries]:
+    """Those of CSC."""
+    for first, pointers in checked_pointers(vectors, n_columns):
+        for start in range(pointers[0], pointers[-1], PIECE):
+            part = slice(start, min(start + PIECE, pointers[-1]))
+            counts = np.diff(pointers.clip(part.start, part.stop))
+            yield vectors.indices[part], np.repeat(first + np.arange(len(counts)), counts), vectors.data[part]
+
+
+def sorted_source(
+    entries: Iterable[Entries], shape: tuple[int, int], dtype: DType, path: Location, name: str
+) -> ScratchCsrSource:
+    """An external sort: each piece is written in the order of its rows, and then the pieces are merged."""
+    dtype = value_dtype(dtype, name)
+    with reading(name):
+        runs = _Runs(dtype)
+        for rows, columns, values in entries:
+            runs.add(checked_indices(rows, shape[0]), checked_indices(columns, shape[1]), values)
+        vectors = Compressed(*(ScratchVector(np.dtype(kind)) for kind in (dtype, np.int32, np.int64)))
+        vectors.indptr.append([0])
+        for band in runs.bands(shape[0]):
+            records = runs.within(band)
+            counts = np.bincount(records["row"] - band.start, minlength=band.stop - band.start)
+            vectors.indptr.append(vectors.data.shape[0] + counts.cumsum())
+            vectors.data.append(records["value"])
+            vectors.indices.append(records["column"])
+    return ScratchCsrSource(vectors, shape, path, name)
+
+
+class _Runs:
+    """Runs of entries, each sorted by row, one after another in a scratch file."""
+
+    def __init__(self, dtype: DType) -> None:
+        self.records = ScratchVector(np.dtype([("row", np.int32), ("column", np.int32), ("value", dtype)]))
+        self.runs: list[tuple[int, int, Array]] = []  # the start, the stop, and the row of every _STRIDE-th entry
+
+    def add(self, rows: Array, columns: Array, values: Array) -> None:
+        records, start = _by_row(np.rec.fromarrays([rows, columns, values], self.records.dtype)), self.records.shape[0]
+        self.records.append(records)
+        self.runs.append((start, start + len(records), records["row"][::_STRIDE].copy()))
+
+    def bands(self, n_rows: int) -> Iterator[slice]:
+        """Consecutive rows whose entries, and whose pointers, fit in memory."""
+        marks = np.sort(np.concatenate([[0], *(marks for _, _, marks in self.runs)]))
+        starts = np.unique(marks[:: _MERGED_ENTRIES // _STRIDE]).tolist()
+        for start, stop in zip(starts, [*starts[1:], n_rows], strict=True):
+            for part in lazy_spans(stop - start, _MERGED_ENTRIES):
+                yield slice(start + part.start, start + part.stop)
+
+    def within(self, band: slice) -> Array:
+        found = [self.records[:0]]
+        for start, stop, marks in self.runs:
+            first, last = marks.searchsorted([band.start, band.stop]).tolist()
+            near = self.records[start + max(0, first - 1) * _STRIDE : min(stop, start + last * _STRIDE)]
+            found.append(near[(near["row"] >= band.start) & (near["row"] < band.stop)])
+        return _by_row(np.concatenate(found))
+
+
+def _by_row(records: Array) -> Array:
+    return np.asarray(records).take(np.argsort(records["row"], kind="stable"))

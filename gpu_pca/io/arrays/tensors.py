@@ -15,11 +15,9 @@ import numpy as np
 
 from gpu_pca.arrays import SINGLE, DType
 from gpu_pca.errors import InputError, require
-from gpu_pca.io.arrays.bfloat16 import widened
 from gpu_pca.io.arrays.containers import choose
-from gpu_pca.io.arrays.converted import converted
-from gpu_pca.io.arrays.raw import Layout, possible_shape
-from gpu_pca.io.arrays.streamed import open_layout
+from gpu_pca.io.arrays.encoding import converted, widened
+from gpu_pca.io.arrays.raw import Layout, open_layout, possible_shape
 from gpu_pca.io.fetch import zips
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location

@@ -8,9 +8,7 @@ from gpu_pca.arrays import Array, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.raw import Layout, RawSource
-from gpu_pca.io.arrays.sorted_entries import Entries, ScratchVector, sorted_source
-from gpu_pca.io.arrays.sparse import SparseSource
-from gpu_pca.io.arrays.stored_sparse import PIECE
+from gpu_pca.io.arrays.sparse import PIECE, Entries, ScratchVector, SparseSource, sorted_source
 from gpu_pca.io.feature_labels import LabelledAxis
 from gpu_pca.io.grids.boxes import BoxSource, has_boxes
 from gpu_pca.io.grids.cut import Labelling

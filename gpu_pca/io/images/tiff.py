@@ -8,7 +8,7 @@ from PIL import Image
 
 from gpu_pca.arrays import Array
 from gpu_pca.errors import require
-from gpu_pca.io.arrays.missing import MissingValues, fill_markers
+from gpu_pca.io.arrays.encoding import MissingValues, fill_markers
 from gpu_pca.io.images import pictures
 from gpu_pca.io.images.formats import MAX_BAND_VALUES
 

@@ -22,7 +22,7 @@ from distributed import get_worker
 from gpu_pca.arrays import to_host
 from gpu_pca.backends.base import Allowance
 from gpu_pca.backends.cpu.native import cpu_backend
-from gpu_pca.io.arrays.dask_arrays import LazyRows
+from gpu_pca.io.arrays.dask import LazyRows
 from gpu_pca.io.worker_cache import GatheredPanel, KeptPanel, Strip, WorkerStore, cut_strip
 from gpu_pca.reductions.base import Pass, Reduction, array_bytes, map_arrays
 from gpu_pca.runtime.cluster.inventory import Requirements

@@ -1,55 +1,24 @@
-"""The sparse files that SciPy writes: its .npz, and Matrix Market."""
+"""Matrix Market files, which list the entries of a sparse matrix as text."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, Array, DType, lazy_spans
+from gpu_pca.arrays import DOUBLE, DType
 from gpu_pca.errors import InputError
-from gpu_pca.io.arrays.raw import Layout
-from gpu_pca.io.arrays.sorted_entries import Entries, ScratchCsrSource, ScratchVector, entries_by_column, sorted_source
-from gpu_pca.io.arrays.stored_sparse import PIECE, Compressed, checked_sides
+from gpu_pca.io.arrays.sparse import (
+    Entries,
+    checked_sides,
+    sorted_source,
+)
 from gpu_pca.io.fetch.streams import open_decompressed
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import Source, checked_dtype
+from gpu_pca.io.source import Source
 from gpu_pca.sizes import MIB
 
 _TEXT_BYTES = 2 * MIB
-
-
-def is_sparse_npz(layouts: Mapping[str, Layout]) -> bool:
-    return layouts.keys() >= {"format", "shape", "data"} and layouts["format"].dtype.kind in "SU"
-
-
-def open_sparse_npz(
-    layouts: Mapping[str, Layout], open_member: Callable[[str], AbstractContextManager[IO[bytes]]], name: str
-) -> Source:
-    """`scipy.sparse.load_npz` would hold the whole matrix, so its vectors are unpacked into scratch files."""
-
-    def pieces(key: str) -> Iterator[Array]:
-        layout = layouts[key]
-        with open_member(key) as stream:
-            stream.read(layout.offset)
-            for part in lazy_spans(int(np.prod(layout.shape)), PIECE):
-                count = part.stop - part.start
-                yield np.frombuffer(stream.read(count * layout.dtype.itemsize), layout.dtype, count)
-
-    def vector(key: str) -> ScratchVector:
-        return ScratchVector(layouts[key].dtype, pieces(key))
-
-    kind, shape = str(next(pieces("format")).astype(str)[0]), checked_sides(next(pieces("shape")), name)
-    path, dtype = layouts["data"].path, checked_dtype(layouts["data"].dtype, name)
-    if kind == "coo" and "row" in layouts:
-        return sorted_source(zip(*map(pieces, ("row", "col", "data")), strict=True), shape, dtype, path, name)
-    if kind not in ("csr", "csc"):
-        raise InputError(f"{name} holds a {kind.upper()} matrix. Save it as CSR: save_npz(path, matrix.tocsr()).")
-    vectors = Compressed(*map(vector, Compressed._fields))
-    if kind == "csr":
-        return ScratchCsrSource(vectors, shape, path, name)
-    return sorted_source(entries_by_column(vectors, shape[1]), shape, dtype, path, name)
 
 
 def open_matrix_market(path: Location, name: str, _dataset: str | None) -> Source:

@@ -8,9 +8,10 @@ import base64
 import copy
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,8 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, spans, to_host
 from gpu_pca.errors import InputError, MissingValueError
 from gpu_pca.io.arrays.raw import row_name
-from gpu_pca.io.source import Batch, Schema, Source
+from gpu_pca.io.feature_labels import FeatureAxes, Label, LabelledAxis, as_label
+from gpu_pca.io.source import Batch, ReadOptions, Schema, Source
 from gpu_pca.io.transforms import MappedSource, Window
 from gpu_pca.sizes import MIB
 
@@ -38,6 +40,7 @@ _NETCDF_FILLS = {
     "f8": 9.969209968386869e36,
 }
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+_STORED_BYTES = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -241,3 +244,109 @@ class _CheckedSource(MappedSource):
 def _check(missing: MissingValues, name: str, batch: Batch, window: Window) -> Batch:
     first_column = window.columns.start if window.columns else 0
     return replace(batch, values=missing.treated(batch.values, name, window.rows.start, first_column))
+
+
+def converted(source: Source, dtype: DType, convert: Callable[[Array], Array]) -> Source:
+    """Make new values of each block's. `convert` goes to workers, so it must pickle."""
+    return MappedSource(
+        source,
+        partial(_converted, convert),
+        block_rows=partial(min, _STORED_BYTES // source.row_bytes),
+        dtype=dtype,
+        in_memory=False,
+        read_overhead=source.access.read_overhead + max(_STORED_BYTES, source.row_bytes),
+    )
+
+
+def _converted(convert: Callable[[Array], Array], batch: Batch, _window: Window) -> Batch:
+    return replace(batch, values=convert(batch.values))
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A value is the stored number × scale + offset."""
+
+    scale: float = 1.0
+    offset: float = 0.0
+    wrap: int = 0  # added to negative numbers, which stand for unsigned ones
+
+    def __call__(self, stored: Array) -> Array:
+        # In float32, a large offset would round away the steps between the stored numbers.
+        values = stored.astype(DOUBLE)
+        if self.wrap:
+            np.add(values, float(self.wrap), out=values, where=stored < 0)
+        values *= self.scale
+        values += self.offset
+        return values
+
+
+def cf_packing(attributes: Mapping[str, Any], stored: DType) -> Packing | None:
+    packing = Packing(
+        *packing_of(attributes) or (1.0, 0.0), wrap=256**stored.itemsize if is_unsigned(attributes, stored) else 0
+    )
+    return None if packing == Packing() else packing
+
+
+def unpacked(source: Source, options: ReadOptions) -> Source:
+    """An array that has just been opened, with its packing applied.
+
+    Models used to be fitted on the stored numbers. One that may have been is still given those.
+    """
+    stored = source.dtype
+    source = with_gaps_allowed(source) if options.gaps else source
+    source.amend(options=options)
+    if source.schema.packing is None:
+        return source
+    fitted = np.dtype(options.model_type) if options.model_type and not options.unpacked else None
+    if fitted is not None and (fitted.kind != "f" or fitted == stored):
+        source.add_notes(
+            f"{source.name}: its scale_factor, add_offset or _Unsigned is not applied, because the model was fitted "
+            f"on {fitted} numbers as they were stored. To have it applied, fit again on this kind of file."
+        )
+        return source
+    values = converted(source, DOUBLE, source.schema.packing)
+    values.amend(packing=None, options=replace(options, unpacked=True))
+    values.amend(window=f"{source.access.window}, unpacked")  # a checkpoint of the stored numbers is not of these
+    return values
+
+
+def widened(bits: Array) -> Array:
+    with beside(bits):
+        values = bits.astype(np.uint32)
+        values <<= 16
+        return values.view(SINGLE)
+
+
+def coordinate_axes(dimensions: Sequence[tuple[str | None, Any]], sample_shape: tuple[int, ...]) -> FeatureAxes | None:
+    """Each dimension of a sample is a name and a stored array of coordinates, either of which may be None."""
+    if not any(name for name, _ in dimensions) or len(dimensions) != len(sample_shape):
+        return None
+    return tuple(
+        LabelledAxis((name or f"dim_{axis}",), _labels(coordinates, length))
+        for axis, ((name, coordinates), length) in enumerate(zip(dimensions, sample_shape, strict=True), 1)
+    )
+
+
+def _labels(coordinates: Any, length: int) -> tuple[Label, ...] | None:
+    if getattr(coordinates, "shape", None) != (length,):
+        return None
+    values, attributes = coordinates[...], coordinates.attrs
+    if packing := packing_of(attributes):
+        values = values * packing[0] + packing[1]
+    if " since " in (units := str(_decoded(attributes.get("units")))):
+        values = _times(values, units, str(_decoded(attributes.get("calendar", "standard"))))
+    return tuple(as_label(_decoded(value)) for value in values)
+
+
+def _times(values: Array, units: str, calendar: str) -> list[Any]:
+    """CF counts a unit from an origin that differs from file to file, as in "days since 2020-01-01"."""
+    unit, _, origin = units.partition(" since ")
+    if calendar.lower() in ("standard", "gregorian", "proleptic_gregorian"):
+        with suppress(ValueError, TypeError, OverflowError):
+            return [datetime.fromisoformat(origin) + timedelta(**{unit: value}) for value in values.tolist()]
+    # These match only times that are stored in the same way.
+    return [f"{value:.15g} {units}" for value in values.tolist()]
+
+
+def _decoded(value: Any) -> Any:
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

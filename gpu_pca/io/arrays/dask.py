@@ -4,8 +4,10 @@ On threads, a few bands are computed at a time, in rounds. On a cluster, each ba
 """
 
 import math
+import os
+import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise, product
@@ -15,22 +17,14 @@ from typing import Any
 import dask
 import numpy as np
 from dask.base import tokenize
-from dask.core import flatten
+from dask.core import flatten, get_dependencies
 from dask.task_spec import DataNode, TaskRef
+from dask.threaded import get
 
-from gpu_pca.arrays import Array, DType, is_on_gpu, is_sparse, module_of, spans
+from gpu_pca.arrays import Array, DType, is_instance, is_on_gpu, is_sparse, module_of, spans
 from gpu_pca.errors import InputError
-from gpu_pca.io.arrays.dask_graphs import (
-    Graph,
-    compute,
-    holds_its_chunks,
-    optimised_graph,
-    shared_keys,
-    subgraph,
-    thread_count,
-)
-from gpu_pca.io.arrays.missing import MissingValues, dtype_with_gaps, missing_error
-from gpu_pca.io.arrays.scratch import Tile, rows_through_scratch
+from gpu_pca.io.arrays.chunked import Tile, rows_through_scratch
+from gpu_pca.io.arrays.encoding import MissingValues, dtype_with_gaps, missing_error
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Placement, Schema, Source
 from gpu_pca.sizes import MIB
 
@@ -40,6 +34,7 @@ _GUESSED_CHUNK_ROWS = 10_000
 # A band of several chunks that is larger than this, and than a round, goes through a scratch file.
 _SMALL_BAND_BYTES = 4 * MIB
 _CLUSTER_BAND_BYTES = 32 * MIB
+Graph = dict[Hashable, Any]
 
 
 class DaskSource(Source):
@@ -241,3 +236,61 @@ def _joined(chunks: Any, axis: int, ndim: int) -> Array:
         return parts[0]
     masked = any(np.ma.is_masked(part) for part in parts)
     return (np.ma if masked else module_of(parts[0])).concatenate(parts, axis=axis)
+
+
+def holds_its_chunks(array: Any) -> bool:
+    """Whether the chunks exist already, as after `persist` or `from_array` of a NumPy array."""
+    first = array.__dask_graph__()[next(flatten(array.__dask_keys__()))]
+    return isinstance(first, DataNode | TaskRef) or hasattr(first, "shape")
+
+
+def optimised_graph(array: Any) -> Graph:
+    """With an entry for each chunk that a cluster holds, which Dask's optimiser leaves out."""
+    graph = dict(array.__dask_optimize__(array.__dask_graph__(), array.__dask_keys__()))
+    if distributed := sys.modules.get("distributed"):
+        graph.update({future.key: future for future in distributed.futures_of(array)})
+    return graph
+
+
+def compute(graph: Graph, keys: list[Any]) -> Any:
+    """On threads, unless some of the chunks are held by a cluster."""
+    needed = subgraph(graph, list(flatten(keys)))
+    if held := next((task for task in needed.values() if is_instance(task, "distributed", "Future")), None):
+        return held.client.get(needed, keys)
+    return get(needed, keys, num_workers=thread_count())
+
+
+def subgraph(graph: Graph, keys: list[Hashable]) -> Graph:
+    return {key: graph[key] for key in _ancestors(graph, keys)}
+
+
+def thread_count() -> int:
+    return min(8, os.cpu_count() or 1)
+
+
+def _ancestors(graph: Graph, keys: list[Hashable]) -> set[Hashable]:
+    """The keys and all that they need."""
+    found: set[Hashable] = set()
+    pending = list(keys)
+    while pending:
+        if (key := pending.pop()) not in found:
+            found.add(key)
+            pending.extend(get_dependencies(graph, key))
+    return found
+
+
+def shared_keys(graph: Graph, bands: list[Any]) -> list[Hashable]:
+    """What every round would compute again, such as the mean in `X - X.mean(0)`.
+
+    That is whatever the first and the last band both use directly. A chunk that a band also needs for itself
+    is left out, since it is only an ancestor of the shared result.
+    """
+    if len(bands) < 3:
+        return []
+    first, last = (_ancestors(graph, list(flatten(band))) for band in (bands[0], bands[-1]))
+    common = first & last
+
+    def used_by(own: set[Hashable]) -> set[Hashable]:
+        return {key for task in own - common for key in get_dependencies(graph, task) if key in common}
+
+    return list(used_by(first) & used_by(last))

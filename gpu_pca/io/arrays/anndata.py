@@ -1,6 +1,6 @@
-"""AnnData's .h5ad files, through h5py: anndata itself loads every layer and annotation, even in backed mode."""
+"""AnnData, in a file or in memory. A file is not read by anndata, which loads every layer even in backed mode."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from gpu_pca.arrays import DOUBLE
 from gpu_pca.errors import InputError
-from gpu_pca.io.arrays import hdf5_files
 from gpu_pca.io.arrays.containers import choose
-from gpu_pca.io.arrays.hdf5 import open_hdf5
-from gpu_pca.io.arrays.hdf5_files import h5py, open_file
-from gpu_pca.io.arrays.sorted_entries import entries_by_column, sorted_source
-from gpu_pca.io.arrays.stored_sparse import Compressed, CsrSource, checked_sides
+from gpu_pca.io.arrays.hdf5 import filters_of, h5py, load_filters, open_file, open_hdf5
+from gpu_pca.io.arrays.sparse import Compressed, CsrSource, checked_sides, entries_by_column, sorted_source
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source
@@ -23,6 +21,7 @@ from gpu_pca.io.transforms import Window, with_labels
 
 # The groups whose members have a row for each observation.
 _ALIGNED = ("layers", "obsm", "obsp")
+NAME = "the AnnData"
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class _Group:
     def open(self) -> Iterator[Compressed]:
         with open_file(self.path) as file:
             vectors = Compressed(*(file[self.key][field] for field in Compressed._fields))
-            hdf5_files.load_filters(frozenset().union(*map(hdf5_files.filters_of, vectors)), str(self.path))
+            load_filters(frozenset().union(*map(filters_of, vectors)), str(self.path))
             yield vectors
 
 
@@ -133,3 +132,38 @@ def _labels(path: Path, columns: dict[str, str], window: Window) -> dict[str, Se
 def _check_length(named: int, present: int | None, what: str, name: str) -> None:
     if named != present:
         raise InputError(f"{name} has {present:,} {what}, but the file names {named:,}. Write it again with anndata.")
+
+
+def open_anndata(data: Any, dataset: str | None, open_matrix: Callable[[Any], Source]) -> Source:
+    """X, or the matrix that `dataset` names, under the names of its observations and variables."""
+    groups = {group: getattr(data, group) for group in ("layers", "obsm", "obsp")}
+    shapes = {f"{group}/{key}": one.shape for group, held in groups.items() for key, one in held.items() if key}
+    shapes |= {"X": data.shape} if data.isbacked or data.X is not None else {}
+    shapes |= {"raw/X": data.raw.shape} if data.raw is not None else {}
+    key = choose(
+        {key: (shape, DOUBLE) for key, shape in shapes.items()}, dataset or ("X" if "X" in shapes else None), NAME
+    )
+    group, _, member = key.partition("/")
+    owner = data.raw if group == "raw" else data
+    if group in groups:
+        source = open_matrix(groups[group][member])
+    elif not data.isbacked:
+        source = open_matrix(owner.X)
+    elif data.is_view:
+        raise InputError(
+            f"{NAME} is a view of a backed one, which can only be read whole. Pass its to_memory(), or write it to a "
+            "file of its own with copy(filename=...) and pass that."
+        )
+    else:
+        source = open_h5ad(Path(data.filename).absolute(), NAME, key)
+    source.amend(name=f"{NAME}'s {key}")
+    if not key.startswith("obs"):
+        source.amend(feature_names=tuple(map(str, owner.var_names)))
+    columns = {data.obs_names.name or "row": data.obs_names.to_numpy()}
+    columns |= {str(title): one.array for title, one in data.obs.items() if one.dtype.name == "category"}
+    return with_labels(source, tuple(columns), _row_texts, per_row=columns)
+
+
+def _row_texts(window: Window) -> dict[str, Sequence[str]]:
+    # A missing category is NaN, which differs from itself.
+    return {title: [str(one) if one == one else "" for one in values] for title, values in window.per_row.items()}

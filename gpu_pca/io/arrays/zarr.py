@@ -13,12 +13,12 @@ from typing import Any
 from gpu_pca.errors import require
 from gpu_pca.io.arrays.chunked import ChunkedSource
 from gpu_pca.io.arrays.containers import absence_notes, choose
-from gpu_pca.io.arrays.converted import cf_packing
-from gpu_pca.io.arrays.coordinates import coordinate_axes
-from gpu_pca.io.arrays.missing import (
+from gpu_pca.io.arrays.encoding import (
     Marker,
     MissingValues,
+    cf_packing,
     checked_for_missing,
+    coordinate_axes,
     declared_markers,
     fill_markers,
     storage_markers,
