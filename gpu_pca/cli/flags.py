@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from gpu_pca.errors import READ_KEYWORDS, InputError
+from gpu_pca.options import Option
 
 if TYPE_CHECKING:
     from gpu_pca.core.options import Options
@@ -39,6 +40,33 @@ def _combined(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]
         return command
 
     return apply
+
+
+def flag_of(option: Option) -> Callable[[Any], Any]:
+    """Make an option's flag. Its value is checked, and is None unless it is given."""
+    kind = option.type
+    if not kind.metavar and not kind.choices:
+        has_opposite = option.default is not False
+        names = f"{option.flag}/--no-{option.flag[2:]}" if has_opposite else option.flag
+        return click.option(names, is_flag=True, default=None, help=option.help)
+
+    def parse(context: click.Context, flag: click.Parameter, given: Any) -> Any:
+        if given is None or given == ():
+            return None
+        try:
+            value = [one for text in given for one in kind.from_text(text)] if kind.repeats else kind.from_text(given)
+            kind.convert(value)
+        except InputError:
+            raise
+        except (TypeError, ValueError):
+            raise click.BadParameter(f"{', '.join(given) if kind.repeats else given!r} is not {kind.text}.") from None
+        return value
+
+    choices = click.Choice(kind.choices) if kind.choices else None
+    metavar = kind.metavar or None
+    return click.option(
+        option.flag, type=choices, metavar=metavar, multiple=kind.repeats, callback=parse, help=option.help
+    )
 
 
 def _size(context: click.Context, flag: click.Parameter, text: str | None) -> tuple[int, int] | None:

@@ -15,7 +15,7 @@ import numpy as np
 from gpu_pca.arrays import Array, DType, gpu_of, is_sparse, module_of
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
-from gpu_pca.io.feature_labels import FeatureAxes
+from gpu_pca.io.feature_labels import FeatureAxes, LabelledAxis
 from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.paths import version_of
 from gpu_pca.io.fetch.urls import Location, Url
@@ -160,6 +160,7 @@ class Schema:
 
     feature_names: tuple[str, ...] | None = None
     feature_axes: FeatureAxes | None = None  # labels that `feature_names` cannot hold
+    row_axis: LabelledAxis | None = None  # the first dimension of an array whose dimensions have names
     label_names: tuple[str, ...] = ()  # the keys of each batch's labels; the row's own name comes first
     label_types: LabelTypes = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what the user should be told, such as columns that were set aside
