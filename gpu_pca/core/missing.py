@@ -25,6 +25,8 @@ from gpu_pca.solvers.completion import (
     LEAST_FREEDOM,
     MAX_DEPTH,
     MAX_ROUNDS,
+    PLAIN_ROUNDS,
+    SLOW_STEPS,
     TOLERANCE,
     Completion,
     Counts,
@@ -116,9 +118,7 @@ class GappyFit:
             if self.completion is None:
                 self.completion, change = Completion.start(fitted), np.inf
             else:
-                fitted = fitted.turned_to(self.completion.model)
-                change = fitted.distance(self.completion.model, rounding)
-                self.completion = self.completion.after(fitted, self.depth)
+                change = self._advance(fitted.turned_to(self.completion.model), rounding, tolerance, plan, source)
                 self.job.progress.say(f"Round {self.completion.rounds} of imputing changed the model by {change:.1e}")
             if change <= tolerance or self.completion.rounds >= most_rounds:
                 break
@@ -137,10 +137,33 @@ class GappyFit:
             )
         return replace(result, converged=result.converged and change <= tolerance)
 
+    def _advance(self, fitted: LowRank, rounding: float, tolerance: float, plan: Plan, source: Source) -> float:
+        """Move on from a round's fit, and return the largest of the steps that it calls for."""
+        before = self.completion
+        assert before is not None
+        change = fitted.distance(before.model, rounding)
+        if before.regresses or change <= tolerance or before.rounds >= PLAIN_ROUNDS:
+            double = before.regresses or self.options.precision == "double"
+            if work := fitted.regression(self._mean_filling, double, self.counts):
+                with self.job.backend.activate():
+                    sums = to_host(self._by_rows(plan, source).reduce_aside(work).value)
+                regressed = fitted.regressed(work, sums)
+                change = max(change, regressed.distance(fitted, rounding))
+                if change > tolerance:
+                    fitted, before = regressed, before if before.regresses else before.regressing()
+        self.completion = before.after(fitted, self.depth)
+        # Where the rounds creep, the extrapolation reaches much further than the last of them.
+        change = max(change, self.completion.model.distance(before.model, rounding))
+        return SLOW_STEPS * change if before.regresses else change
+
+    @property
+    def _mean_filling(self) -> Filling:
+        unused, most = self.unused, most_gaps(self.mode, self.counts.columns)
+        return Filling(self.found.means * ~unused, most, unused if unused.any() else None)
+
     def _fit_filled(self, plan: Plan, attempt: Attempt, source: Source) -> Solution | Need:
-        job, found, unused, completion = self.job, self.found, self.unused, self.completion
-        most = most_gaps(self.mode, self.counts.columns)
-        filling = Filling(found.means * ~unused, most, unused if unused.any() else None)
+        job, found, completion = self.job, self.found, self.completion
+        filling = self._mean_filling
         state, start, coefficients = found.stored(), None, None
         if completion:
             double, is_large = self.options.precision == "double", found.rows >= LARGE_ROWS and not self.options.tol

@@ -92,6 +92,23 @@ def dense(values: Array) -> Array:
     return values.toarray() if is_sparse(values) else values
 
 
+@dataclass(frozen=True, eq=False)
+class Total(Statistics):
+    """One float64 array, added up."""
+
+    value: Array
+
+    def merge(self, later: "Total") -> "Total":
+        return Total(self.value + later.value)
+
+    def stored(self) -> Stored:
+        return {"total": self.value}
+
+    @classmethod
+    def from_stored(cls, stored: Stored) -> "Total":
+        return cls(stored["total"])
+
+
 @dataclass(frozen=True)
 class RowCount(Statistics):
     rows: int

@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, is_sparse, module_of, spans
 from gpu_pca.backends.base import Backend, exact_in
 from gpu_pca.io.source import Batch
 from gpu_pca.linalg.imputing import bit_mask, blend, gap_coefficients
-from gpu_pca.reductions.base import Pass, Reduction, Statistics, Stored, Summed
+from gpu_pca.reductions.base import Pass, Reduction, Statistics, Stored, Summed, Total
 from gpu_pca.sizes import MIB
 
 # Only a solver that reads by columns needs to know which rows are dropped, and it could not take this many rows.
@@ -245,6 +247,52 @@ class CoefficientsPass(Pass[Array]):
 
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Array]:
         return (self.filling.dense(backend, backend.dense(batch.values))[2] for batch in batches)
+
+
+@dataclass(frozen=True)
+class RegressionPass(Reduction[Total]):
+    """The sums that regress each column on the rows' leading scores, where its gaps follow the regression.
+
+    With a for a row's m regressors and e for its residual, row j of the total holds Σ a·eⱼ, and then the lower triangle
+    of Σ aᵀa over the gaps of column j. One more row holds that triangle over all the rows.
+    """
+
+    title = "testing the filling"
+    statistics = Total
+    takes_gaps = True
+
+    filling: Filling
+    shrinkage: Array  # of each row of the filling's basis
+    units: Array  # what turns the leading coefficients into scores of unit variance
+    centred: bool  # the first regressor is 1
+
+    def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Total]:
+        xp, width, count = backend.xp, len(self.filling.means), self.centred + len(self.units)
+        left, right = map(xp.asarray, np.tril_indices(count))
+        total = xp.zeros((width + 1, count + len(left)))
+        for batch in batches:
+            for rows in spans(batch.values.shape[0], TILE_BYTES // (8 * max(width, len(left)))):
+                values = backend.dense(batch.values, rows)
+                _, in_rows, coefficients = self.filling.dense(backend, values)
+                weights = (in_rows <= self.filling.most_gaps) * (1.0 if batch.weights is None else batch.weights[rows])
+                regressors = xp.ones((len(values), count))
+                regressors[:, int(self.centred) :] = coefficients[:, : len(self.units)] * self.units
+                weighted, gaps = regressors * weights[:, None], xp.isnan(values)
+                pairs = weighted[:, left] * regressors[:, right]
+                total[:width, :count] += self._residuals(values, gaps, coefficients).T @ weighted
+                total[:width, count:] += gaps.astype(DOUBLE).T @ pairs
+                total[width, count:] += pairs.sum(axis=0)
+        yield Total(total)
+
+    def _residuals(self, values: Array, gaps: Array, coefficients: Array) -> Array:
+        """Return the filled rows less their reconstruction. The regression would magnify any rounding of a fill."""
+        filling, deviations = self.filling, values - self.filling.means
+        if filling.scale is not None:
+            deviations /= filling.scale
+        residuals = coefficients @ filling.basis
+        blend(bit_mask(gaps, DOUBLE), residuals, deviations, residuals)
+        residuals -= (coefficients / self.shrinkage) @ filling.basis
+        return residuals if filling.unused is None else residuals * ~filling.unused
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ import numpy as np
 from gpu_pca.arrays import EPS_DOUBLE
 from gpu_pca.backends.base import Backend
 from gpu_pca.io.source import Batch
-from gpu_pca.reductions.base import Reduction
-from gpu_pca.reductions.scores import Projection, Total
+from gpu_pca.reductions.base import Reduction, Total
+from gpu_pca.reductions.scores import Projection
 
 # A row of low-rank data lies within this many roundings of the components' span.
 ROUNDINGS = 8

@@ -8,7 +8,7 @@ from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, is_sparse, spans
 from gpu_pca.backends.base import Backend, Standardised, exact_in
 from gpu_pca.backends.strips import column_strips
 from gpu_pca.io.source import Batch
-from gpu_pca.reductions.base import Pass, Reduction, Statistics, Stored
+from gpu_pca.reductions.base import Pass, Reduction, Total
 from gpu_pca.reductions.excerpt import Excerpt, Extract
 from gpu_pca.reductions.gaps import Filling
 
@@ -159,23 +159,6 @@ class ScoresPass(Pass[Scored]):
         """One block is too little work for a task. Its results, labels included, may fill a work buffer."""
         row_bytes = len(self.projection.components) * self.projection.dtype.itemsize + _LABEL_BYTES
         return 1 if self.excerpt or self.keeps_rows else work_bytes // row_bytes
-
-
-@dataclass(frozen=True, eq=False)
-class Total(Statistics):
-    """One float64 array, added up."""
-
-    value: Array
-
-    def merge(self, later: "Total") -> "Total":
-        return Total(self.value + later.value)
-
-    def stored(self) -> Stored:
-        return {"total": self.value}
-
-    @classmethod
-    def from_stored(cls, stored: Stored) -> "Total":
-        return cls(stored["total"])
 
 
 @dataclass(frozen=True)

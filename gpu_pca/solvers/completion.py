@@ -2,6 +2,10 @@
 
 It is the regularised iterative PCA of Josse and Husson (2012). A gap takes the reconstruction of its row, in which
 each component is shrunk by 1 − noise / variance, so one that is no stronger than the noise fills in nothing.
+
+A round can change little while the model is far from that: where the gaps of a column lie in the rows that dominate a
+component, the fit mostly follows their own fills. A regression of each column on the scores, in which the fills move
+with it, takes all such rounds in one step. So it is the test of convergence, and joins the rounds if they fail it.
 """
 
 from dataclasses import dataclass, replace
@@ -9,20 +13,28 @@ from functools import cached_property
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, spans
 from gpu_pca.linalg.imputing import History
 from gpu_pca.reductions.base import Stored
-from gpu_pca.reductions.gaps import Filling
+from gpu_pca.reductions.gaps import Filling, RegressionPass
 
 TOLERANCE = 1e-5
 USUAL_ROUNDS, MAX_ROUNDS = 6, 300
 MAX_DEPTH = 6
+# After this many rounds, each is followed by a regression.
+PLAIN_ROUNDS = 10
+# Rounds that need regressions converge slowly, so each step counts as this many.
+SLOW_STEPS = 10
+# Of a regression, for a column with fewer values than regressors. It shortens steps, and moves no fixed point.
+RIDGE = 1e-10
+# A regression is on this many leading scores, or on more while its multiplications and its sums stay this few.
+LEAST_REGRESSORS, REGRESSION_SIZE, REGRESSION_SUMS = 8, 1e9, 1 << 18
 # The loadings, the means and the scales may change by this many tolerances, since a variance feels only their squares.
 LOADINGS_SLACK = 10
 # And the noise's standard deviation by this many. It keeps falling while gaps in data of exact low rank improve.
 NOISE_SLACK = 1000
 # Of a variance. It keeps the equations of a row that has fewer values than components solvable.
-LEAST_NOISE = 1e-10
+LEAST_NOISE = 1e-14
 # Single precision finds a row's coefficients to about 1e-6 of the largest, so it serves this range of variances.
 SINGLE_RANGE = 1e-4
 # From this many rows on, a fit solves each row only this far, which saves a step in four.
@@ -121,6 +133,31 @@ class LowRank:
             plain = replace(plain, tolerance=float(np.clip(3e-3 * least_spread, plain.tolerance, ROUGH_TOLERANCE)))
         return replace(plain, means=self.mean, basis=basis if len(basis) else None, scale=scale, dtype=dtype)
 
+    def regression(self, plain: Filling, double: bool, counts: Counts) -> RegressionPass | None:
+        """Return the pass for `regressed`, or None if no component fills anything in."""
+        variances, _, shrinkage = self._spectrum
+        if not (used := np.count_nonzero(shrinkage)):
+            return None
+        affordable = np.sqrt(min(REGRESSION_SIZE / counts.rows, REGRESSION_SUMS) / counts.columns)
+        leading = slice(min(used, max(LEAST_REGRESSORS, int(affordable))))
+        units = 1 / np.sqrt(shrinkage[leading] * variances[leading])
+        return RegressionPass(self.filling(plain, double, False), shrinkage[:used], units, counts.centred)
+
+    def regressed(self, work: RegressionPass, sums: Array) -> "LowRank":
+        """Return the model with each column's mean and leading factors regressed on the scores that this one gives."""
+        first, used = int(work.centred), len(work.units)
+        count, fills = first + used, np.append(np.ones(first), work.shrinkage[:used])
+        place = np.zeros((count, count), int)
+        place[np.tril_indices(count)] = np.arange(count, sums.shape[1])
+        place = np.maximum(place, place.T)
+        whole, steps = sums[-1, place], np.empty((len(self.mean), count))
+        whole += RIDGE * whole.diagonal().max() * np.eye(count)
+        for columns in spans(len(steps), REGRESSION_SUMS // count**2):
+            own = sums[columns]
+            steps[columns] = np.linalg.solve(whole - own[:, place] * fills, own[:, :count, None])[:, :, 0]
+        mean = self.mean + steps[:, 0] * self.scale if work.centred else self.mean
+        return replace(self, mean=mean, factors=self.factors + self._spectrum[1][:used].T @ steps[:, first:].T)
+
     def turned_to(self, other: "LowRank") -> "LowRank":
         """With the factors rotated to lie closest to the other's (the Procrustes problem)."""
         left, _, right = np.linalg.svd(other.factors @ self.factors.T)
@@ -157,11 +194,16 @@ class Completion:
     rounds: int
     model: LowRank
     history: History
+    regresses: bool = False  # each round's fit is followed by a regression
 
     @classmethod
     def start(cls, model: LowRank) -> "Completion":
         nothing = np.empty((0, len(model.vector())))
         return cls(0, model, History(nothing, nothing))
+
+    def regressing(self) -> "Completion":
+        """Return the state in which rounds go on with regressions, of which the history knows nothing."""
+        return replace(self.start(self.model), rounds=self.rounds, regresses=True)
 
     def after(self, fitted: LowRank, depth: int) -> "Completion":
         """`fitted` is the result of this round, turned to `model`."""
@@ -173,17 +215,20 @@ class Completion:
         # The first step, from the means, is too long to tell of the later ones.
         history = self.history.after(point, fitted.vector() - point, depth if self.rounds > 1 else 0, weigh)
         model = LowRank.from_vector(history.extrapolated(weigh), len(fitted.mean))
-        return Completion(self.rounds + 1, model if (model.scale > fitted.scale / 2).all() else fitted, history)
+        model = model if (model.scale > fitted.scale / 2).all() else fitted
+        return Completion(self.rounds + 1, model, history, self.regresses)
 
     def stored(self) -> Stored:
-        history = self.history
-        return {"rounds": self.rounds, "model": self.model.vector(), "x": history.points, "r": history.residuals}
+        history = {"x": self.history.points, "r": self.history.residuals}
+        return {"rounds": self.rounds, "model": self.model.vector(), "regresses": int(self.regresses), **history}
 
     @classmethod
     def from_stored(cls, stored: Stored, d: int) -> "Completion":
-        return cls(int(stored["rounds"]), LowRank.from_vector(stored["model"], d), History(stored["x"], stored["r"]))
+        model, history = LowRank.from_vector(stored["model"], d), History(stored["x"], stored["r"])
+        return cls(int(stored["rounds"]), model, history, bool(stored.get("regresses")))
 
 
 def completion_bytes(k: int, d: int, depth: int) -> int:
-    """Two histories while one is replaced, its weighed changes, and the models of a round."""
-    return 8 * (k + 2) * d * (5 * depth + 12)
+    """Return the size of two histories, the weighed changes, the models of a round, and a regression's sums."""
+    sums = max((min(k, LEAST_REGRESSORS) + 2) ** 2 * d, min((k + 2) ** 2 * d, REGRESSION_SUMS))
+    return 8 * ((k + 2) * d * (5 * depth + 12) + 3 * sums)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gap_oracle import completed, mean_filled, noisy, with_gaps
+from gap_oracle import completed, hard_case, mean_filled, nearest_completion, noisy, with_gaps
 from oracle import SOLVERS, assert_matches, planted, svd_pca
 from scipy import sparse
 
@@ -193,3 +193,22 @@ def test_shards_without_their_incomplete_rows_merge_exactly():
     merged = merge([PCA(3, missing="drop-rows", keep_sums=True).fit(part) for part in (X[:30], X[30:])])
     assert_matches(merged, X[~GAPS.any(axis=1)])
     assert np.array_equal(np.isnan(merged.transform(X)[:, 0]), GAPS.any(axis=1))
+
+
+@pytest.mark.parametrize("solver", ["covariance_eigh", "gram_eigh"])
+def test_the_gap_of_a_dominant_row_is_filled(solver, device):
+    whole = np.outer([5000, *range(1, 10)], [1.0, 2, 3, 4])
+    gappy = np.where(whole == 20_000, np.nan, whole)
+    pca = PCA(1, missing="impute", svd_solver=solver, device=device).fit(gappy)
+    assert pca.report_.converged
+    np.testing.assert_allclose(pca.explained_variance_, svd_pca(whole, 1).variances, rtol=1e-5)
+    np.testing.assert_allclose(pca.impute(gappy), whole, rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 40))])
+def test_slow_progress_is_not_taken_for_convergence(seed):
+    gappy, k = hard_case(seed)
+    pca = PCA(k, missing="impute").fit(gappy)
+    exact = svd_pca(nearest_completion(gappy, k, pca.impute(gappy)), k)
+    assert pca.report_.converged
+    np.testing.assert_allclose(pca.explained_variance_, exact.variances, rtol=1e-5)
