@@ -4,15 +4,17 @@ import math
 import sys
 import uuid
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
+from dask.array.utils import meta_from_array
 
 from gpu_pca.arrays import Array, DType, beside, spans
-from gpu_pca.io.arrays.encoding import MissingValues, dtype_with_gaps
-from gpu_pca.io.arrays.objects import missing_values_of
+from gpu_pca.io.arrays.encoding import Encoding
+from gpu_pca.io.arrays.objects import encoding_of
 from gpu_pca.sizes import MIB
 
 # Chunks are cut where a task's rows, or its result, would be larger than both this and a chunk.
@@ -30,11 +32,9 @@ def map_rows(
     if not isinstance(data, da.Array):
         parts = [dask.delayed(_run)(task, partition) for partition in data.to_delayed()]
         return da.concatenate([da.from_delayed(part, (np.nan, *shape), meta=meta) for part in parts])
-    if (missing := missing_values_of(data)).markers:  # a chunk does not know the fill value of its store
-        if gaps:
-            data = data.map_blocks(missing.as_nan, meta=data._meta.astype(dtype_with_gaps(data.dtype)))
-        else:
-            data = data.map_blocks(_without_missing, missing, meta=data._meta)
+    encoding = replace(encoding_of(data), gaps=gaps)
+    if encoding.markers or encoding.unpacks:  # a chunk does not know the attributes of its store
+        data = data.map_blocks(_decoded, encoding, meta=meta_from_array(data, dtype=encoding.dtype(data.dtype)))
     array = _in_bands(data, math.prod(shape) * dtype.itemsize)
     axes = tuple(range(array.ndim))
     new_axes = dict(enumerate(shape, array.ndim))
@@ -44,9 +44,9 @@ def map_rows(
     )
 
 
-def _without_missing(chunk: Array, missing: MissingValues) -> Array:
-    missing.check(chunk.reshape(len(chunk), math.prod(chunk.shape[1:])), "a chunk of the Dask collection")
-    return chunk
+def _decoded(chunk: Array, encoding: Encoding) -> Array:
+    rows = chunk.reshape(len(chunk), math.prod(chunk.shape[1:]))
+    return encoding.decode(rows, "a chunk of the Dask collection").reshape(chunk.shape)
 
 
 def _in_bands(array: Any, result_row_bytes: int) -> Any:

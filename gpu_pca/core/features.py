@@ -69,6 +69,7 @@ def _read_options(model: Model, reading: dict[str, Any], whole_images: bool) -> 
         model.read_options,
         model_size=_image_size(model),
         model_type=model.stored_dtype,
+        unpacked=model.read_options.unpacked or not _may_be_of_the_first_release(model),
         whole_images=whole_images,
         gaps=model.missing != "error",
     )
@@ -82,6 +83,11 @@ def _read_options(model: Model, reading: dict[str, Any], whole_images: bool) -> 
     options = replace(options, **{name: getattr(given, name) for name in reading if name != "transpose"})
     check_complete(options, reading)
     return options
+
+
+def _may_be_of_the_first_release(model: Model) -> bool:
+    """Tell whether packed files may have been fitted as they were stored. That release kept no column's variance."""
+    return model.column_variances is None and model.report.versions.get("gpu-pca") == "0.1.0"
 
 
 def _column_remedy(source: Source, model: Model) -> str:

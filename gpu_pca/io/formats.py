@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays import netcdf3
-from gpu_pca.io.arrays.anndata import open_h5ad
 from gpu_pca.io.arrays.files import container_reader, plain_reader
 from gpu_pca.io.arrays.hdf5 import open_hdf5
 from gpu_pca.io.arrays.idx import idx_layout, open_idx
@@ -131,7 +130,7 @@ FORMATS = (
         signature=re.compile(rb"\x89HDF\r\n|" + netcdf3.SIGNATURE),
         options=("dataset",),
     ),
-    Format("AnnData files", container_reader(open_h5ad), [".h5ad"], options=("dataset",)),
+    Format("AnnData files", container_reader(open_hdf5), [".h5ad"], options=("dataset",)),
     Format(
         "Matrix Market files",
         container_reader(open_matrix_market),

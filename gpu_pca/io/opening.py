@@ -10,9 +10,8 @@ from typing import Any
 from gpu_pca.arrays import is_instance
 from gpu_pca.compat import restore_source
 from gpu_pca.errors import InputError, MissingValueError
-from gpu_pca.io.arrays.anndata import open_anndata
 from gpu_pca.io.arrays.batches import BatchSource, is_one_shot, is_stream, outline
-from gpu_pca.io.arrays.encoding import unpacked
+from gpu_pca.io.arrays.encoding import decoded
 from gpu_pca.io.arrays.objects import as_array, is_container, open_object, unpacked_series
 from gpu_pca.io.feature_labels import dimension_axis, feature_axes_of
 from gpu_pca.io.fetch.errors import reading
@@ -272,13 +271,9 @@ def _read_samples(item: Any, options: ReadOptions) -> Source:
     source: Source
     if is_frame(item):
         source = open_frame(item, options)
-    elif is_instance(item, "anndata", "AnnData"):
-        source = open_anndata(
-            item, options.dataset, lambda matrix: _read_samples(matrix, ReadOptions(gaps=options.gaps))
-        )
     elif is_stream(item):
         source = BatchSource(item, options, _read_samples)
     else:
-        source = open_object(item, options.dataset, options.gaps)
+        source = open_object(item, options.dataset)
     source.amend(feature_axes=source.schema.feature_axes or feature_axes_of(item))
-    return unpacked(source, options)
+    return decoded(source, options)

@@ -38,7 +38,7 @@ class ReadOptions(StablePickle):
     channels: int | None = None
     pixel_type: str | None = None
     model_size: tuple[int, int] | None = None  # while a model is applied, the size to advise; never stored
-    # Filled in where packed values were unpacked. Models from before that was done lack it.
+    # Filled in where packed values were unpacked, and while a model is applied that is known to be one of values.
     unpacked: bool = False
     model_type: str | None = None  # while a model is applied, the dtype that it was fitted on; never stored
     # These settle what a table leaves ambiguous.
@@ -160,7 +160,6 @@ class Schema:
 
     feature_names: tuple[str, ...] | None = None
     feature_axes: FeatureAxes | None = None  # labels that `feature_names` cannot hold
-    row_axis: LabelledAxis | None = None  # the first dimension of an array whose dimensions have names
     label_names: tuple[str, ...] = ()  # the keys of each batch's labels; the row's own name comes first
     label_types: LabelTypes = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what the user should be told, such as columns that were set aside
@@ -171,8 +170,10 @@ class Schema:
     density: float | None = None
     peak_density: float = 1.0  # the same in the densest run of rows, for sizing blocks
     weights: Array | None = None  # one for each row; blocks leave out the rows whose weight is 0
-    # What turns the stored numbers into values, until `converted.unpacked` has applied it.
-    packing: Callable[[Array], Array] | None = None
+    # The `Encoding` that turns the stored numbers into values, until `decoded` has applied it.
+    encoding: Any = None
+    # Gives the name and the coordinates of a stored array's first dimension, which may be long.
+    row_axis: Callable[[], LabelledAxis] | None = None
     # The shape in which the rows lie, where they were cut from samples, such as (images, tokens). It has one axis if
     # the samples differ. Its first length is an estimate where `n_rows` is None.
     grid: tuple[int, ...] | None = None

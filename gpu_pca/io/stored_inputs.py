@@ -9,7 +9,7 @@ from typing import Any, cast
 import numpy as np
 
 from gpu_pca.arrays import is_instance
-from gpu_pca.io.arrays.encoding import unpacked
+from gpu_pca.io.arrays.encoding import decoded
 from gpu_pca.io.arrays.hdf5 import choose_dataset, open_hdf5, path_of
 from gpu_pca.io.arrays.npy import open_npz
 from gpu_pca.io.arrays.objects import as_array, is_container
@@ -84,4 +84,4 @@ def restored_input(stored: StoredInput, options: ReadOptions) -> Any:
         source.amend(identifiable=not stored["writable"])  # writing through a map need not change the file's time
     else:
         source = {"hdf5": open_hdf5, "npz": open_npz}[kind](path, str(path), stored["key"])
-    return unpacked(source, options)
+    return decoded(source, options)

@@ -3,6 +3,7 @@
 import gzip
 import pickle
 import struct
+from pathlib import Path
 
 import h5py
 import netCDF4
@@ -82,17 +83,27 @@ def test_packed_objects_are_unpacked_like_their_files(tmp_path):
 
 
 @pytest.mark.parametrize("stored", ["i2", "f4", "f8"])
-def test_a_model_reads_packed_values_as_it_was_fitted(tmp_path, stored):
-    numbers = STORED.astype(stored)
-    path = write_netcdf(tmp_path / "a.nc", "NETCDF4", numbers, scale_factor=0.25, add_offset=5.0)
-    # The first release saved just this for the file: the stored numbers, and no word of packing.
-    PCA(2).fit(numbers).save(tmp_path / "old.npz")
-    PCA(2).fit(path).save(tmp_path / "new.npz")
-    old, new = load(tmp_path / "old.npz"), load(tmp_path / "new.npz")
-    for data in (path, open_data(path)):
-        with pytest.warns(UserWarning, match="is not applied, because the model was fitted on"):
-            assert_allclose(old.transform(data), old.transform(numbers), rtol=1e-6)
-        assert_allclose(new.transform(data), new.transform(STORED / 4 + 5))
+def test_packed_values_are_unpacked_for_any_model_that_can_be_told(tmp_path, stored):
+    values = (STORED // 4 * 4).astype(stored)
+    numbers = ((values - 8) / 4).astype(stored)
+    path = write_netcdf(tmp_path / "a.nc", "NETCDF4", numbers, scale_factor=4.0, add_offset=8.0)
+    for fitted_on in (values, path):
+        PCA(2).fit(fitted_on).save(tmp_path / "model.npz")
+        for data in (path, open_data(path)):
+            scores = load(tmp_path / "model.npz").transform(data)
+            assert_allclose(scores, svd_pca(values.reshape(9, -1), 2).scores, atol=0.05)
+
+
+def test_a_model_of_the_first_release_may_be_of_packed_numbers(tmp_path):
+    pca = load(Path(__file__).parents[1] / "fixtures" / "model-v1.npz")  # of float64, so integers can be told
+    numbers = noise(9, pca.n_features_in_).astype("i2")
+    for stored in ("i2", "f8"):
+        with h5py.File(tmp_path / f"{stored}.h5", "w") as file:
+            file.create_dataset("x", data=numbers.astype(stored)).attrs["scale_factor"] = 0.25
+    assert_allclose(pca.transform(tmp_path / "i2.h5"), pca.transform(numbers / 4))
+    for data in (tmp_path / "f8.h5", open_data(tmp_path / "f8.h5")):
+        with pytest.raises(InputError, match="values or packed ones"):
+            pca.transform(data)
 
 
 def test_a_model_of_real_values_is_given_real_values(tmp_path):

@@ -16,7 +16,7 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, Array, beside, gpu_of, is_instance, is_sparse, module_of, spans, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import aligned
-from gpu_pca.io.arrays.objects import NotNumbersError, as_array, is_array, is_scalar, type_name
+from gpu_pca.io.arrays.objects import NotNumbersError, as_array, is_array, is_scalar, type_name, values_of
 from gpu_pca.io.arrays.raw import LoadedRows, row_name
 from gpu_pca.io.label_types import NUMBERS
 from gpu_pca.io.source import Access, Batch, Block, ReadOptions, Schema, SingleRead, Source
@@ -438,7 +438,7 @@ def _are_samples(data: Any, values: Any, label: Any, name: str) -> bool:
 
 def _stacked(samples: Iterator[Any]) -> Iterator[Any]:
     """Runs of samples of one shape and dtype. Each is copied before the next is asked for."""
-    arrays = (sample if is_sparse(sample) else as_array(sample) for sample in samples)
+    arrays = (sample if is_sparse(sample) else as_array(values_of(sample)) for sample in samples)
     for (shape, dtype, gpu), run in groupby(arrays, lambda one: (one.shape, one.dtype, gpu_of(one))):
         count = max(1, _STACKED_BYTES // (_ARRAY_BYTES + math.prod(shape) * dtype.itemsize))
         while copies := [one.toarray().ravel() if is_sparse(one) else one.copy() for one in islice(run, count)]:

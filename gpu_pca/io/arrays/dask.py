@@ -9,22 +9,22 @@ import sys
 import uuid
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate, pairwise, product
 from operator import getitem
 from typing import Any
 
 import dask
 import numpy as np
+from dask.array.utils import meta_from_array
 from dask.base import tokenize
 from dask.core import flatten, get_dependencies
 from dask.task_spec import DataNode, TaskRef
 from dask.threaded import get
 
-from gpu_pca.arrays import Array, DType, is_instance, is_on_gpu, is_sparse, module_of, spans
+from gpu_pca.arrays import Array, DType, gpu_of, is_instance, is_on_gpu, is_sparse, module_of, spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.chunked import Tile, rows_through_scratch
-from gpu_pca.io.arrays.encoding import MissingValues, dtype_with_gaps, missing_error
+from gpu_pca.io.arrays.encoding import Encoding
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Placement, Schema, Source
 from gpu_pca.sizes import MIB
 
@@ -38,20 +38,20 @@ Graph = dict[Hashable, Any]
 
 
 class DaskSource(Source):
-    def __init__(self, array: Any, missing: MissingValues, name: str = "the Dask array") -> None:
+    def __init__(self, array: Any, name: str = "the Dask array") -> None:
         if any(math.isnan(length) for length in array.shape[1:]):
             array = array.copy().compute_chunk_sizes()
         self.array = array
-        self.missing = missing
-        gpu = array._meta.device.id if is_on_gpu(array._meta) and not is_sparse(array._meta) else None
+        meta = meta_from_array(array)
+        gpu = None if is_sparse(meta) else gpu_of(meta)
+        self._is_masked = isinstance(meta, np.ma.MaskedArray)
         access = Access(costly=True, sequential=True, identifiable=False, gpu=gpu, dask_array=array)
         super().__init__(Schema.of_array(name, array.shape, array.dtype), access)
-        if missing.allowed:
-            self.amend(dtype=dtype_with_gaps(self.dtype))
+        self.amend(encoding=Encoding())  # any chunk may turn out to have a mask
         if math.isnan(array.shape[0]):
             self.amend(n_rows=None, guessed_rows=array.numblocks[0] * _GUESSED_CHUNK_ROWS)
         # Chunks that exist already, or that are made on a GPU, take none of the host memory that a job may use.
-        self._makes_chunks = self.n_rows is not None and self.access.gpu is None and not holds_its_chunks(array)
+        self._makes_chunks = self.n_rows is not None and gpu is None and not holds_its_chunks(array)
         if self._makes_chunks:
             self.amend(read_overhead=math.prod(array.chunksize) * array.dtype.itemsize)
 
@@ -60,27 +60,28 @@ class DaskSource(Source):
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         round_rows = _ROUND_BLOCKS * max_rows
-        array = self.array if self._makes_chunks else self._in_short_bands(round_rows)
+        may_spill = self._makes_chunks and not self._is_masked  # a mask would not survive a scratch file
+        array = self.array if may_spill else self._in_short_bands(round_rows)
         bands, graph = array.__dask_keys__(), optimised_graph(array)
         # The bands that were cut from a single one share all the chunks, which must not be held together.
         if self.array.numblocks[0] > 1 and (keys := shared_keys(graph, bands)):
             graph.update({key: DataNode(key, value) for key, value in zip(keys, compute(graph, keys), strict=True)})
         room = max(round_rows * self.row_bytes, _SMALL_BAND_BYTES)
-        if self._makes_chunks and math.prod(array.numblocks[1:]) > 1 and array.chunksize[0] * self.row_bytes > room:
+        if may_spill and math.prod(array.numblocks[1:]) > 1 and array.chunksize[0] * self.row_bytes > room:
             runs = self._through_scratch(graph, bands, max_rows, room)
         else:
             runs = self._in_rounds(graph, bands, array.chunks[0], max_rows)
         return (LoadedBlock(Batch(values)) for values in runs)
 
     def _in_rounds(self, graph: Graph, bands: list[Any], heights: tuple[float, ...], max_rows: int) -> Iterator[Array]:
-        position, count, first_row = 0, 1, 0
+        position = 0
+        count = 1
         while position < len(bands):
             computed = compute(graph, bands[position : position + count])
             position += len(computed)
             tallest = 1
             for chunks in computed:
-                values = self._assembler(first_row, chunks)
-                first_row += len(values)
+                values = self._assembler(chunks)
                 tallest = max(tallest, len(values))
                 yield from (values[rows] for rows in spans(len(values), max_rows))
             del computed, chunks, values
@@ -92,21 +93,17 @@ class DaskSource(Source):
         for band, rows in zip(bands, _slices(self.array.chunks[0]), strict=True):
             tiles = self._tiles(graph, list(flatten(band)), rows, places, room // self.access.read_overhead)
             parts = spans(rows.stop - rows.start, max_rows)
-            runs = rows_through_scratch(tiles, parts, self.sample_shape, self.dtype)
-            for part, values in zip(parts, runs, strict=True):
-                yield self.missing.treated(values, self.name, rows.start + part.start)
+            yield from rows_through_scratch(tiles, parts, self.sample_shape, self.dtype)
 
     def _tiles(self, graph: Graph, keys: list[Any], rows: slice, places: list[Any], together: int) -> Iterator[Tile]:
         for group in spans(len(keys), together):
             for place, chunk in zip(places[group], map(_dense, compute(graph, keys[group])), strict=True):
                 self._assembler.check_dtype(chunk)
-                # A mask does not survive the scratch file.
-                if self.missing.allowed:
-                    chunk = MissingValues().as_nan(chunk)
-                if np.ma.is_masked(chunk) and (found := MissingValues().find(chunk.reshape(len(chunk), -1))):
-                    row, position, reason = found
-                    columns = np.arange(self.n_features).reshape(self.sample_shape)[place]
-                    raise missing_error(self.name, rows.start + row, columns.flat[position], reason)
+                if np.ma.is_masked(chunk):
+                    raise InputError(
+                        f"{self.name} has masked chunks, and does not say so. Tell Dask, with "
+                        "array.map_blocks(numpy.ma.asarray)."
+                    )
                 yield (rows, *place), chunk
             del chunk  # before the next ones are computed
 
@@ -122,7 +119,7 @@ class DaskSource(Source):
 
     @property
     def _assembler(self) -> "_Assembler":
-        return _Assembler(self.name, self.array.ndim, self.n_features, self.array.dtype, self.dtype, self.missing)
+        return _Assembler(self.name, self.array.ndim, self.n_features, self.array.dtype, self.dtype)
 
     def on_cluster(self, client: Any, decoder_bytes: int) -> "ClusterDaskSource":
         return ClusterDaskSource(self, client)
@@ -147,7 +144,7 @@ class ClusterDaskSource(DaskSource):
         if source.n_rows is None:
             with dask.config.set(scheduler=client):
                 array = array.copy().compute_chunk_sizes()
-        super().__init__(array, source.missing, source.name)
+        super().__init__(array, source.name)
         self.client = client
         self.amend(read_overhead=0)  # the chunks are tasks of the cluster, whose scheduler accounts for them
         banded = self._in_short_bands(_ROUND_BLOCKS * max(1, _CLUSTER_BAND_BYTES // self.row_bytes))
@@ -166,20 +163,20 @@ class ClusterDaskSource(DaskSource):
             self.graph.update(zip(keys, self.client.get(subgraph(self.graph, keys), keys, sync=False), strict=True))
         self._prepared = True
         for chunks, place in zip(self._bands, _slices(self.band_heights), strict=True):
-            band = LazyRows(self, chunks, place.start)
+            band = LazyRows(self, chunks)
             yield from (_BandRows(band, rows) for rows in spans(place.stop - place.start, max_rows))
 
 
 class LazyRows:
     """A band of whole rows. On its way to a worker, it is replaced by the result of `future`."""
 
-    def __init__(self, source: ClusterDaskSource, chunks: Any, first_row: int) -> None:
-        self.source, self.chunks, self.first_row = source, chunks, first_row
+    def __init__(self, source: ClusterDaskSource, chunks: Any) -> None:
+        self.source = source
+        self.chunks = chunks
 
     def future(self) -> Any:
         source, key = self.source, f"gpu-pca-rows-{uuid.uuid4().hex}"
-        assemble = partial(source._assembler, self.first_row)
-        graph = {**subgraph(source.graph, list(flatten(self.chunks))), key: (assemble, self.chunks)}
+        graph = {**subgraph(source.graph, list(flatten(self.chunks))), key: (source._assembler, self.chunks)}
         return source.client.get(graph, key, sync=False)
 
     def __getitem__(self, rows: slice) -> Array:
@@ -204,14 +201,12 @@ class _Assembler:
     n_features: int
     claimed: DType
     dtype: DType
-    missing: MissingValues
 
-    def __call__(self, first_row: int, chunks: Any) -> Array:
+    def __call__(self, chunks: Any) -> Array:
         band = _joined(chunks, axis=1, ndim=self.ndim)
         self.check_dtype(band)
-        band = band.reshape(len(band), self.n_features)
-        band = self.missing.treated(band, self.name, first_row)
-        return module_of(band).asarray(band).astype(self.dtype, copy=False)
+        band = band if np.ma.is_masked(band) else module_of(band).asarray(band)
+        return band.reshape(len(band), self.n_features).astype(self.dtype, copy=False)
 
     def check_dtype(self, chunk: Array) -> None:
         if not np.can_cast(chunk.dtype, self.dtype) and chunk.dtype != self.claimed:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from gpu_pca.errors import InputError
-from gpu_pca.io.arrays.encoding import unpacked
+from gpu_pca.io.arrays.encoding import decoded
 from gpu_pca.io.arrays.raw import Layout, RawSource
 from gpu_pca.io.fetch.listing import Listing
 from gpu_pca.io.fetch.paths import tally
@@ -23,7 +23,7 @@ def container_reader(open_file: Callable[[Location, str, str | None], Source]) -
 
     def read(listing: Listing, options: ReadOptions) -> Source:
         opened = side_by_side(lambda file: open_file(*file, options.dataset), listing.located(), listing.is_remote)
-        parts = [unpacked(part, options) for part in opened]  # each file may be packed in its own way
+        parts = [decoded(part, options) for part in opened]  # each file may be packed in its own way
         return _stack_shards(
             parts, listing, replace(options, unpacked=any(part.schema.options.unpacked for part in parts))
         )

@@ -2,33 +2,33 @@
 
 import math
 import os
+import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from gpu_pca.errors import InputError, require
-from gpu_pca.io.arrays import netcdf3
+from gpu_pca.io.arrays import anndata, netcdf3
 from gpu_pca.io.arrays.chunked import ChunkedSource
 from gpu_pca.io.arrays.containers import absence_notes, choose, without_auxiliaries
 from gpu_pca.io.arrays.encoding import (
-    Marker,
-    MissingValues,
-    cf_packing,
-    checked_for_missing,
-    coordinate_axes,
-    declared_markers,
-    netcdf_markers,
-    storage_markers,
+    Encoding,
+    joint_encoding,
+    netcdf_fills,
+    storage_fills,
+    with_coordinates,
+    with_encoding,
 )
 from gpu_pca.io.arrays.raw import Layout, RawSource
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.paths import digest_of_files
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import Source, checked_dtype, checked_shape
+from gpu_pca.io.source import Schema, Source
 from gpu_pca.sizes import MIB
 
 # Without a cache, HDF5 makes a system call for each row of each uncompressed chunk that it reads.
@@ -40,7 +40,7 @@ class _Dataset:
     path: Path | None
     key: str
     filters: frozenset[int]  # those of its sources too, if it is virtual
-    held: Any = None  # the caller's open dataset, which stays behind when a block goes to a worker
+    held: Any = None  # the caller's open dataset or group, which stays behind when a block goes to a worker
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.path is None:
@@ -74,62 +74,70 @@ def open_hdf5(path: Location, name: str, dataset: str | None) -> Source:
         return netcdf3.open_netcdf3(path, name, dataset)
     path = Path(path)
     with reading(name), open_file(path) as file:
-        key = choose_dataset(file, dataset, name)
-        return _open_dataset(file[key], path, key, f"{name}:{key}")
+        return _open_member(file, path, dataset, name)
 
 
 def from_h5py(item: Any, dataset: str | None) -> Source:
-    """A dataset, or a file or group to choose one from."""
+    """Open a dataset, or one that is chosen from a file or group."""
     if not item:
         raise InputError("The HDF5 file is closed. Pass its path, or use it inside the `with` block.")
-    if not isinstance(item, h5py().Dataset):
-        item = item[choose_dataset(item, dataset, item.file.filename)]
     if item.file.mode != "r":
         item.file.flush()
-    name = f"{item.file.filename}:{item.name}"
-    with reading(name):
-        return _open_dataset(item, path_of(item), item.name, name, held=item)
+    with reading(name := item.file.filename):
+        if isinstance(item, h5py().Dataset):
+            return _open_dataset(item, path_of(item), item.name, f"{name}:{item.name}", held=True)
+        return _open_member(item, path_of(item), dataset, name, held=True)
 
 
-def hdf5_markers(item: Any) -> tuple[Marker, ...]:
-    markers = declared_markers(item.attrs, item.dtype)
-    if "_NCProperties" in item.file.attrs or "_Netcdf4Coordinates" in item.attrs:
-        markers += netcdf_markers(item.attrs, item.dtype)
-    return markers + storage_markers(item.fillvalue, item.dtype)
+def hdf5_encoding(item: Any) -> Encoding:
+    is_netcdf = "_NCProperties" in item.file.attrs or "_Netcdf4Coordinates" in item.attrs
+    fills = netcdf_fills(item.attrs, item.dtype) if is_netcdf else ()
+    return Encoding.declared(item.attrs, item.dtype, fills + storage_fills(item.fillvalue, item.dtype))
 
 
-def _open_dataset(item: Any, opened: Path | None, key: str, name: str, held: Any = None) -> Source:
-    """`opened` is the file in which `key` is looked up. Behind an external link, another one holds the dataset."""
-    checked_shape(item.shape or (), name)
-    checked_dtype(item.dtype, name)
-    markers, filters, notes = hdf5_markers(item), filters_of(item), absence_notes_of(item, name)
+def _open_member(group: Any, path: Path | None, wanted: str | None, name: str, held: bool = False) -> Source:
+    annotated = anndata.matrix_key(group, wanted, name)
+    key = annotated or choose_dataset(group, wanted, name)
+    open_dense = partial(_open_dataset, group[key], path, posixpath.join(group.name, key), f"{name}:{key}", held)
+    if not annotated:
+        return open_dense()
+    members = (item for _, item in _members(group, "", {group}) if isinstance(item, h5py().Dataset))
+    stored = _Dataset(path, group.name, frozenset().union(*map(filters_of, members)), group if held else None)
+    return anndata.open_matrix(stored, key, f"{name}:{key}", open_dense, (path,) if path else ())
+
+
+def _open_dataset(item: Any, opened: Path | None, key: str, name: str, held: bool) -> Source:
+    """Open the dataset that `key` names in the file `opened`. Behind an external link, another file holds it."""
+    Schema.of_array(name, item.shape or (), item.dtype)  # refuses what is not rows of numbers
+    filters, notes = filters_of(item), absence_notes_of(item, name)
     files_behind = [file for file, _, _ in item.external or ()]
+    encodings = []
     for part in virtual_sources(item, name):
-        markers += hdf5_markers(part)
+        encodings.append(hdf5_encoding(part))
         filters |= filters_of(part)
         notes += absence_notes_of(part, f"{part.file.filename}:{part.name}")
         files_behind.append(str(Path(part.file.filename).resolve()))
     load_filters(frozenset(filters), name)
+    own, behind = hdf5_encoding(item), joint_encoding(encodings, name)
+    encoding = replace(own, markers=own.markers + behind.markers, packing=own.packing or behind.packing)
 
     source: Source
     if layout := _plain_layout(item):
         source = RawSource(layout, name)
     else:
-        stored = _Dataset(opened, key, frozenset(filters), held)
+        stored = _Dataset(opened, key, frozenset(filters), item if held else None)
         source = _Hdf5Source(stored, item, item.chunks if filters else _plain_chunks(item), name)
+        source.files_behind = tuple(dict.fromkeys(files_behind))
         source.amend(
             costly=source.access.costly or bool(filters),
             files=tuple(dict.fromkeys(file for file in (opened, path_of(item)) if file)),
+            # HDF5 looks for raw storage in places that depend on how it was built and started.
+            identifiable=all(Path(file).is_file() for file in files_behind),
         )
-        source.files_behind = tuple(dict.fromkeys(files_behind))
-        # HDF5 looks for raw storage in places that depend on how it was built and started.
-        source.amend(identifiable=all(Path(file).is_file() for file in files_behind))
     source.add_notes(*dict.fromkeys(notes))
-    source.amend(packing=cf_packing(item.attrs, item.dtype))
     if item.file.swmr_mode:
         source.add_notes(f"{name} is still being written. The {len(item):,} rows that it has now are read.")
-    source.amend(feature_axes=coordinate_axes([_dimension(axis) for axis in list(item.dims)[1:]], source.sample_shape))
-    return checked_for_missing(source, MissingValues(markers))
+    return with_encoding(with_coordinates(source, [_dimension(axis) for axis in item.dims]), encoding)
 
 
 def _dimension(axis: Any) -> tuple[str | None, Any]:
@@ -183,13 +191,20 @@ def open_file(path: Path) -> Any:
         try:
             return h5py().File(path, "r", locking=locking, swmr=swmr, rdcc_nbytes=CACHE_BYTES)
         except OSError as error:
-            if not re.search(r"\block|SWMR|already open", str(error)):
-                raise
             failures.append(error)
+    if not _is_being_written(path):
+        raise failures[0]
     raise InputError(
         f"{path} is open for writing in another program, or that program was killed. Close it there, or have it "
         "write in SWMR mode. If it was killed, run HDF5's `h5clear -s` on the file."
     ) from failures[0]
+
+
+def _is_being_written(path: Path) -> bool:
+    """Read the flags that a writer sets in a superblock of version 3, for which HDF5's error has no code."""
+    with path.open("rb") as file:
+        start = file.read(12)
+    return len(start) == 12 and start.startswith(b"\x89HDF\r\n\x1a\n\x03") and start[11] != 0
 
 
 def path_of(item: Any) -> Path | None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpu_pca.arrays import Array, DType, gpu_of, lazy_spans, to_host
 from gpu_pca.gpus import on_gpu
-from gpu_pca.io.arrays.encoding import MissingValues, dtype_with_gaps
+from gpu_pca.io.arrays.encoding import Encoding
 from gpu_pca.io.source import Access, Batch, Block, Schema, Source
 from gpu_pca.sizes import MIB
 
@@ -15,13 +15,13 @@ from gpu_pca.sizes import MIB
 class ArraySource(Source):
     def __init__(self, array: Array, name: str = "the array") -> None:
         gpu = gpu_of(array)
-        self.array = np.asarray(array) if gpu is None else array
+        self.array = np.asarray(array) if gpu is None and not np.ma.is_masked(array) else array
         schema = Schema.of_array(name, array.shape, array.dtype)
-        if np.ma.is_masked(array):
-            MissingValues().check(array.reshape(len(array), -1), name)
         # Flattening other layouts would copy the whole array, so they are flattened block by block.
         is_flat = array.ndim == 2 or self.array[:1].flags.c_contiguous
         super().__init__(schema, Access(has_panels=is_flat, in_memory=is_flat and schema.dtype == array.dtype, gpu=gpu))
+        if np.ma.is_masked(array):
+            self.amend(encoding=Encoding(), in_memory=False)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         for rows in lazy_spans(len(self.array), max_rows):
@@ -35,20 +35,13 @@ class ArraySource(Source):
         return fingerprint_of_values(self)
 
 
-class MaskedSource(ArraySource):
-    """A masked array, read with NaN for what is masked."""
-
-    def __init__(self, array: Array) -> None:
-        super().__init__(array.data)
-        self.array = array
-        self.amend(in_memory=False, dtype=dtype_with_gaps(self.dtype))
-
-
 def fingerprint_of_values(source: Source) -> dict[str, str]:
     """For rows that no file's size and time can stand for. It reads them all."""
     digest = hashlib.sha256()
     for block in source.blocks(max(1, 4 * MIB // source.row_bytes)):
-        digest.update(np.ascontiguousarray(to_host(block.read().values)).data)
+        digest.update(np.ascontiguousarray(values := to_host(block.read().values)).data)
+        if np.ma.is_masked(values):
+            digest.update(np.ascontiguousarray(values.mask).data)
     return {f"the values of {source.name}": digest.hexdigest()}
 
 
@@ -58,5 +51,4 @@ class _View(Block):
 
     def read(self) -> Batch:
         with on_gpu(gpu_of(self.view)):
-            values = self.view.reshape(len(self.view), -1).astype(self.dtype, copy=False)
-        return Batch(values.filled(np.nan) if isinstance(values, np.ma.MaskedArray) else values)
+            return Batch(self.view.reshape(len(self.view), -1).astype(self.dtype, copy=False))

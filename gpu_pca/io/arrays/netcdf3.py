@@ -12,14 +12,7 @@ import numpy as np
 
 from gpu_pca.arrays import Array
 from gpu_pca.io.arrays.containers import choose, without_auxiliaries
-from gpu_pca.io.arrays.encoding import (
-    MissingValues,
-    cf_packing,
-    checked_for_missing,
-    coordinate_axes,
-    declared_markers,
-    netcdf_markers,
-)
+from gpu_pca.io.arrays.encoding import Encoding, netcdf_fills, with_coordinates, with_encoding
 from gpu_pca.io.arrays.raw import Layout, c_strides, open_layout, possible_shape
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location
@@ -42,7 +35,7 @@ class _Variable:
 
     def __getitem__(self, everything: object) -> Array:
         """The values of a coordinate."""
-        return self.layout.read(slice(0, self.shape[0]), slice(0, 1)).ravel()
+        return self.layout.read(slice(0, self.shape[0]), slice(0, 1)).ravel() if self.shape[0] else np.empty(0)
 
 
 def open_netcdf3(path: Location, name: str, dataset: str | None) -> Source:
@@ -51,16 +44,10 @@ def open_netcdf3(path: Location, name: str, dataset: str | None) -> Source:
         arrays = {key: (one.shape, one.layout.dtype) for key, one in variables.items()}
         key = choose(without_auxiliaries(arrays, [one.attrs for one in variables.values()], dataset), dataset, name)
         variable = variables[key]
-        source, attributes, stored = (
-            open_layout(variable.layout, f"{name}:{key}"),
-            variable.attrs,
-            variable.layout.dtype,
-        )
-        dimensions = [(one, variables.get(one)) for one in variable.dimensions[1:]]
-        source.amend(feature_axes=coordinate_axes(dimensions, source.sample_shape))
-    source.amend(packing=cf_packing(attributes, stored))
-    markers = declared_markers(attributes, source.dtype) + netcdf_markers(attributes, stored)
-    return checked_for_missing(source, MissingValues(markers))
+        source = open_layout(variable.layout, f"{name}:{key}")
+        source = with_coordinates(source, [(one, variables.get(one)) for one in variable.dimensions])
+    fills = netcdf_fills(variable.attrs, source.dtype)
+    return with_encoding(source, Encoding.declared(variable.attrs, source.dtype, fills))
 
 
 class _Header:

@@ -100,7 +100,8 @@ def open_sparse_npz(
         return ScratchVector(layouts[key].dtype, pieces(key))
 
     kind, shape = str(next(pieces("format")).astype(str)[0]), checked_sides(next(pieces("shape")), name)
-    path, dtype = layouts["data"].path, checked_dtype(layouts["data"].dtype, name)
+    path, dtype = layouts["data"].path, layouts["data"].dtype
+    checked_dtype(dtype, name)
     if kind == "coo" and "row" in layouts:
         return sorted_source(zip(*map(pieces, ("row", "col", "data")), strict=True), shape, dtype, path, name)
     if kind not in ("csr", "csc"):

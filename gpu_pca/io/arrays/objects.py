@@ -2,37 +2,44 @@
 
 import sys
 from collections import UserList, deque
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import replace
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import SINGLE, Array, is_instance, is_on_gpu, is_sparse, to_host
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, is_instance, is_on_gpu, is_sparse, to_host
 from gpu_pca.errors import InputError, require
+from gpu_pca.io.arrays import anndata
+from gpu_pca.io.arrays.containers import choose
 from gpu_pca.io.arrays.encoding import (
+    PACKING_ATTRIBUTES,
     RANGE_ATTRIBUTES,
-    Marker,
-    MissingValues,
-    checked_for_missing,
+    Encoding,
     converted,
-    declared_markers,
-    netcdf_markers,
-    packing_of,
-    storage_markers,
+    joint_encoding,
+    netcdf_fills,
+    storage_fills,
     widened,
+    with_encoding,
 )
-from gpu_pca.io.arrays.memory import ArraySource, MaskedSource
+from gpu_pca.io.arrays.hdf5 import from_h5py, hdf5_encoding, open_hdf5
+from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.io.arrays.raw import RawSource, layout_on_disk
-from gpu_pca.io.source import Source
-from gpu_pca.io.tables import is_frame
+from gpu_pca.io.arrays.sparse import SparseSource
+from gpu_pca.io.arrays.zarr import from_zarr, zarr_encoding
+from gpu_pca.io.source import ReadOptions, Source
+from gpu_pca.io.tables import is_frame, open_frame
+from gpu_pca.io.transforms import Window, with_labels
 
 # DLPack's device types.
 _HOST, _CUDA = (1, 3), (2, 13)
 _SEQUENCES = (list, tuple, deque, UserList)
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_array_interface__")
-# Dask puts an array that it wraps in a layer of this prefix, beside the layer that cuts it into chunks.
+# Dask has no public way to ask what a graph reads or does, so tests pin these names of its layers.
+# It puts an array that it wraps in a layer of this prefix, beside the layer that cuts it into chunks.
 _WRAPPED = "original-"
 # Dask's names for the operations that move values without changing them.
 _MOVES = ("getitem-", "rechunk-", "reshape-", "transpose-", "concatenate-", "stack-", "astype-")
@@ -42,49 +49,69 @@ def is_container(data: object) -> bool:
     return is_instance(data, "h5py", "Group") or is_instance(data, "zarr", "Group")
 
 
-def open_object(data: Any, dataset: str | None, gaps: bool = False) -> Source:
+def open_object(data: Any, dataset: str | None) -> Source:
     if is_instance(data, "h5py", "Dataset") or is_instance(data, "h5py", "Group"):
-        from gpu_pca.io.arrays.hdf5 import from_h5py
-
         return from_h5py(data, dataset)
     if is_instance(data, "zarr", "Array") or is_instance(data, "zarr", "Group"):
-        from gpu_pca.io.arrays.zarr import from_zarr
-
         return from_zarr(data, dataset)
-    missing = missing_values_of(data)
-    values = data.data if is_xarray(data) else data
-    if values is not data:
-        missing = replace(missing, markers=missing.markers + missing_values_of(values).markers)
-    source = _open_values(values, replace(missing, allowed=gaps))
-    source.add_notes(*unchecked_notes(data))
-    return source
+    if is_instance(data, "anndata", "AnnData"):
+        return _open_anndata(data, dataset)
+    source = _open_values(data.data if is_xarray(data) else data)
+    return with_encoding(source, encoding_of(data)).add_notes(*_unchecked_notes(data))
 
 
-def _open_values(data: Any, missing: MissingValues) -> Source:
+def _open_values(data: Any) -> Source:
     if is_sparse(data):
-        from gpu_pca.io.arrays.sparse import SparseSource
-
         return SparseSource(data)
     if is_instance(data, "dask.array", "Array"):
         from gpu_pca.io.arrays.dask import DaskSource
 
-        return DaskSource(data.astype(SINGLE) if data.dtype.name == "bfloat16" else data, missing)
-    if (bits := bits_of(data)) is not None:
-        return converted(_open_values(bits, missing), SINGLE, widened)
-    array = as_array(_with_nan(data) if missing.allowed and isinstance(data, _SEQUENCES) else data)
-    if missing.allowed and np.ma.is_masked(array):
-        return checked_for_missing(MaskedSource(array), missing)
+        return DaskSource(data.astype(SINGLE) if data.dtype.name == "bfloat16" else data)
+    if (bits := _bits_of(data)) is not None:
+        return converted(_open_values(bits), SINGLE, widened)
+    array = as_array(data)
     if isinstance(array, np.ndarray) and not np.ma.is_masked(array) and (layout := layout_on_disk(array)):
-        source = RawSource(layout)
         # Writing through a map need not change the file's time.
-        source.amend(identifiable=not array.flags.writeable)
-        return checked_for_missing(source, missing)
+        return RawSource(layout).amend(identifiable=not array.flags.writeable)
     if array.dtype.kind == "O":
         try:
             array = array.astype(np.float64)
         except (TypeError, ValueError) as error:
             raise NotNumbersError(f"The array holds more than numbers: {error}. Remove or encode those.") from error
-    return checked_for_missing(ArraySource(array), missing)
+    return ArraySource(array)
+
+
+def _open_anndata(data: Any, dataset: str | None) -> Source:
+    """Open X, or the matrix that `dataset` names, under the names of its observations and variables."""
+    name = "the AnnData"
+    held = {f"{group}/{key}": one for group in anndata.ALIGNED for key, one in getattr(data, group).items() if key}
+    shapes = {key: one.shape for key, one in held.items()}
+    shapes |= {"X": data.shape} if data.isbacked or data.X is not None else {}
+    shapes |= {"raw/X": data.raw.shape} if data.raw is not None else {}
+    wanted = dataset or ("X" if "X" in shapes else None)
+    key = choose({key: (shape, DOUBLE) for key, shape in shapes.items()}, wanted, name)
+    owner = data.raw if key == "raw/X" else data
+    if key in held or not data.isbacked:
+        matrix = owner.X if key in ("X", "raw/X") else held[key]
+        source = open_frame(matrix, ReadOptions()) if is_frame(matrix) else open_object(matrix, None)
+    elif data.is_view:
+        raise InputError(
+            f"{name} is a view of a backed one, which can only be read whole. Pass its to_memory(), or write it to a "
+            "file of its own with copy(filename=...) and pass that."
+        )
+    else:
+        source = open_hdf5(Path(data.filename).absolute(), name, key)
+    source.amend(name=f"{name}'s {key}")
+    if not key.startswith("obs"):
+        source.amend(feature_names=tuple(map(str, owner.var_names)))
+    columns = {data.obs_names.name or "row": data.obs_names.to_numpy()}
+    columns |= {str(title): one.array for title, one in data.obs.items() if one.dtype.name == "category"}
+    return with_labels(source, tuple(columns), _row_texts, per_row=columns)
+
+
+def _row_texts(window: Window) -> dict[str, Sequence[str]]:
+    # A missing category is NaN, which differs from itself.
+    return {title: [str(one) if one == one else "" for one in values] for title, values in window.per_row.items()}
 
 
 def unpacked_series(data: Any) -> Any:
@@ -104,12 +131,12 @@ def unpacked_series(data: Any) -> Any:
 
 def as_array(data: Any) -> Array:
     """A NumPy or CuPy array, with any mask."""
-    if (bits := bits_of(data)) is not None:
+    if (bits := _bits_of(data)) is not None:
         return widened(as_array(bits))
     if isinstance(data, np.ndarray) or is_on_gpu(data):
         return data
     if is_instance(data, "netCDF4", "Variable"):
-        return netcdf4_values(data)
+        return _netcdf4_values(data)
     if is_instance(data, "netCDF4", "Dataset") or is_instance(data, "h5netcdf", "Group"):
         raise InputError(f"Pass the netCDF file's path, or one of its variables: {', '.join(data.variables)}.")
     if is_instance(data, "xarray", "Dataset"):
@@ -120,9 +147,7 @@ def as_array(data: Any) -> Array:
     if data is None or isinstance(data, Iterator | Mapping | Set | bytes):
         raise _not_data(data)
     try:
-        if isinstance(data, _SEQUENCES):
-            data = [_checked_row(row, number) for number, row in enumerate(data)]
-        array = np.asanyarray(data)
+        array = np.asanyarray(values_of(data) if isinstance(data, _SEQUENCES) else data)
     except InputError:
         raise
     except ValueError as error:
@@ -149,34 +174,21 @@ def _not_data(data: object) -> InputError:
     )
 
 
-def _with_nan(item: Any) -> Any:
-    """An item of a list, with NaN for what its mask or its attributes mark."""
-    if isinstance(item, _SEQUENCES):
-        return list(map(_with_nan, item))
-    if type(item) is np.ndarray or isinstance(item, np.ScalarType):
+def values_of(item: Any) -> Any:
+    """Unpack a sample, or a list of them, and mask what is missing. NumPy would drop their masks and attributes."""
+    if type(item) is np.ndarray:
         return item
-    missing = missing_values_of(item)
+    if isinstance(item, _SEQUENCES):
+        if all(issubclass(kind, np.ScalarType) for kind in set(map(type, item))):
+            return item
+        parts = [to_host(as_array(one)) if is_instance(one, "torch", "Tensor") else values_of(one) for one in item]
+        return np.ma.stack(parts) if any(map(np.ma.is_masked, parts)) else parts
+    encoding = encoding_of(item)
     item = item.compute() if is_instance(item, "dask.array", "Array") else item
-    return missing.as_nan(as_array(item)) if missing.markers or np.ma.is_masked(item) else item
-
-
-def _checked_row(row: Any, number: int, first_column: int = 0) -> Any:
-    """An item of a list, whose mask and attributes NumPy would drop."""
-    if type(row) is np.ndarray:
-        return row
-    if is_instance(row, "torch", "Tensor"):
-        return to_host(as_array(row))
-    if isinstance(row, _SEQUENCES):
-        if all(issubclass(kind, np.ScalarType) for kind in set(map(type, row))):
-            return row
-        return [_checked_row(part, number, first_column + at * np.size(part)) for at, part in enumerate(row)]
-    missing = missing_values_of(row)
-    if is_instance(row, "dask.array", "Array"):
-        row = row.compute()
-    if missing.markers or np.ma.is_masked(row):
-        row = as_array(row)
-        missing.check(row.reshape(1, -1), "the list", number, first_column)
-    return row
+    if not encoding.markers and not encoding.unpacks:
+        return item
+    stored = as_array(item)
+    return np.ma.masked_array(encoding.values(stored), encoding.mask(stored))
 
 
 def _share(data: Any) -> Array | None:
@@ -219,7 +231,7 @@ def is_scalar(value: object) -> bool:
     return isinstance(value, Number | str | bytes) or value is None or getattr(value, "ndim", None) == 0
 
 
-def bits_of(data: Any) -> Any:
+def _bits_of(data: Any) -> Any:
     """A bfloat16 tensor or array as 16-bit integers, in the same memory. None for anything else."""
     if not str(getattr(data, "dtype", "")).endswith("bfloat16"):
         return None
@@ -228,85 +240,91 @@ def bits_of(data: Any) -> Any:
     return data.view(np.int16)
 
 
-def missing_values_of(data: Any) -> MissingValues:
+def encoding_of(data: Any) -> Encoding:
+    """Read what an object says of its stored numbers, in the way of its own library."""
     if is_instance(data, "h5py", "Dataset"):
-        from gpu_pca.io.arrays.hdf5 import hdf5_markers
-
-        return MissingValues(hdf5_markers(data))
+        return hdf5_encoding(data)
     if is_instance(data, "zarr", "Array"):
-        from gpu_pca.io.arrays.zarr import zarr_markers
-
-        return MissingValues(zarr_markers(data))
+        return zarr_encoding(data)
     if is_instance(data, "dask.array", "Array"):
-        return MissingValues(_stored_markers(data) if _only_moves(data) else ())
+        return joint_encoding(_stored_encodings(data), "The Dask array") if _only_moves(data) else Encoding()
     if is_xarray(data):
-        return _of_xarray(data)
+        own, inner = _xarray_encoding(data), encoding_of(data.data)
+        return own if own.packing else replace(inner, markers=own.markers + inner.markers)
     if is_instance(data, "netCDF4", "Variable"):
-        return _of_netcdf(vars(data), data.dtype, unpacked=data.scale)
+        return replace(_netcdf_encoding(vars(data), data.dtype), unpacked_from=data.dtype if data.scale else None)
     if is_instance(data, "h5netcdf.core", "BaseVariable"):
-        return _of_netcdf(data.attrs, data.dtype, unpacked=False)
-    return MissingValues()
+        return _netcdf_encoding(data.attrs, data.dtype)
+    return Encoding()
 
 
 def is_xarray(data: object) -> bool:
     return is_instance(data, "xarray", "DataArray") or is_instance(data, "xarray", "Variable")
 
 
-def netcdf4_values(variable: Any) -> Array:
-    """netCDF4 masks 255 among bytes as a default fill. netCDF's own rules do not, nor does reading by path."""
+def _netcdf4_values(variable: Any) -> Array:
+    """Read a variable. netCDF4 masks 255 among bytes as a default fill, and netCDF's own rules do not."""
     values = variable[...]
-    if np.dtype(variable.dtype).itemsize == 1 and not missing_values_of(variable).markers:
+    if np.dtype(variable.dtype).itemsize == 1 and not encoding_of(variable).markers:
         return np.ma.getdata(values)
     return values
 
 
-def unchecked_notes(data: Any) -> tuple[str, ...]:
-    """Where the caller has computed with an array, what it declared may no longer hold."""
+def _unchecked_notes(data: Any) -> tuple[str, ...]:
+    """Say what is not applied because the caller has computed with the array, so that it may no longer hold."""
     if is_xarray(data) and not data.encoding and any(key in data.attrs for key in RANGE_ATTRIBUTES):
         return (
             "The array's valid range is not applied, because it was not read straight from a file and arithmetic "
             "leaves such attributes out of date. To apply it, use the array's `where` method.",
         )
-    if is_instance(data, "dask.array", "Array") and not _only_moves(data) and (markers := _stored_markers(data)):
-        return (
-            f"The Dask array is computed from one in which a value is missing if it {markers[0].reason}. The result "
-            "is not checked for such values, so make sure that the computation fills them in or leaves them out.",
-        )
-    return ()
+    if not is_instance(data, "dask.array", "Array") or _only_moves(data):
+        return ()
+    marks = [marker.reason for one in _stored_encodings(data) for marker in one.markers]
+    return tuple(
+        f"The Dask array is computed from one in which a value is missing if it {reason}. The result is not checked "
+        "for such values, so make sure that the computation fills them in or leaves them out."
+        for reason in marks[:1]
+    )
 
 
-def _of_netcdf(attributes: Any, stored: Any, unpacked: bool) -> MissingValues:
-    stored = np.dtype(stored)
-    markers = declared_markers(attributes, stored) + netcdf_markers(attributes, stored)
-    return MissingValues(markers, packing_of(attributes) if unpacked else None)
+def _netcdf_encoding(attributes: Any, stored: Any) -> Encoding:
+    return Encoding.declared(attributes, np.dtype(stored), netcdf_fills(attributes, np.dtype(stored)))
 
 
-def _of_xarray(data: Any) -> MissingValues:
-    """xarray moves the attributes that it has applied into `encoding`, which arithmetic drops.
+def _xarray_encoding(data: Any) -> Encoding:
+    """Combine `attrs` with `encoding`, into which xarray moves what it has applied, and which arithmetic drops.
 
     It applies neither valid ranges nor netCDF's default fill.
     """
     if not data.encoding:
         attributes = {key: value for key, value in data.attrs.items() if key not in RANGE_ATTRIBUTES}
-        markers = declared_markers(attributes, data.dtype)
         # No measurement equals the default fill of floats. Looking for it on a GPU would copy every row back.
-        if data.dtype.kind == "f" and not is_on_gpu(getattr(data.data, "_meta", data.data)):
-            markers += netcdf_markers({}, data.dtype)
-        return MissingValues(markers)
+        has_fill = data.dtype.kind == "f" and not is_on_gpu(_example_of(data.data))
+        encoding = Encoding.declared(attributes, data.dtype, netcdf_fills({}, data.dtype) if has_fill else ())
+        if encoding.packing and data.dtype.kind == "f":
+            raise InputError(
+                "The array has a scale_factor or add_offset, but holds floats that were not read straight from a file, "
+                "so it may be unpacked already. If it is, pass its drop_attrs(); if not, use xarray.decode_cf."
+            )
+        return encoding
     stored = np.dtype(data.encoding.get("dtype", data.dtype))
-    packing = {key: data.encoding[key] for key in ("scale_factor", "add_offset") if key in data.encoding}
-    markers = declared_markers({**data.attrs, **packing}, stored)
+    applied = {key: data.encoding[key] for key in PACKING_ATTRIBUTES if key in data.encoding}
+    fills = netcdf_fills({**data.encoding, **data.attrs}, stored)
     if "compressors" in data.encoding:  # from zarr
-        markers += storage_markers(data.encoding.get("fill_value"), stored)
-    else:
-        markers += netcdf_markers({**data.encoding, **data.attrs}, stored)
-    return MissingValues(markers, packing_of(packing) if stored.kind in "iu" else None)
+        fills = storage_fills(data.encoding.get("fill_value"), stored)
+    encoding = Encoding.declared({**data.attrs, **applied}, stored, fills)
+    return replace(encoding, unpacked_from=stored) if applied else encoding
 
 
-def _stored_markers(array: Any) -> tuple[Marker, ...]:
-    """Those of the stored arrays that a Dask graph reads."""
-    found = map(missing_values_of, _stored_arrays(array).values())
-    return tuple(marker for one in found if not one.unpacked_by for marker in one.markers)
+def _example_of(values: Any) -> Any:
+    is_lazy = is_instance(values, "dask.array", "Array")
+    return sys.modules["dask.array.utils"].meta_from_array(values) if is_lazy else values
+
+
+def _stored_encodings(array: Any) -> list[Encoding]:
+    """List those of the arrays that a Dask graph reads, but for any that their own library decodes."""
+    found = map(encoding_of, _stored_arrays(array).values())
+    return [Encoding() if one.packing and not one.unpacks else one for one in found]
 
 
 def _only_moves(array: Any) -> bool:

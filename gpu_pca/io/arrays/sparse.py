@@ -58,9 +58,8 @@ class SparseSource(Source):
         band = type(matrix)((rows.stop - rows.start, matrix.shape[1]), dtype=matrix.dtype)
         band.data, band.indices = matrix.data[entries], matrix.indices[entries]
         band.indptr = matrix.indptr[rows.start : rows.stop + 1] - start
-        if (
-            self.access.gpu is not None and matrix.has_canonical_format
-        ):  # CuPy remembers it, and waits only the first time
+        # CuPy remembers the answer, and waits only the first time.
+        if self.access.gpu is not None and matrix.has_canonical_format:
             band.has_canonical_format = True
         return band
 
@@ -167,11 +166,13 @@ class _StoredRows(Block):
         with reading(self.name), self.stored.open() as (data, indices, indptr):
             pointers = indptr[self.rows.start : self.rows.stop + 1]
             entries = slice(int(pointers[0]), int(pointers[-1]))
-            values, columns = data[entries].astype(self.dtype, copy=False), indices[entries]
+            # Repeated entries are summed as SciPy does it, for which True + True is True.
+            values = data[entries].astype(bool if data.dtype == bool else self.dtype, copy=False)
+            columns = indices[entries]
             vectors = values, checked_indices(columns, self.width), pointers - pointers[0]
             matrix = csr_matrix(vectors, (self.size, self.width))
         matrix.sum_duplicates()
-        return Batch(matrix)
+        return Batch(matrix.astype(self.dtype, copy=False))
 
     def locate(self, row: int) -> str:
         return row_name(self.rows.start + row, self.name)
@@ -227,7 +228,7 @@ def sorted_source(
     entries: Iterable[Entries], shape: tuple[int, int], dtype: DType, path: Location, name: str
 ) -> ScratchCsrSource:
     """An external sort: each piece is written in the order of its rows, and then the pieces are merged."""
-    dtype = value_dtype(dtype, name)
+    dtype = dtype if dtype.kind == "b" else value_dtype(dtype, name)
     with reading(name):
         runs = _Runs(dtype)
         for rows, columns, values in entries:

@@ -6,23 +6,16 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from gpu_pca.errors import require
+from gpu_pca.io.arrays import anndata
 from gpu_pca.io.arrays.chunked import ChunkedSource
-from gpu_pca.io.arrays.containers import absence_notes, choose
-from gpu_pca.io.arrays.encoding import (
-    Marker,
-    MissingValues,
-    cf_packing,
-    checked_for_missing,
-    coordinate_axes,
-    declared_markers,
-    fill_markers,
-    storage_markers,
-)
+from gpu_pca.io.arrays.containers import absence_notes, choose, without_auxiliaries
+from gpu_pca.io.arrays.encoding import Encoding, fill_markers, storage_fills, with_coordinates, with_encoding
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.paths import digest_of_files
 from gpu_pca.io.fetch.urls import Location, Url
@@ -50,14 +43,11 @@ class _Array:
 
 class _ZarrSource(ChunkedSource):
     def fingerprint(self) -> dict[str, str]:
-        if not self.access.files or self.access.files[0].is_file():
+        files = self.access.files
+        if not files or files[0].is_file():
             return super().fingerprint()
         # A folder's own time says nothing of chunks that were rewritten.
-        return {
-            f"the chunks of {self.access.files[0]}": digest_of_files(
-                sorted(_files_under(self.access.files[0]), key=str)
-            )
-        }
+        return {f"the chunks of {files[0]}": digest_of_files(sorted(_files_under(files[0]), key=str))}
 
 
 def open_zarr(path: Location, name: str, dataset: str | None) -> Source:
@@ -83,29 +73,43 @@ def from_zarr(item: Any, dataset: str | None, name: str | None = None, url: Url 
     name = name or (str(root / item.path) if root else "the zarr array")
     if root:  # workers may have another current folder
         store = zarr.storage.LocalStore(root.absolute(), read_only=True)
+    top = root or url
     with reading(name):
-        if isinstance(item, zarr.Group):
-            # A web server may not list its files, which is what consolidated metadata is for.
-            if url or not isinstance(store, zarr.storage.FsspecStore):
-                item = zarr.open_group(
-                    zarr.storage.StorePath(store, item.path), mode="r", zarr_format=version, use_consolidated=False
-                )
-            dataset = _choose_array(item, dataset, name)
-            item, name = item[dataset], f"{name}:{dataset}"
-        item = _open_array(store, item.path, version)
-    source = _ZarrSource(_Array(item), item, item.chunks, name)
-    source.amend(costly=source.access.costly or bool(item.compressors) or root is None)
-    if isinstance(store, zarr.storage.ZipStore):
-        source.amend(files=(store.path.absolute(),))
-    elif top := root or url:
-        source.amend(files=(top.absolute() / item.path,))
-        source.add_notes(*_absence_notes(item, source.access.files[0], name))
-    source.amend(packing=cf_packing(item.attrs, item.dtype))
-    dimensions = item.attrs.get("_ARRAY_DIMENSIONS") or getattr(item.metadata, "dimension_names", None) or ()
-    with reading(name):
-        named = [(one, _array_beside(item, one) if one else None) for one in dimensions[1:]]
-        source.amend(feature_axes=coordinate_axes(named, source.sample_shape))
-    return checked_for_missing(source, MissingValues(zarr_markers(item)))
+        if not isinstance(item, zarr.Group):
+            return _open_source(_open_array(store, item.path, version), name, top)
+        # A web server may not list its files, which is what consolidated metadata is for.
+        if url or not isinstance(store, zarr.storage.FsspecStore):
+            place = zarr.storage.StorePath(store, item.path)
+            item = zarr.open_group(place, mode="r", zarr_format=version, use_consolidated=False)
+        annotated = anndata.matrix_key(item, dataset, name)
+        key = annotated or _choose_array(item, dataset, name)
+        member, name = item[key], f"{name}:{key}"
+        if isinstance(member, zarr.Array):
+            member = _open_array(store, member.path, version)
+        if not annotated:
+            return _open_source(member, name, top)
+        source = anndata.open_matrix(
+            _Array(item), key, name, partial(_open_source, member, name, top), _files(member, top)
+        )
+        return source.amend(identifiable=isinstance(member, zarr.Array))  # a folder's time says nothing of its chunks
+
+
+def _files(item: Any, top: Location | None) -> tuple[Location, ...]:
+    if isinstance(item.store, _zarr().storage.ZipStore):
+        return (item.store.path.absolute(),)
+    return (top.absolute() / item.path,) if top else ()
+
+
+def _open_source(array: Any, name: str, top: Location | None) -> Source:
+    """Open an array. `top` is the folder of its store, if that can be listed."""
+    source = _ZarrSource(_Array(array), array, array.chunks, name)
+    is_costly = source.access.costly or bool(array.compressors) or not isinstance(top, Path)
+    source.amend(costly=is_costly, files=_files(array, top))
+    if top:
+        source.add_notes(*_absence_notes(array, source.access.files[0], name))
+    dimensions = array.attrs.get("_ARRAY_DIMENSIONS") or getattr(array.metadata, "dimension_names", None) or ()
+    named = [(one, _array_beside(array, one) if one else None) for one in dimensions]
+    return with_encoding(with_coordinates(source, named), zarr_encoding(array))
 
 
 def _array_beside(array: Any, key: str) -> Any:
@@ -123,20 +127,23 @@ def _open_array(store: Any, path: str, version: int) -> Any:
     return _zarr().open_array(_zarr().storage.StorePath(store, path), mode="r", zarr_format=version)
 
 
-def zarr_markers(array: Any) -> tuple[Marker, ...]:
-    markers = declared_markers(array.attrs, array.dtype)
+def zarr_encoding(array: Any) -> Encoding:
+    fills = storage_fills(array.fill_value, array.dtype)
     if array.metadata.zarr_format == 2 and "_ARRAY_DIMENSIONS" in array.attrs:
         # In format 2, xarray keeps a variable's _FillValue as the array's own fill value.
-        return markers + fill_markers(array.fill_value, "the array's _FillValue")
-    return markers + storage_markers(array.fill_value, array.dtype)
+        fills = fill_markers(array.fill_value, "the array's _FillValue")
+    return Encoding.declared(array.attrs, array.dtype, fills)
 
 
 def _choose_array(group: Any, wanted: str | None, name: str) -> str:
     array_class = _zarr().Array
     if wanted and isinstance(group.get(wanted), array_class):
         return wanted
-    members = sorted(group.members(max_depth=None), key=lambda member: member[0])
-    return choose({key: (one.shape, one.dtype) for key, one in members if isinstance(one, array_class)}, wanted, name)
+    members = {
+        key: one for key, one in sorted(dict(group.members(max_depth=None)).items()) if isinstance(one, array_class)
+    }
+    arrays = {key: (one.shape, one.dtype) for key, one in members.items()}
+    return choose(without_auxiliaries(arrays, [one.attrs for one in members.values()], wanted), wanted, name)
 
 
 def _absence_notes(array: Any, folder: Location, name: str) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from PIL import Image
 
 from gpu_pca.arrays import Array
 from gpu_pca.errors import require
-from gpu_pca.io.arrays.encoding import MissingValues, fill_markers
+from gpu_pca.io.arrays.encoding import Encoding, fill_markers
 from gpu_pca.io.images import pictures
 from gpu_pca.io.images.formats import MAX_BAND_VALUES
 
@@ -127,7 +127,7 @@ class TiffPicture(pictures.Picture):
     def _refuse_missing(self, values: Array) -> None:
         """GDAL marks pixels that have no data by a value, or by a mask page."""
         nodata = self.page.tags.valueof(_GDAL_NODATA_TAG, "").replace(",", ".")  # some locales write a comma
-        missing = MissingValues(fill_markers(nodata, "its no-data value") if nodata else ())
+        missing = Encoding(fill_markers(nodata, "its no-data value") if nodata else ())
         if self.mask is not None and self.mask.shape == values.shape[:2]:
             values = np.ma.masked_array(values, np.broadcast_to(self.mask.asarray()[..., None] == 0, values.shape))
         for band in range(values.shape[2]):
