@@ -55,7 +55,7 @@ class DryFit:
         return sum(found, Counter() if isinstance(found[0], Counter) else type(found[0])())
 
 
-def dry_fit(workload, card, thin_passes=1, **options):
+def dry_fit(workload, card, thin_passes=1, method="fit", **options):
     """A warm fit. Data that is to be resident but exceeds the card's memory gets memory of its own."""
     machine.install(card)
     PCA(1, device="cuda").fit(np.eye(3))
@@ -71,7 +71,8 @@ def dry_fit(workload, card, thin_passes=1, **options):
             stack.enter_context(replacement)
         pca = PCA(workload.components, device="cuda", device_memory_limit=workload.device_memory_limit, **options)
         with _counted_by_stage(fit.stages):
-            fit.report = pca.fit(data).report_
+            getattr(pca, method)(data)
+        fit.report = pca.report_
     return fit
 
 

@@ -41,10 +41,13 @@ def finalize(
     columns, known, ends = solution.columns, len(solution.values), solution.columns.spread_range
     signed = known if solution.components.size >= LEAST_SIGNED_IN_PLACE else 0
     with job.backend.activate():
-        fix_signs(solution.components[:signed])
+        signs = fix_signs(solution.components[:signed])
         components = to_host(solution.components)
     complete(components, known)
-    fix_signs(components[signed:])
+    signs = np.concatenate([signs, fix_signs(components[signed:])])
+    if solution.left_vectors is not None:
+        job.own_scores = np.zeros((solution.left_vectors.shape[1], len(components)))
+        job.own_scores[:, :known] = to_host(solution.left_vectors).T * (signs[:known] * np.sqrt(solution.values))
     variances, residuals = np.zeros((2, len(components)))
     variances[:known], residuals[:known] = solution.values / columns.divisor, solution.residuals
 
@@ -97,18 +100,20 @@ def finalize(
     )
 
 
-def fix_signs(components: Array) -> None:
-    """Make each row's first loading of largest magnitude positive."""
-    if is_on_gpu(components):
+def fix_signs(components: Array) -> Array:
+    """Make each row's first loading of largest magnitude positive. Returns what each row was multiplied by."""
+    if is_on_gpu(components) and len(components):
         from gpu_pca.backends.cuda.signs import make_first_large_positive
 
-        make_first_large_positive(components, 1 - TIED)
-        return
+        return make_first_large_positive(components, 1 - TIED)
+    signs = np.ones(len(components))
     for rows in spans(len(components), (1 << 18) // components.shape[1]):
         block = components[rows]
         sizes = abs(block)
         first = (sizes >= (1 - TIED) * sizes.max(axis=1, keepdims=True)).argmax(axis=1)
-        block *= np.sign(block[np.arange(len(block)), first])[:, None]
+        signs[rows] = np.sign(block[np.arange(len(block)), first])
+        block *= signs[rows, None]
+    return signs
 
 
 def versions() -> dict[str, str]:

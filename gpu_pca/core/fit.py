@@ -82,6 +82,8 @@ class Fit:
                 break
             plan = self._plan_again(plan, result)
         dtype = common_dtype(job.source.original.dtype, np.dtype(self.update.stored_dtype)) if self.update else None
+        if self.gaps or not self.later_reads:
+            result = replace(result, left_vectors=None)
         model = finalize(job, plan, result, self.notes, warnings, began, dtype)
         if self.gaps:
             model = self.gaps.recorded(model)

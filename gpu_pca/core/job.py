@@ -8,6 +8,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from gpu_pca.arrays import Array
 from gpu_pca.backends.blas_threads import blas_limit, blas_threads
 from gpu_pca.backends.cpu.backend import cpu_hardware
 from gpu_pca.backends.selection import select_backend
@@ -49,6 +50,7 @@ class Job:
         self.cache: CachedSource | None = None
         self.cluster: Cluster | None = None
         self.journal: Journal | None = None
+        self.own_scores: Array | None = None  # of the source, where its fit gave them without a pass
         self.worker_notes: list[str] = []  # what workers have found in the files that they read
         self._scratch = scratch_path(options.checkpoint)
         self._running = ExitStack()

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, beside, from_host, gpu_of, result_dtype, spans, to_host
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, from_host, gpu_of, result_dtype, spans, to_host
+from gpu_pca.backends.base import exact_in
 from gpu_pca.core.filling import filling_of
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
@@ -22,10 +23,13 @@ from gpu_pca.reductions.scores import ErrorUnits, PanelScoresPass, Projection, S
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.runtime.runner import explain_non_finite
 from gpu_pca.sizes import MIB
-from gpu_pca.solvers.base import needs_double_scores
+from gpu_pca.solvers.base import SINGLE_SCORES_SHARE, needs_double_scores
 
-# ZCA's rows are as wide as the data, so they are made and written this much at a time.
-ZCA_BYTES = 8 * MIB
+# Results that no pass has cut into batches are handed on this much at a time. So are ZCA's rows, which are wide.
+BATCH_BYTES = 8 * MIB
+# Single precision rounds a score by up to 1e-7 of its row's length. Results in float64 accept that only where every
+# component holds this share of the variance, which keeps the rounding well within 1e-5 of each spread.
+NARROW_INPUT_SHARE = 1e-5
 
 
 def open_scoring(model: Model, source: Source, options: Options, progress: Progress) -> Job:
@@ -49,15 +53,13 @@ def stream_scores(
     source, result = job.source, result_dtype(job.source.dtype)
     # A page shows errors to a few digits. For pictures, exact ones would take longer than all the rest of it.
     is_rough = excerpt is not None and source.dtype == "uint8" and source.schema.density is None
-    single = (
-        result == SINGLE and job.options.precision != "double" and (is_rough or not errors) and _suits_single(model)
-    )
-    projection = Projection(model.components, model.mean, model.scale, SINGLE if single else DOUBLE)
+    working = working_dtype(model, source.dtype, job.options.precision) if is_rough or not errors else DOUBLE
+    projection = Projection(model.components, model.mean, model.scale, working)
     has_gaps = source.dtype.kind == "f" or model.dropped_columns is not None or keeps_rows
     filling = filling_of(model, job.options.precision) if has_gaps else None
     work = ScoresPass(projection, errors, excerpt, filling, keeps_rows)
     if model.is_zca:  # the rows, their product with a strip of the components, and a writer's copy
-        job.reserve(3 * max(8 * model.n_features, min(ZCA_BYTES, 8 * model.n_features * source.estimated_rows)))
+        job.reserve(3 * max(8 * model.n_features, min(BATCH_BYTES, 8 * model.n_features * source.estimated_rows)))
 
     def finish(part: Scored) -> None:
         scores = model.whitened(part.scores).astype(result, copy=False)
@@ -77,18 +79,37 @@ def stream_scores(
 
     # A GPU may still hold the blocks of the fit. They are of use only under the fit's own schedule.
     held = job.executor.schedule if job.executor and job.executor.source is source else None
-    held = None if held and filling and held.by_columns else held  # a panel does not show which rows have gaps
-    if held and held.allowance.resident_bytes and not held.by_columns:
-        job.runner(held).stream(work, finish)
-    elif held and held.allowance.resident_bytes and not errors and not source.schema.label_names:
-        try:
-            with job.backend.activate():
-                finish(Scored(job.runner(held).reduce_aside(PanelScoresPass(projection)).value, {}))
-        except NonFiniteError:
-            raise explain_non_finite(source.original, 0) from None
+    held = held if held and held.allowance.resident_bytes else None
+    # Neither eigenvectors nor panels show a row's errors or its gaps.
+    wants_scores_only = not (errors or filling) and _has_labels_at_hand(job)
+    if wants_scores_only and job.own_scores is not None:
+        _hand_on(job, job.own_scores[:, : model.n_components], finish)
+    elif wants_scores_only and held and held.by_columns:
+        _hand_on(job, job.runner(held).reduce_aside(PanelScoresPass(projection)).value, finish)
     else:
-        job.runner(scoring_schedule(source, job.machine, work)).stream(work, finish)
+        schedule = held if held and not held.by_columns else scoring_schedule(source, job.machine, work)
+        job.runner(schedule).stream(work, finish)
     return job.log.skipped
+
+
+def _has_labels_at_hand(job: Job) -> bool:
+    return not job.source.schema.label_names or job.cluster is None
+
+
+def _hand_on(job: Job, scores: Array, finish: Callable[[Scored], None]) -> None:
+    """Give `finish` the scores of all rows, which are known already, in batches with the rows' labels."""
+    source, start = job.source, 0
+    batches = (block.read() for block in source.blocks(max(1, BATCH_BYTES // source.row_bytes)))
+    labelled = ((batch.values.shape[0], batch.labels) for batch in batches)
+    try:
+        for count, labels in labelled if source.schema.label_names else [(len(scores), {})]:
+            for rows in spans(count, BATCH_BYTES // max(1, scores[0].nbytes)):
+                with job.backend.activate():
+                    own = job.backend.to_device(scores[start:][rows].copy())
+                    finish(Scored(own, {name: texts[rows] for name, texts in labels.items()}))
+            start += count
+    except NonFiniteError:
+        raise explain_non_finite(source.original, 0) from None
 
 
 @contextmanager
@@ -109,7 +130,7 @@ def scores_file(
 
         def write(scored: Scored) -> None:
             scores = to_host(scored.scores)
-            for rows in spans(len(scores), ZCA_BYTES // (8 * model.n_features) if model.is_zca else len(scores)):
+            for rows in spans(len(scores), BATCH_BYTES // (8 * model.n_features) if model.is_zca else len(scores)):
                 writer.write(model.outputs(scores[rows]), {name: texts[rows] for name, texts in scored.labels.items()})
 
         yield write
@@ -157,7 +178,11 @@ def _beside_source(source: Source, array: Array) -> Array:
         return array if source.access.gpu is None else from_host(sys.modules["cupy"], array)
 
 
-def _suits_single(model: Model) -> bool:
+def working_dtype(model: Model, stored: DType, precision: str) -> DType:
+    """Choose the precision of the products that score rows of dtype `stored`."""
     least, greatest = (spread for _, spread in model.spread_range or ((0, 0.0), (0, 0.0)))
     in_range = greatest < 1e30 and not 0 < least < 1e-30
-    return in_range and not needs_double_scores(model.variances, model.total_variance)
+    if precision == "double" or exact_in(stored, SINGLE) != SINGLE or not in_range:
+        return DOUBLE
+    share = SINGLE_SCORES_SHARE if stored == SINGLE else NARROW_INPUT_SHARE
+    return DOUBLE if needs_double_scores(model.variances, model.total_variance, share) else SINGLE

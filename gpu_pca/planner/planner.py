@@ -183,7 +183,7 @@ class Planner:
             spare = hardware.memory - footprint.device_bytes
             is_sent = self.machine.driver and self.machine.driver.sends_rows
             if cost.passes + self.later_reads > 1 and not problem.on_device and not is_sent:
-                resident = min(data_bytes + data_bytes // 8, spare - min(spare // 4, cost.solve_bytes))
+                resident = min(data_bytes + data_bytes // 8, spare)
         cards = self.machine.driver.workers if self.machine.driver else 1
         kept_share = min(1.0, cards * resident / data_bytes)  # these rows cross the bus only once
         seconds = cost.seconds - (cost.feeds - 1) * kept_share * problem.feed_seconds(hardware)
@@ -203,7 +203,8 @@ class Planner:
             cache_bytes=cache_bytes,
             host_bytes=host_bytes,
             device_bytes=footprint.device_bytes + resident,
-            solve_bytes=cost.solve_bytes + spare - resident,
+            # Resident blocks give way to a solver that uses more than it was sure to need.
+            solve_bytes=cost.solve_bytes + max(spare - resident, min(spare // 4, cost.solve_bytes)),
             spare_host_bytes=spare_host,
         )
 

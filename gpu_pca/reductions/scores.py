@@ -1,6 +1,6 @@
 """Projecting rows on components."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -14,6 +14,8 @@ from gpu_pca.reductions.gaps import Filling
 
 # The units of a squared reconstruction error: the data's own, or those after scaling.
 ErrorUnits = Literal["original", "scaled"]
+# From a block's values to its scores. It holds whatever can be worked out once for all blocks.
+Scorer = Callable[[Array], Array]
 _LABEL_BYTES = 100
 _LEAST_ROUGH_SHARE = 0.01
 
@@ -32,16 +34,16 @@ class Projection:
         return Projection(self.components[:, columns], self.mean[columns], scale, self.dtype)
 
     def each(self, backend: Backend, batches: Iterator[Batch]) -> Iterator[tuple[Batch, Array]]:
-        """Each batch with its scores."""
-        centring = matrix = None
+        """Yield each batch with its scores."""
+        score_dense = score_sparse = None
         for batch in batches:
             if is_sparse(batch.values):
-                matrix = self._matrix() if matrix is None else matrix
-                scores = batch.values.astype(DOUBLE) @ matrix - self.mean @ matrix
+                score_sparse = score_sparse or self._sparse_scorer()
+                scores = score_sparse(batch.values)
             else:
-                shift, rest = centring = centring or self._centring(backend, batch.values.dtype)
-                scores = backend.project(Standardised(batch.values, shift, self.dtype, self.scale), self.components)
-                scores -= rest
+                stored = batch.values.dtype
+                score_dense = score_dense or self._byte_scorer(backend, stored) or self._float_scorer(backend, stored)
+                scores = score_dense(batch.values)
             backend.check_finite(scores)
             yield batch, scores
 
@@ -79,21 +81,44 @@ class Projection:
             for columns, tile in column_strips(backend, block):
                 yield rows, columns, tile
 
-    def _centring(self, backend: Backend, stored: DType) -> tuple[Array, Array | float]:
-        """The mean as far as the working precision holds it, and the scores of what remains of it."""
-        held = exact_in(stored, self.dtype)
-        if held == DOUBLE:
-            return self.mean, 0.0
-        shift = self.mean.astype(held).astype(DOUBLE)
-        rest = (self.mean - shift) if self.scale is None else (self.mean - shift) / self.scale
-        return shift, backend.matmul(self.components, rest.astype(self.components.dtype)[:, None])[:, 0]
+    def _float_scorer(self, backend: Backend, stored: DType) -> Scorer:
+        """Subtract the mean as far as the working precision holds it, and afterwards the scores of what remains."""
+        shift, rest, held = self.mean, 0.0, exact_in(stored, self.dtype)
+        if held != DOUBLE:
+            shift = self.mean.astype(held).astype(DOUBLE)
+            left = (self.mean - shift) if self.scale is None else (self.mean - shift) / self.scale
+            rest = backend.matmul(self.components, left.astype(self.components.dtype)[:, None])[:, 0]
 
-    def _matrix(self) -> Array:
-        """The d×k matrix that gives scores, in C order, which a sparse product takes without a copy."""
-        matrix = self.components.T.astype(DOUBLE, order="C")
+        def score(values: Array) -> Array:
+            scores = backend.project(Standardised(values, shift, self.dtype, self.scale), self.components)
+            scores -= rest
+            return scores
+
+        return score
+
+    def _byte_scorer(self, backend: Backend, stored: DType) -> Scorer | None:
+        """Multiply bytes as they are stored, where the device can. That is as accurate as float64."""
+        if stored.itemsize > 1 or not backend.hardware.is_gpu:
+            return None
+        vectors = self.components.astype(DOUBLE, copy=False) if self.scale is None else self.components / self.scale
+        if (multiply := backend.byte_multiplier(vectors, DOUBLE)) is None:
+            return None
+        mean_scores = backend.matmul(vectors, self.mean[:, None])[:, 0]
+
+        def score(values: Array) -> Array:
+            scores = backend.xp.empty((len(values), len(mean_scores)))
+            for rows, product in multiply(values.T, backend.xp.zeros(len(values))):
+                backend.xp.subtract(product.T, mean_scores, out=scores[rows])
+            return scores
+
+        return score
+
+    def _sparse_scorer(self) -> Scorer:
+        matrix = self.components.T.astype(DOUBLE, order="C")  # a sparse product takes this order without a copy
         if self.scale is not None:
             matrix /= self.scale[:, None]
-        return matrix
+        mean_scores = self.mean @ matrix
+        return lambda values: values.astype(DOUBLE) @ matrix - mean_scores
 
 
 @dataclass(frozen=True, eq=False)

@@ -154,6 +154,8 @@ class Solution:
     sums: ScatterStatistics | None = None
     flops: float | None = None  # of its passes, where a plan cannot know them
     tail: Tail | None = None  # of the eigenvalues past `values`
+    # Unit rows whose multiples √value are the scores of the data, where they are as accurate as a pass would be.
+    left_vectors: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -185,9 +187,9 @@ def overflow_error(double: bool) -> InputError:
     return InputError('The values are out of range for single precision. Use precision="double", or rescale them.')
 
 
-def needs_double_scores(values: Array, total: float) -> bool:
-    """For variances and their total, or for eigenvalues and their trace."""
-    return bool(values[values > 0].min(initial=total) < SINGLE_SCORES_SHARE * total)
+def needs_double_scores(values: Array, total: float, share: float = SINGLE_SCORES_SHARE) -> bool:
+    """Tell whether a variance is below `share` of the total. Eigenvalues and their trace will do as well."""
+    return bool(values[values > 0].min(initial=total) < share * total)
 
 
 def component_dtype(stored: DType, values: Array, trace: float) -> DType:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, from_host, module_of, spans, to_host
+from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, SINGLE, Array, from_host, module_of, spans, to_host
 from gpu_pca.backends.base import Hardware, byte_shift
 from gpu_pca.linalg.eigenpairs import Tail, eigen_cost, least_dense_order, relative_residuals, tail_of_matrix
 from gpu_pca.linalg.orthonormal import add_outer, mix_rows, orthonormalise
@@ -17,6 +17,8 @@ from gpu_pca.solvers.cost import Cost, Problem, rate, symmetric_seconds, tile_by
 
 # Single precision resolves variances down to this share of the largest.
 SINGLE_RANGE = 1e-4
+# Eigenvectors stand in for a pass for scores if the two differ by at most this share of each component's spread.
+SCORE_TOLERANCE = 1e-8
 
 
 def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
@@ -120,7 +122,15 @@ def _components(attempt: Attempt, left: _LeftVectors) -> Solution:
         _, singular, rotation = np.linalg.svd(lengths[:, None] * factor)
         mix_rows(rotation, components[: len(values)])
         values = singular**2
-    return Solution(columns, values, components, left.residuals, attempt.precision, tail=left.tail)
+    own = left.vectors if _gives_scores(attempt, left) else None
+    return Solution(columns, values, components, left.residuals, attempt.precision, tail=left.tail, left_vectors=own)
+
+
+def _gives_scores(attempt: Attempt, left: _LeftVectors) -> bool:
+    """Tell whether √λ·u may stand for the scores Gu/√λ. They differ by the residual, and by the rounding of G."""
+    if attempt.precision == "single" or attempt.passes.source.schema.weights is not None:
+        return False
+    return bool((left.residuals + EPS_DOUBLE * left.columns.trace / left.values).max() <= SCORE_TOLERANCE)
 
 
 def _single_weakness(values: Array, expected: int) -> str | None:

@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from oracle import ROOT, assert_matches, planted
+from oracle import ROOT, assert_matches, planted, planted_bytes
 
 from gpu_pca import PCA, InputError
 from gpu_pca.backends.cuda.startup import FIRST_FIT_KERNELS
@@ -22,9 +22,9 @@ def dry(emulator, monkeypatch):
     from dry import dry_fit
     from workloads import WORKLOADS
 
-    def run(name, card):
+    def run(name, card, **options):
         (workload,) = (workload for workload in WORKLOADS if workload.name == name)
-        return workload, dry_fit(workload, card)
+        return workload, dry_fit(workload, card, **options)
 
     return run
 
@@ -93,6 +93,23 @@ def test_wide_bytes_stay_on_the_card_and_in_int8_for_the_second_pass(dry):
     assert second.bytes_moved["download"] < 1e6
     assert fit.stages["after pass 2"].bytes_moved["download"] < 1.01 * 8 * workload.components * workload.columns
     assert launches(fit) < 4000 and stalls(fit) < 100 and fit.total(lambda counts: counts.frees) < 200
+
+
+@pytest.mark.parametrize(("card", "crossings"), [("h100", 1), ("rtx4090", 2)])
+def test_photos_with_their_scores_cross_the_bus_once_if_they_fit_and_else_twice(dry, card, crossings):
+    workload, fit = dry("wide", card, method="fit_transform")
+    assert workload.nbytes <= moved(fit, "upload") < (crossings + 0.01) * workload.nbytes
+    assert multiplications(fit, "float64") < 2 * workload.nbytes * workload.components  # the eigen-solve
+
+
+def test_bytes_are_scored_in_int8(emulator):
+    X = planted_bytes(200, 64)
+    pca = PCA(5, device="cuda").fit(X)
+    pca.transform(X)  # the self-check
+    emulator.reset_counts()
+    pca.transform(X)
+    assert emulator.counts.multiplications["gemm int8"] >= 5 * X.size
+    assert sum(emulator.counts.multiplications.values()) - emulator.counts.multiplications["gemm int8"] < X.size
 
 
 @pytest.mark.parametrize("card", CARDS)

@@ -148,7 +148,7 @@ def test_the_first_of_the_largest_loadings_is_made_positive(cupy, dtype):
     rows[:, 7], rows[:, 100], rows[:, 299] = -signs * 1.99, signs * 1.999, -signs * 2  # the second is tied
     rows[0] = np.eye(300)[299]
     on_card = cupy.asarray(rows)
-    fix_signs(on_card)
+    assert (fix_signs(on_card) == signs).all()
     assert (on_card.get() == rows * signs[:, None]).all()
 
 
@@ -215,3 +215,13 @@ def test_a_value_that_is_not_finite_raises_on_leaving(cupy, working, bad):
             backend.check_finite(cupy.asarray(np.array(values)))
     with backend.activate():
         backend.check_finite(cupy.ones(3))  # the earlier one is forgotten
+
+
+def test_rows_times_bytes_past_the_terms_that_int32_holds(cupy, working):
+    """Every digit is near its extreme, so one run of all the terms would overflow."""
+    values = np.zeros((140_000, 3), np.uint8)
+    left = np.full((1, len(values)), float(0x7F7F7F7F7F7F))
+    with working() as backend:
+        ((_, product),) = backend.byte_multiplier(cupy.asarray(left), DOUBLE)(cupy.asarray(values), cupy.arange(3.0))
+        found = product.get()
+    np.testing.assert_allclose(found, left @ (values - np.arange(3.0)), atol=1e-13 * 128 * left.sum())

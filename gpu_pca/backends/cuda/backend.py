@@ -19,10 +19,10 @@ from gpu_pca.backends.cuda import eigen
 from gpu_pca.backends.cuda.cards import card_hardware, is_emulated, usable_memory
 from gpu_pca.backends.cuda.checks import checked_paths
 from gpu_pca.backends.cuda.feed import Feed, on_current_gpu
-from gpu_pca.backends.cuda.layout import carve_like
+from gpu_pca.backends.cuda.layout import carve_like, round_up
 from gpu_pca.backends.cuda.memory import DeviceMemory
 from gpu_pca.backends.cuda.plain import PlainSparse
-from gpu_pca.backends.cuda.sums import INT32_TERMS, TriangleSum
+from gpu_pca.backends.cuda.sums import ALIGNMENT, TriangleSum
 from gpu_pca.backends.cuda.upload import mark
 from gpu_pca.backends.strips import StripBackend
 from gpu_pca.errors import NonFiniteError
@@ -169,7 +169,9 @@ class CudaBackend(StripBackend):
         return self.symmetric_sum(order) if self.hardware.half_rate and self.paths.works("halves") else None
 
     def byte_multiplier(self, left: Array, dtype: DType) -> ByteMultiplier | None:
-        usable = left.shape[1] <= INT32_TERMS and self.paths.works("integers") and self.paths.works("digits")
+        # Cutting the rows into digits takes up to three float64 copies of them.
+        has_room = 32 * round_up(len(left), ALIGNMENT) * left.shape[1] <= self.memory.room
+        usable = has_room and self.paths.works("integers") and self.paths.works("digits")
         return self.paths.digits(left, dtype, self.paths, self.allowance.work_bytes) if usable else None
 
     def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, spans
 from gpu_pca.backends.base import byte_shift
 from gpu_pca.backends.cuda.layout import carve, round_up
 from gpu_pca.backends.cuda.paths import Paths
-from gpu_pca.backends.cuda.sums import ALIGNMENT, INT8, INT8_TILE_WIDTH, INT32
+from gpu_pca.backends.cuda.sums import ALIGNMENT, INT8, INT8_TILE_WIDTH, INT32, INT32_TERMS
 
 # They resolve 2⁻³⁰ and 2⁻⁵⁴ of a row's length.
 DIGITS = {SINGLE: 4, DOUBLE: 7}
@@ -26,12 +26,13 @@ _round = cupy.ElementwiseKernel(
     "round_to_digits",
 )
 # `sums` has the shape (places, height, padded), and `product` the shape (at most height, width).
+# The first run of terms brings in the shift, and later ones are added.
 _join = cupy.ElementwiseKernel(
-    "raw int32 sums, int64 places, int64 height, int64 padded, int64 width, "
+    "raw int32 sums, bool is_first, int64 places, int64 height, int64 padded, int64 width, "
     "float64 unit, float64 row_sum, float64 byte_shift, float64 shift",
     "float64 product",
     """
-    double total = row_sum * (byte_shift - shift), place_value = 1;
+    double total = is_first ? row_sum * (byte_shift - shift) : product / unit, place_value = 1;
     for (long long place = 0; place < places; ++place, place_value *= 256)
         total += sums[(place * height + i / width) * padded + i % width] * place_value;
     product = total * unit;
@@ -41,7 +42,7 @@ _join = cupy.ElementwiseKernel(
 
 
 class DigitMultiplier:
-    """For rows of at most INT32_TERMS entries."""
+    """Multiplies the same rows by one block of bytes after another, as a `ByteMultiplier`."""
 
     def __init__(self, left: Array, dtype: DType, paths: Paths, work_bytes: int) -> None:
         self.paths, self.work_bytes = paths, work_bytes
@@ -67,11 +68,12 @@ class DigitMultiplier:
             padded = round_up(count, ALIGNMENT)
             self._pack(values[:, columns].T, packed[:padded])
             by_place = carve(sums.ravel(), len(digits), padded)
-            for rows in spans(len(digits), INT8_TILE_WIDTH):
-                self.paths.byte_product(digits[rows], packed[:padded], by_place[rows], 0)
             product = cupy.empty((self.count, count), DOUBLE)
             scalars = self._units, self._row_sums, float(byte_shift(values.dtype)), shift[columns]
-            _join(by_place.ravel(), places, height, padded, count, *scalars, product)
+            for run in spans(depth, INT32_TERMS // ALIGNMENT * ALIGNMENT):
+                for rows in spans(len(digits), INT8_TILE_WIDTH):
+                    self.paths.byte_product(digits[rows, run], packed[:padded, run], by_place[rows], 0)
+                _join(by_place.ravel(), not run.start, places, height, padded, count, *scalars, product)
             yield columns, product
 
     def _pack(self, lines: Array, out: Array) -> None:

@@ -1,6 +1,7 @@
-"""The signs of components that are on a GPU, without a wait, and without `argmax`, which takes seconds to compile."""
+"""The signs of components that are on a GPU, without `argmax`, which takes seconds to compile."""
 
 import cupy
+import numpy as np
 
 from gpu_pca.arrays import DOUBLE, Array, spans
 
@@ -19,14 +20,17 @@ _flip = cupy.ElementwiseKernel(
 )
 
 
-def make_first_large_positive(rows: Array, share: float) -> None:
-    """In place. An entry is large if its magnitude reaches `share` of the largest in its row."""
+def make_first_large_positive(rows: Array, share: float) -> Array:
+    """Flip rows in place, and return the sign that each was given, on the host.
+
+    An entry is large if its magnitude reaches `share` of the largest in its row.
+    """
     width = rows.shape[1]
+    extremes = cupy.empty((2, len(rows), 1))
     for strip in spans(len(rows), min(1 << 24, rows.size // 8) // width):
         block = rows[strip]
-        ranks = _rank(block, *_extremes(block), share, width, cupy.empty(block.shape, DOUBLE))
-        _flip(*_extremes(ranks), block)
-
-
-def _extremes(block: Array) -> tuple[Array, Array]:
-    return block.max(axis=1, keepdims=True), block.min(axis=1, keepdims=True)
+        top, bottom = block.max(axis=1, keepdims=True), block.min(axis=1, keepdims=True)
+        ranks = _rank(block, top, bottom, share, width, cupy.empty(block.shape, DOUBLE))
+        top, bottom = extremes[:, strip]
+        _flip(ranks.max(axis=1, keepdims=True, out=top), ranks.min(axis=1, keepdims=True, out=bottom), block)
+    return np.sign(extremes.get().sum(axis=(0, 2)))
