@@ -20,7 +20,7 @@ LAYERS = [
     "backends",
     "io",
     "compat cleanup",
-    "arrays sizes pickling options",
+    "arrays sizes pickling option",
     "errors version gpus",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from gpu_pca.errors import READ_KEYWORDS, InputError
-from gpu_pca.options import Option
+from gpu_pca.option import Option
 
 if TYPE_CHECKING:
     from gpu_pca.core.options import Options
