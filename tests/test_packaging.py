@@ -33,6 +33,6 @@ def test_a_wheel_is_whole_and_runs(tmp_path):
     np.testing.assert_allclose(json.loads(output)["explained_variance"], svd_pca(X, 3).variances, rtol=1e-11)
     doctor = subprocess.run([sys.executable, "-m", "gpu_pca", "doctor"], capture_output=True, **settings)
     assert "BLAS, since the native kernels" in doctor.stdout
-    where = "from gpu_pca.backends.cuda.kernel_files import FOLDER; print(FOLDER)"
+    where = "from gpu_pca.backends.cuda.driver import FOLDER; print(FOLDER)"
     found = subprocess.check_output([sys.executable, "-c", where], **settings)
     assert found.strip() == str(site / "gpu_pca/kernels/cuda")

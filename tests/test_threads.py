@@ -12,8 +12,8 @@ from oracle import ROOT, assert_matches, planted
 from threadpoolctl import OpenBLASController, threadpool_info, threadpool_limits
 
 from gpu_pca import PCA
-from gpu_pca.backends import blas_threads
-from gpu_pca.backends.blas_threads import blas_limit
+from gpu_pca.backends import threads as blas_threads
+from gpu_pca.backends.threads import blas_limit
 from gpu_pca.reductions.scatter import ScatterPass
 
 X = planted(40_000, 30, 1 / np.arange(1, 31))
@@ -103,7 +103,7 @@ def test_nested_limits_unwind(three_threads):
 def test_a_blas_that_is_loaded_after_the_first_fit_is_limited_too():
     run_python("""
 import threadpoolctl, numpy
-from gpu_pca.backends.blas_threads import blas_limit
+from gpu_pca.backends.threads import blas_limit
 with blas_limit(1):
     pass
 import scipy.linalg

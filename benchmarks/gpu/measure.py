@@ -18,9 +18,9 @@ from references import baselines, card_rates, errors, timed
 from workloads import WORKLOADS
 
 from gpu_pca import PCA
-from gpu_pca.backends.cuda.cards import describe_card
+from gpu_pca.backends.cuda.backend import describe_card
 from gpu_pca.backends.cuda.driver import cuda_version
-from gpu_pca.backends.cuda.eigen import largest_order
+from gpu_pca.backends.cuda.libraries import largest_order
 from gpu_pca.core.finalize import versions
 from gpu_pca.solvers import mixed
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import scipy.sparse
 
-from gpu_pca.backends.cuda import startup
+from gpu_pca.backends.cuda import driver
 
 FIRST_FIT = """
 import sys, time
@@ -32,7 +32,7 @@ def start(rehearsal):
         runs = [subprocess.check_output(command, env=environment).split() for _ in range(2)]
         modules = len(list(Path(cache).glob("*.cubin")))
     seconds = {"first on this machine": runs[0][0], "first in a process": runs[1][0], "warm": runs[1][1]}
-    expected = startup.LOADING_SECONDS + startup.KERNEL_SECONDS * startup.FIRST_FIT_KERNELS
+    expected = driver.LOADING_SECONDS + driver.KERNEL_SECONDS * driver.FIRST_FIT_KERNELS
     found = {"modules": modules, "planned_seconds": expected, "right": True}
     return {label: float(value) for label, value in seconds.items()}, found
 
@@ -42,8 +42,8 @@ def sparse(rehearsal):
     import cupyx.scipy.sparse
     from references import fastest
 
-    from gpu_pca.backends.cuda.plain import PlainSparse
-    from gpu_pca.backends.cuda.sparse import SparseKernels
+    from gpu_pca.backends.cuda.kernels import SparseKernels
+    from gpu_pca.backends.cuda.paths import PlainSparse
 
     rows, width, stored = (100, 300, 1000) if rehearsal else (50_000, 1_000_000, 10_000_000)
     rng = np.random.default_rng(0)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from gpu_pca.backends.base import Backend
 from gpu_pca.backends.cpu.native import cpu_backend
-from gpu_pca.backends.cuda import driver, startup
+from gpu_pca.backends.cuda import driver
 from gpu_pca.backends.cuda.driver import first_line
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import current_gpu, on_gpu
@@ -44,7 +44,7 @@ def select_backend(
 
     note = None
     if device == "auto":
-        if data_gpu is None and cpu_seconds < startup.start_seconds():
+        if data_gpu is None and cpu_seconds < driver.start_seconds():
             # Even loading the driver would take longer than many such jobs.
             if os.path.exists(DRIVER_NODE):
                 note = 'The CPU was used: the job is too small to pay for starting a GPU. device="cuda" insists.'
@@ -68,8 +68,8 @@ def open_gpu(
     say: Callable[[str], None] | None = None,
 ) -> "CudaBackend":
     """The backend on a GPU, or on the current one, once it has passed its self-checks."""
-    if say and not startup.has_started() and driver.card_count():
-        say(startup.start_message())
+    if say and not driver.has_started() and driver.card_count():
+        say(driver.start_message())
     try:
         import cupy
     except ImportError as error:

@@ -50,8 +50,8 @@ def _host() -> Iterator[Finding]:
 
     import numpy
 
-    from gpu_pca.backends.blas_threads import libraries
     from gpu_pca.backends.cpu.kernels import chosen_kernels
+    from gpu_pca.backends.threads import libraries
     from gpu_pca.runtime.resources import available_memory, available_threads
     from gpu_pca.sizes import format_size
     from gpu_pca.version import VERSION
@@ -102,7 +102,7 @@ def _card(number: int) -> Iterator[Finding]:
     except GpuUnavailable as problem:
         yield f"cuda:{number}", f"unusable: {problem}", False
         return
-    from gpu_pca.backends.cuda.cards import describe_card
+    from gpu_pca.backends.cuda.backend import describe_card
 
     yield (
         f"cuda:{number}",

@@ -103,7 +103,7 @@ def finalize(
 def fix_signs(components: Array) -> Array:
     """Make each row's first loading of largest magnitude positive. Returns what each row was multiplied by."""
     if is_on_gpu(components) and len(components):
-        from gpu_pca.backends.cuda.signs import make_first_large_positive
+        from gpu_pca.backends.cuda.kernels import make_first_large_positive
 
         return make_first_large_positive(components, 1 - TIED)
     signs = np.ones(len(components))

@@ -9,9 +9,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from gpu_pca.arrays import Array
-from gpu_pca.backends.blas_threads import blas_limit, blas_threads
 from gpu_pca.backends.cpu.backend import cpu_hardware
 from gpu_pca.backends.selection import select_backend
+from gpu_pca.backends.threads import blas_limit, blas_threads
 from gpu_pca.cleanup import scratch_path, temporary
 from gpu_pca.core.options import Options
 from gpu_pca.errors import InputError

@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, is_sparse, spans
-from gpu_pca.backends.base import Backend, Standardised, exact_in
-from gpu_pca.backends.strips import column_strips
+from gpu_pca.backends.base import Backend, Standardised, column_strips, exact_in
 from gpu_pca.io.source import Batch
 from gpu_pca.reductions.base import Pass, Reduction, Total
 from gpu_pca.reductions.excerpt import Excerpt, Extract

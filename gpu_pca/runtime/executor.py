@@ -11,7 +11,7 @@ from itertools import takewhile
 from typing import Any, Generic, Self, TypeVar
 
 from gpu_pca.backends.base import Backend
-from gpu_pca.backends.blas_threads import blas_limit
+from gpu_pca.backends.threads import blas_limit
 from gpu_pca.io.fetched_blocks import fetched_ahead
 from gpu_pca.io.source import Source
 from gpu_pca.reductions.base import Pass

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-from gpu_pca.backends.blas_threads import blas_threads
+from gpu_pca.backends.threads import blas_threads
 from gpu_pca.sizes import MIB
 
 PROC = Path("/proc/self")

@@ -12,10 +12,10 @@ from oracle import assert_matches, planted, planted_bytes, svd_pca
 from gpu_pca import PCA, InputError
 from gpu_pca.arrays import SINGLE
 from gpu_pca.backends.base import Allowance
-from gpu_pca.backends.blas_threads import libraries
 from gpu_pca.backends.cpu import kernels, native
 from gpu_pca.backends.cpu.kernels import SETTING, chosen_kernels
 from gpu_pca.backends.cpu.variants import VARIANTS
+from gpu_pca.backends.threads import libraries
 
 # What Linux calls the features that each variant needs.
 FEATURES = {

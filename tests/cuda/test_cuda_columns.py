@@ -26,7 +26,7 @@ def assert_sums(found, values, origin, weights):
 def test_weighted_sums(cupy, cuda, shape, dtype, fused):
     rng = np.random.default_rng(0)
     values, weights = rng.uniform(0, 255, shape).astype(dtype), rng.uniform(0.1, 9, shape[0])
-    kernels, row = cuda("kernels").FusedKernels() if fused else cuda("plain").PlainKernels(), len(values) // 2
+    kernels, row = cuda("kernels").FusedKernels() if fused else cuda("paths").PlainKernels(), len(values) // 2
     for order in "CF":
         found = kernels.column_sums(cupy.asarray(values, order=order), cupy.asarray(weights), row)
         assert_sums(found, values, values[row].astype(float), weights)
@@ -44,7 +44,7 @@ def patchy(dtype):
 @pytest.fixture(params=["kernels", "plain CuPy"])
 def sparse_path(request, cuda, monkeypatch):
     if request.param == "plain CuPy":
-        monkeypatch.setattr(cuda("backend").CudaBackend, "_sparse_kernels", lambda _: cuda("plain").PlainSparse())
+        monkeypatch.setattr(cuda("backend").CudaBackend, "_sparse_kernels", lambda _: cuda("paths").PlainSparse())
 
 
 @pytest.mark.parametrize("dtype", ["f4", "i8"])

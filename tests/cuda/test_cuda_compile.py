@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpu_pca.backends.base import exact_in
-from gpu_pca.backends.cuda.kernel_files import FOLDER, kernel_source
+from gpu_pca.backends.cuda.driver import FOLDER, kernel_source
 
 nvrtc = pytest.importorskip("cuda.bindings.nvrtc", reason="needs cuda-bindings and nvidia-cuda-nvrtc")
 

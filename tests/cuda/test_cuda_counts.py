@@ -9,7 +9,7 @@ import pytest
 from oracle import ROOT, assert_matches, planted, planted_bytes
 
 from gpu_pca import PCA, InputError
-from gpu_pca.backends.cuda.startup import FIRST_FIT_KERNELS
+from gpu_pca.backends.cuda.driver import FIRST_FIT_KERNELS
 
 BENCHMARKS = ROOT / "benchmarks/gpu"
 CARDS = ["h100", "rtx4090"]
@@ -162,7 +162,7 @@ def test_fit_transform_is_refused_before_the_fit_or_not_at_all(emulator, solver)
 @pytest.fixture
 def largest_order(emulator, cuda):
     """The function that asks cuSOLVER, with no answer remembered."""
-    ask = cuda("eigen").largest_order
+    ask = cuda("libraries").largest_order
     ask.cache_clear()
     yield ask
     ask.cache_clear()
@@ -176,7 +176,7 @@ def test_the_eigensolvers_limit_is_found_without_a_matrix(emulator, largest_orde
 @pytest.mark.parametrize("solver", ["auto", "covariance_eigh", "gram_eigh"])
 def test_a_fit_keeps_within_the_eigensolvers_limit_or_is_refused_before_its_pass(emulator, cuda, monkeypatch, solver):
     """As order 30,000 on CUDA 12, at a size that can be solved here."""
-    monkeypatch.setattr(cuda("eigen"), "largest_order", lambda: 340)
+    monkeypatch.setattr(cuda("libraries"), "largest_order", lambda: 340)
     X = planted(420, 400, 1 / np.arange(1, 401))
     PCA(1, device="cuda").fit(np.eye(3))
     if solver != "auto":

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpu_pca.backends.base import exact_in
-from gpu_pca.backends.cuda.kernel_files import kernel_source
+from gpu_pca.backends.cuda.driver import kernel_source
 
 SHAPES = [(1, 1), (1, 300), (300, 1), (17, 3), (129, 257), (400, 130)]
 LAYOUTS = {
@@ -45,7 +45,7 @@ def check_column_sums(cupy, kernels, values):
 
 
 def check_shift(cupy, kernels, values, working="f4"):
-    from gpu_pca.backends.cuda.layout import carve_like
+    from gpu_pca.backends.cuda.memory import carve_like
 
     exact = exact_in(values.dtype, np.dtype(working))
     shift, out = sample(values.shape[1], exact), carve_like(cupy.empty(values.size, working), values)
@@ -107,8 +107,8 @@ each_kernel = pytest.mark.parametrize(("check", "dtype"), CASES, ids=[check.__na
 
 @pytest.fixture(params=["fused", "plain"])
 def kernels(request, cupy, cuda, monkeypatch):
-    monkeypatch.setattr(cuda("plain"), "STRIP_VALUES", 5000)
-    return cuda("kernels").FusedKernels() if request.param == "fused" else cuda("plain").PlainKernels()
+    monkeypatch.setattr(cuda("paths"), "STRIP_VALUES", 5000)
+    return cuda("kernels").FusedKernels() if request.param == "fused" else cuda("paths").PlainKernels()
 
 
 @each_kernel

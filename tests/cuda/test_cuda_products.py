@@ -16,7 +16,7 @@ def small_tiles(cupy, cuda, monkeypatch):
     sizes = {"INT8_TILE_HEIGHT": 48, "INT8_TILE_WIDTH": 64, "FLOAT_TILE_HEIGHT": 70, "SINGLE_RUNS": 2}
     for name, size in {**sizes, "LARGEST_DOUBLE_ORDER": 0}.items():
         monkeypatch.setattr(cuda("sums"), name, size)
-    monkeypatch.setattr(cuda("blas"), "LARGEST_GEMM_ORDER", 20)
+    monkeypatch.setattr(cuda("libraries"), "LARGEST_GEMM_ORDER", 20)
 
 
 def byte_sums(backend, blocks, gram):

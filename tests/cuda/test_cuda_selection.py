@@ -77,7 +77,7 @@ def test_a_card_without_cublas(unchecked, cuda, machine, monkeypatch):
         raise ImportError('Failure finding "libcublas.so.13"')
 
     machine((13, 0), 1)
-    monkeypatch.setattr(cuda("blas").cublas, "create", missing)
+    monkeypatch.setattr(cuda("libraries").cublas, "create", missing)
     assert "libcublas" in select("auto").notes[0]
     with pytest.raises(InputError, match=r"libcublas.*pip install"):
         select("cuda")
@@ -178,7 +178,7 @@ def test_faulty_float16_products_are_found_when_first_needed(unchecked, cuda, wo
 
 @pytest.mark.parametrize("kernel", ["_scatter", "_count", "_origin", "_sum"])
 def test_faulty_sparse_kernels_give_way_when_first_needed(unchecked, cuda, monkeypatch, kernel):
-    monkeypatch.setattr(cuda("sparse"), kernel, lambda *_: None)
+    monkeypatch.setattr(cuda("kernels"), kernel, lambda *_: None)
     X = planted(200, 30, 1 / np.arange(1, 31)) * (np.random.default_rng(0).random((200, 30)) < 0.3)
     assert not PCA(3, device="cuda").fit(X).report_.notes
     with pytest.warns(RuntimeWarning, match="sparse"):
@@ -189,7 +189,7 @@ def test_faulty_sparse_kernels_give_way_when_first_needed(unchecked, cuda, monke
 
 
 def test_faulty_products_of_floats_and_bytes_give_way_to_floats(unchecked, cuda, monkeypatch):
-    monkeypatch.setattr(cuda("multiplier"), "_join", lambda *arguments: arguments[-1].fill(0))
+    monkeypatch.setattr(cuda("sums"), "_join", lambda *arguments: arguments[-1].fill(0))
     X = np.random.default_rng(0).integers(0, 256, (20, 300), np.uint8)
     with pytest.warns(RuntimeWarning, match="floats and bytes"):
         assert_matches(PCA(3, svd_solver="gram_eigh", device="cuda").fit(X), X)

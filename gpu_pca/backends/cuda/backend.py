@@ -14,20 +14,17 @@ import cupy.cublas
 import cupyx
 
 from gpu_pca.arrays import Array, DType, is_sparse, spans
-from gpu_pca.backends.base import Allowance, ByteMultiplier, exact_in
-from gpu_pca.backends.cuda import eigen
-from gpu_pca.backends.cuda.cards import card_hardware, is_emulated, usable_memory
+from gpu_pca.backends.base import Allowance, ByteMultiplier, Hardware, StripBackend, exact_in
+from gpu_pca.backends.cuda import libraries
 from gpu_pca.backends.cuda.checks import checked_paths
-from gpu_pca.backends.cuda.feed import Feed, on_current_gpu
-from gpu_pca.backends.cuda.layout import carve_like, round_up
-from gpu_pca.backends.cuda.memory import DeviceMemory
-from gpu_pca.backends.cuda.plain import PlainSparse
+from gpu_pca.backends.cuda.feed import Feed, mark, on_current_gpu
+from gpu_pca.backends.cuda.memory import DeviceMemory, carve_like, round_up
+from gpu_pca.backends.cuda.paths import Paths, PlainSparse
 from gpu_pca.backends.cuda.sums import ALIGNMENT, TriangleSum
-from gpu_pca.backends.cuda.upload import mark
-from gpu_pca.backends.strips import StripBackend
 from gpu_pca.errors import NonFiniteError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.source import Batch, Block
+from gpu_pca.sizes import MIB, format_size
 
 # A float32 product is summed in runs of this length, which keeps its rounding error near 1e-6.
 MATMUL_TERMS = 4096
@@ -35,6 +32,16 @@ DOT_TERMS = 1 << 30  # cuBLAS counts them in an int32
 
 # `isfinite(x).all()` would need a temporary, and a CUB reduction that takes seconds to compile.
 _flag_non_finite = cupy.ElementwiseKernel("T x", "raw int32 flag", "if (!isfinite(x)) flag[0] = 1;", "flag_non_finite")
+
+TYPICAL_CLOCK = 1.5e9
+# Compute capabilities with 64 float32 units in a multiprocessor; the others have 128.
+HALF_WIDTH = ("60", "70", "72", "75", "80")
+# Those whose tensor cores double the float64 rate, and those whose int8 and float16 rates are far above the rest.
+DOUBLE_TENSOR_CORES = ("80", "90")
+FAST_INT8 = ("80", "90", "100")
+FIRST_TENSOR_CORES = 70
+# Kernels reach about this share of the memory's nominal bandwidth, and a card that does not say has about this much.
+BANDWIDTH_SHARE, TYPICAL_BANDWIDTH = 0.8, 5e11
 
 
 class _ThreadState(threading.local):
@@ -58,7 +65,7 @@ class CudaBackend(StripBackend):
             usable = usable_memory(device)
             self.memory = DeviceMemory(device, min(usable, memory_limit or usable))
             hardware = card_hardware(device, self.paths, self.memory.limit)
-            self.hardware = replace(hardware, largest_eigh=eigen.largest_order(), emulated=is_emulated(device))
+            self.hardware = replace(hardware, largest_eigh=libraries.largest_order(), emulated=is_emulated(device))
         self.allowance = Allowance(tasks=1, threads=1, read_ahead=0, work_bytes=self.hardware.block_bytes)
         self.notes = []
         self._note_faults()
@@ -175,10 +182,47 @@ class CudaBackend(StripBackend):
         return self.paths.digits(left, dtype, self.paths, self.allowance.work_bytes) if usable else None
 
     def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
-        return eigen.leading_eigh(matrix, count)
+        return libraries.leading_eigh(matrix, count)
 
 
 def _follow_caller() -> None:
     """Put our work after what is queued on the calling thread's own stream, which may produce our input."""
     if (stream := cupy.cuda.get_current_stream()).ptr:
         cupy.cuda.Stream.null.wait_event(mark(stream))
+
+
+def describe_card(device: int) -> str:
+    name, card = cupy.cuda.runtime.getDeviceProperties(device)["name"].decode(), cupy.cuda.Device(device)
+    return f"{name}, sm_{card.compute_capability}, {format_size(card.mem_info[1])}"
+
+
+def is_emulated(device: int) -> bool:
+    return bool(cupy.cuda.runtime.getDeviceProperties(device)["name"].startswith(b"Emulated"))
+
+
+def usable_memory(device: int) -> int:
+    """What is free or idle in CuPy's pool, less a margin for kernels and libraries that load later."""
+    with cupy.cuda.Device(device) as card:
+        free = card.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+    return int(free - min(free // 8, 1024 * MIB))
+
+
+def card_hardware(device: int, paths: Paths, memory: int) -> Hardware:
+    card = cupy.cuda.Device(device)
+    capability, attributes = card.compute_capability, card.attributes
+    single = attributes["MultiProcessorCount"] * (64 if capability in HALF_WIDTH else 128) * 2 * TYPICAL_CLOCK
+    double = single / attributes.get("SingleToDoublePrecisionPerfRatio", 32)
+    if capability in DOUBLE_TENSOR_CORES:
+        double *= 2
+    exact = single / 2 if "integers" in paths.faults else single * (24 if capability in FAST_INT8 else 8)
+    has_halves = int(capability) >= FIRST_TENSOR_CORES and "halves" not in paths.faults
+    half = single * (12 if capability in FAST_INT8 else 3) if has_halves else 0.0
+    if "floats" in paths.faults:
+        single = double = double / 2
+    # The clock is in kilohertz, and each bit of the bus moves twice a cycle.
+    bandwidth = attributes.get("MemoryClockRate", 0) * 1e3 * attributes.get("GlobalMemoryBusWidth", 0) / 4
+    block_bytes = max(1, min(256 * MIB, memory // 16))
+    bandwidth = BANDWIDTH_SHARE * bandwidth or TYPICAL_BANDWIDTH
+    return Hardware(
+        f"cuda:{device}", single, double, exact, 10e9, block_bytes, memory, half_rate=half, bandwidth=bandwidth
+    )

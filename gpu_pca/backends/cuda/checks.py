@@ -11,13 +11,10 @@ import cupy
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, HALF, SINGLE, Array, to_host
-from gpu_pca.backends.cuda.blas import LARGEST_GEMM_ORDER, CublasProducts
-from gpu_pca.backends.cuda.eigen import leading_eigh
-from gpu_pca.backends.cuda.kernels import FusedKernels
-from gpu_pca.backends.cuda.multiplier import DigitMultiplier
-from gpu_pca.backends.cuda.paths import OCCASIONAL, Paths
-from gpu_pca.backends.cuda.plain import PlainKernels, PlainProducts, PlainSparse
-from gpu_pca.backends.cuda.sparse import SparseKernels
+from gpu_pca.backends.cuda.kernels import FusedKernels, SparseKernels
+from gpu_pca.backends.cuda.libraries import LARGEST_GEMM_ORDER, CublasProducts, leading_eigh
+from gpu_pca.backends.cuda.paths import OCCASIONAL, Paths, PlainKernels, PlainProducts, PlainSparse
+from gpu_pca.backends.cuda.sums import DigitMultiplier
 
 _lock = threading.Lock()
 _checked: dict[int, Paths] = {}

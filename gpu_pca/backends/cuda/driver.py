@@ -1,8 +1,25 @@
-"""What the NVIDIA driver says of itself, asked without CuPy."""
+"""What can be known without importing CuPy: what the driver says, how long a start takes, and the kernels' sources."""
 
 import ctypes
+import os
+import re
+import sys
+from functools import cache
+from itertools import islice
+from pathlib import Path
 
 from gpu_pca.gpus import driver_library
+
+# Estimates. Loading covers importing CuPy, making a context, and loading cuBLAS and cuSOLVER.
+LOADING_SECONDS = 3.0
+WARM_SECONDS = 0.05
+KERNEL_SECONDS = 0.14  # for NVRTC to compile one
+# For a folder of photos, with its scores. A test keeps this true. Mixed precision takes a third more.
+FIRST_FIT_KERNELS = 30
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+# A wheel has them inside the package; a checkout, installed or not, beside it.
+FOLDER = (_PACKAGE if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent) / "kernels" / "cuda"
 
 
 def cuda_version() -> tuple[int, int] | None:
@@ -32,3 +49,40 @@ def install_advice() -> str:
 def first_line(error: BaseException) -> str:
     """CuPy's and NVRTC's messages can run to pages."""
     return next(iter(str(error).strip(" =\n").splitlines()), type(error).__name__)
+
+
+def has_started() -> bool:
+    return "gpu_pca.backends.cuda.backend" in sys.modules
+
+
+def start_seconds() -> float:
+    return WARM_SECONDS if has_started() else LOADING_SECONDS + KERNEL_SECONDS * _kernels_to_compile()
+
+
+def start_message() -> str:
+    text = "Starting the GPU: loading CuPy and CUDA's libraries"
+    if not _kernels_to_compile():
+        return f"{text}."
+    if (folder := _kernel_cache()) is None:
+        return f"{text}, then compiling kernels. Unset CUPY_CACHE_IN_MEMORY to keep them for later runs."
+    return f"{text}, then compiling kernels, which takes some seconds. They are kept in {folder} for later runs."
+
+
+def _kernel_cache() -> Path | None:
+    if os.environ.get("CUPY_CACHE_IN_MEMORY") == "1":
+        return None
+    return Path(os.environ.get("CUPY_CACHE_DIR", os.path.expanduser("~/.cupy/kernel_cache")))
+
+
+def _kernels_to_compile() -> int:
+    """CuPy's files are named by hashes, so this is a guess: a cache with less than half a fit's kernels is new."""
+    folder = _kernel_cache()
+    kept = len(list(islice(folder.glob("*.cubin"), FIRST_FIT_KERNELS))) if folder and os.path.isdir(folder) else 0
+    return FIRST_FIT_KERNELS - kept if 2 * kept < FIRST_FIT_KERNELS else 0
+
+
+@cache
+def kernel_source(name: str) -> str:
+    """A file with its includes written out, since CuPy's disk cache would not notice a change in them."""
+    text = (FOLDER / name).read_text(encoding="ascii")
+    return re.sub(r'^#include "(.+)"$', lambda match: kernel_source(match[1]), text, flags=re.MULTILINE)

@@ -1,4 +1,9 @@
-"""Launches of the kernels in kernels/cuda. `PlainKernels` states in CuPy what each one computes."""
+"""Our own kernels: those in kernels/cuda, those for CSR blocks, and those that fix the components' signs.
+
+`PlainKernels` and `PlainSparse` state in CuPy what they compute. CuPy's routines are avoided where they cost more than
+the work: `toarray` copies and sorts the matrix, `bincount` takes scratch memory of some gigabytes for a million
+columns, and `argmax` takes seconds to compile.
+"""
 
 from functools import cache
 from typing import Any
@@ -6,11 +11,11 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, spans
 from gpu_pca.backends.base import byte_shift, exact_in
-from gpu_pca.backends.cuda.kernel_files import kernel_source
-from gpu_pca.backends.cuda.layout import is_column_major, strides
-from gpu_pca.backends.cuda.plain import PlainKernels
+from gpu_pca.backends.cuda.driver import kernel_source
+from gpu_pca.backends.cuda.memory import is_column_major, strides
+from gpu_pca.backends.cuda.paths import PlainKernels, PlainSparse
 
 THREADS = 256
 # Enough threads to fill the largest card. A constant, so that sums come out the same on every card.
@@ -88,3 +93,117 @@ def _pack(name: str, side: int, lines: Array, out: Array, *extra: object, **type
     padded = out.shape
     arguments = (lines, *lines.shape, *strides(lines), int(is_column_major(lines)), out, *padded, *extra)
     _kernel(name, name, **types)(_grid(padded, side, side), (THREADS,), arguments)
+
+
+_ROW_OF = """
+// The row that holds a stored entry, by bisection between rows `first` and `stop`.
+template <class Pointers>
+__device__ long long row_of(long long entry, const Pointers& pointers, long long first, long long stop) {
+    while (stop - first > 1) {
+        const long long middle = (first + stop) / 2;
+        if (pointers[middle] <= entry) first = middle; else stop = middle;
+    }
+    return first;
+}
+"""
+
+_scatter = cupy.ElementwiseKernel(
+    "T value, I column, raw I pointers, int64 first, int64 stop, int64 width",
+    "raw T out",
+    """
+    if (pointers[first] <= i && i < pointers[stop])
+        atomicAdd(&out[(row_of(i, pointers, first, stop) - first) * width + column], value);
+    """,
+    "sparse_to_dense",
+    preamble=_ROW_OF,
+)
+
+_count = cupy.ElementwiseKernel(
+    "I column", "raw uint64 counts", "atomicAdd(&counts[column], 1ULL);", "sparse_column_counts"
+)
+
+_origin = cupy.ElementwiseKernel(
+    "T value, I column, raw I pointers, raw uint64 counts, int64 rows, int64 row",
+    "raw float64 origin",
+    "if (pointers[row] <= i && i < pointers[row + 1] && counts[column] == rows) origin[column] = value;",
+    "sparse_origin",
+)
+
+_sum = cupy.ElementwiseKernel(
+    "T value, I column, raw I pointers, raw float64 origin, raw float64 weights, bool is_weighted, int64 rows",
+    "raw float64 sums, raw float64 squares",
+    """
+    const double deviation = value - origin[column];
+    const double weighted = is_weighted ? deviation * weights[row_of(i, pointers, 0, rows)] : deviation;
+    atomicAdd(&sums[column], weighted);
+    atomicAdd(&squares[column], weighted * deviation);
+    """,
+    "sparse_column_sums",
+    preamble=_ROW_OF,
+)
+
+
+class SparseKernels(PlainSparse):
+    """There is a thread for each stored entry, and nothing waits for the card."""
+
+    def dense(self, matrix: Array, rows: slice) -> Array:
+        first, stop, _ = rows.indices(matrix.shape[0])
+        out = cupy.zeros((stop - first, matrix.shape[1]), matrix.dtype)
+        _scatter(matrix.data, matrix.indices, matrix.indptr, first, stop, matrix.shape[1], out)
+        return out
+
+    def column_sums(self, matrix: Array, weights: Array | None, origin_row: int) -> tuple[Array, Array, Array]:
+        rows, width = matrix.shape
+        entries = matrix.data, matrix.indices, matrix.indptr
+        counts, origin, sums, squares = cupy.zeros(width, cupy.uint64), *(cupy.zeros(width) for _ in range(3))
+        _count(matrix.indices, counts)
+        _origin(*entries, counts, rows, origin_row, origin)
+        # The kernel takes an array even where it reads no weights.
+        _sum(*entries, origin, origin if weights is None else weights, weights is not None, rows, sums, squares)
+        return origin, sums, squares
+
+
+def csr_from(parts: list[Array], like: Array) -> Array:
+    """A matrix on the given values, column indices and row pointers, with the shape of the one they came from."""
+    from cupyx.scipy.sparse import csr_matrix
+
+    # Given the parts, the constructor would read the row pointers back.
+    matrix = csr_matrix(like.shape, dtype=parts[0].dtype)
+    matrix.data, matrix.indices, matrix.indptr = parts
+    matrix.has_canonical_format = like.has_canonical_format  # or each product would wait for the card to check
+    return matrix
+
+
+def parts_of(matrix: Array) -> list[Array]:
+    return [matrix.data, matrix.indices, matrix.indptr]
+
+
+# A large entry is ranked by its distance from the row's end, with its own sign. So the first has the largest rank.
+_rank = cupy.ElementwiseKernel(
+    "T value, T top, T bottom, T share, int64 width",
+    "float64 rank",
+    """
+    const T least = share * (top > -bottom ? top : -bottom);
+    rank = value >= least ? width - i % width : -value >= least ? i % width - width : 0;
+    """,
+    "rank_large_entries",
+)
+_flip = cupy.ElementwiseKernel(
+    "float64 top, float64 bottom", "T value", "if (top < -bottom) value = -value;", "flip_rows"
+)
+
+
+def make_first_large_positive(rows: Array, share: float) -> Array:
+    """Flip rows in place, and return the sign that each was given, on the host.
+
+    An entry is large if its magnitude reaches `share` of the largest in its row.
+    """
+    width = rows.shape[1]
+    extremes = cupy.empty((2, len(rows), 1))
+    for strip in spans(len(rows), min(1 << 24, rows.size // 8) // width):
+        block = rows[strip]
+        top, bottom = block.max(axis=1, keepdims=True), block.min(axis=1, keepdims=True)
+        ranks = _rank(block, top, bottom, share, width, cupy.empty(block.shape, DOUBLE))
+        top, bottom = extremes[:, strip]
+        _flip(ranks.max(axis=1, keepdims=True, out=top), ranks.min(axis=1, keepdims=True, out=bottom), block)
+    return np.sign(extremes.get().sum(axis=(0, 2)))

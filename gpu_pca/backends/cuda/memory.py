@@ -5,6 +5,7 @@ gigabytes from being used or released, and chunks that are free when a pool is d
 """
 
 import gc
+import math
 import sys
 import threading
 from collections import defaultdict
@@ -15,7 +16,6 @@ import cupy
 from cupy.cuda.memory import OutOfMemoryError
 
 from gpu_pca.arrays import Array, DType
-from gpu_pca.backends.cuda.layout import round_up
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.source import Batch
 from gpu_pca.sizes import MIB, format_size
@@ -169,3 +169,30 @@ def scratch(lines: int, length: int, dtype: DType, multiple: int = 1) -> tuple[A
             if lines <= multiple:
                 raise
             lines //= 2
+
+
+def strides(matrix: Array) -> tuple[int, int]:
+    """In elements."""
+    return matrix.strides[0] // matrix.itemsize, matrix.strides[1] // matrix.itemsize
+
+
+def is_column_major(matrix: Array) -> bool:
+    """Whether a column's entries lie closer together than a row's."""
+    if 1 in matrix.shape:
+        return bool(matrix.shape[1] == 1)
+    return bool(abs(matrix.strides[0]) < abs(matrix.strides[1]))
+
+
+def carve(buffer: Array, *shape: int) -> Array:
+    """The start of a flat buffer, as a contiguous array."""
+    return buffer[: math.prod(shape)].reshape(shape)
+
+
+def carve_like(buffer: Array, matrix: Array) -> Array:
+    """The same, with a matrix's shape and order, so that copying into it needs no transpose."""
+    rows, columns = matrix.shape
+    return carve(buffer, columns, rows).T if is_column_major(matrix) else carve(buffer, rows, columns)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

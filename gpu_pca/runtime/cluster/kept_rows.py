@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from distributed import get_worker
 
-from gpu_pca.backends.prefetch import prefetch
+from gpu_pca.backends.threads import prefetch
 from gpu_pca.io.source import Block, Source
 from gpu_pca.io.streamed_files import Listed, StreamedFile
 from gpu_pca.io.worker_cache import KeptPanel, KeptPiece
