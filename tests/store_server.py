@@ -3,6 +3,7 @@
 python tests/store_server.py FOLDER SECONDS    # prints its address, and delays each request by so long
 """
 
+import gzip
 import os
 import re
 import sys
@@ -12,6 +13,7 @@ from contextlib import contextmanager, suppress
 from html import escape
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import MappingProxyType
 from urllib.parse import parse_qs, urlsplit
 
 
@@ -45,6 +47,9 @@ class Server(ThreadingHTTPServer):
     status = None  # answers every request with this error
     cuts = 0  # so many more of the long answers stop half way
     signature = None  # must be in the query
+    compresses = False  # sends every file with Content-Encoding: gzip
+    busy = ()  # so many more requests get these (status, Retry-After) pairs
+    redirects = MappingProxyType({})  # from a path to a Location
 
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), lambda *given: _Handler(*given, directory=folder))
@@ -79,10 +84,19 @@ class _Handler(SimpleHTTPRequestHandler):
         time.sleep(server.delay)
         with server.lock:
             server.waiting -= 1
-        if server.status or (server.signature and server.signature not in query):
+            busy, server.busy = server.busy[:1], server.busy[1:]
+        if busy:
+            self._start(busy[0][0], 0, Retry_After=busy[0][1])
+        elif self.path in server.redirects:
+            self._start(302, 0, Location=server.redirects[self.path])
+        elif server.status or (server.signature and server.signature not in query):
             self.send_error(server.status or 403)
         elif "list-type" in query:
             self._list(path, parse_qs(query))
+        elif server.compresses and (file := path / "index.html" if path.is_dir() else path).is_file():
+            body = file.read_bytes() if file.suffix == ".gz" else gzip.compress(file.read_bytes(), 1)
+            self._start(200, len(body), Content_Encoding="gzip")
+            self.wfile.write(body)
         elif path.is_file():
             self._send_file(path)
         elif self.command == "HEAD":

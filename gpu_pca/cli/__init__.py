@@ -33,7 +33,7 @@ class _Program(click.Group):
         try:
             return super().invoke(ctx)
         except click.UsageError as error:  # it quotes the arguments, and a batch job's log would keep them
-            from gpu_pca.io.fetch.redaction import redacted
+            from gpu_pca.io.fetch.stores import redacted
 
             if (message := redacted(error.format_message())) != error.format_message():
                 raise click.UsageError(message, error.ctx) from None

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
-from gpu_pca.io.fetch.ahead import ReadAhead
-from gpu_pca.io.fetch.ranges import FETCH_BYTES
+from gpu_pca.io.fetch.ahead import FETCH_BYTES, ReadAhead
 from gpu_pca.io.source import Batch, Block
 
 

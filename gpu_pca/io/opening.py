@@ -14,9 +14,9 @@ from gpu_pca.io.arrays.batches import BatchSource, is_one_shot, is_stream, outli
 from gpu_pca.io.arrays.encoding import decoded
 from gpu_pca.io.arrays.objects import as_array, is_container, open_object, unpacked_series
 from gpu_pca.io.feature_labels import dimension_axis, feature_axes_of
+from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.fetch.listing import Listing, chain_remote, list_input
-from gpu_pca.io.fetch.ranges import side_by_side
+from gpu_pca.io.fetch.listing import Listing, list_input
 from gpu_pca.io.fetch.urls import is_url, shown
 from gpu_pca.io.formats import FORMATS, HDF5, IMAGE_OPTIONS, PARQUET, Format, Reader, image_column
 from gpu_pca.io.grids.rows import make_rows
@@ -227,7 +227,6 @@ def _refuse_unused(options: ReadOptions, items: list[Any]) -> None:
 
 
 def _open(items: list[Any], options: ReadOptions) -> Source:
-    chain_remote([item for item in items if isinstance(item, Listing)])
     parts: list[Source] = []
     for read, group in groupby(items, _reader_of):
         alike = list(group)

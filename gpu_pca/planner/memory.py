@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from gpu_pca.backends.base import Allowance
 from gpu_pca.backends.cpu.backend import CACHED_BYTES
-from gpu_pca.io.fetch.ranges import FETCH_BYTES
+from gpu_pca.io.fetch.ahead import FETCH_BYTES
 from gpu_pca.io.source import Source
 from gpu_pca.planner.plan import Machine
 from gpu_pca.runtime.segments import Schedule, traffic_bytes

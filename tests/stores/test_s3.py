@@ -194,6 +194,19 @@ def test_a_faulty_s3_server_gives_the_right_answer_or_is_named(tmp_path, monkeyp
             PCA(3).fit("s3://bucket/x.npy")
 
 
+def test_an_s3_server_that_ignores_ranges_is_named(bucket, monkeypatch):
+    from moto.server import DomainDispatcherApplication as Moto
+
+    answer = Moto.__call__
+
+    def without_range(application, request, respond):
+        return answer(application, {name: value for name, value in request.items() if name != "HTTP_RANGE"}, respond)
+
+    monkeypatch.setattr(Moto, "__call__", without_range)
+    with pytest.raises(InputError, match="ignores requests for a range"):
+        PCA(3).fit(f"{bucket}/in")
+
+
 def test_an_object_that_is_replaced_during_a_fit_is_refused(bucket):
     data = open_data(f"{bucket}/in")
     bucket.put("in/part-10.npy", lambda file: np.save(file, X[:3000]))

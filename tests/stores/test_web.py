@@ -3,8 +3,11 @@
 import io
 import sys
 import tarfile
+import time
 import traceback
 import zipfile
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -67,6 +70,61 @@ def test_shards_give_the_right_answer_from_any_server(server, tmp_path, suffix):
     server.honours_ranges, server.cuts = False, 2
     assert_matches(PCA(3).fit(f"{server.url}/a set"), rows)
     assert server.cuts == 0
+
+
+@pytest.mark.parametrize("compresses", [False, True])
+def test_every_link_of_an_index_page_counts(server, tmp_path, compresses):
+    links = {
+        "o'brien.npy": 'href="o&#39;brien.npy"',
+        "d'arcy.npy": """class=x HREF="d'arcy.npy\"""",
+        "a&b #1.npy": "href='./a&amp;b%20%231.npy'",
+        "bare.npy": "href = bare.npy",
+        "asked.npy": 'href="asked.npy?download=1#top"',
+        "café.npy": 'href="/set/caf%C3%A9.npy"',
+    }
+    (tmp_path / "set").mkdir()
+    for name, part in zip(links, np.split(X, len(links)), strict=True):
+        np.save(tmp_path / "set" / name, part)
+    others = '<a href="?C=N;O=D">Name</a> <a href="../">Up</a> <a name="top"></a> <!-- <a href="old.npy"> -->'
+    (tmp_path / "set/index.html").write_text(others + "".join(f"<a {link}>file</a>" for link in links.values()))
+    server.compresses = compresses
+    assert_matches(pca := PCA(3).fit(f"{server.url}/set/"), X)
+    assert pca.n_samples_ == len(X)
+
+
+@pytest.mark.parametrize("suffix", ["npy", "parquet", "csv.gz"])
+def test_a_content_encoding_is_undone_unless_it_is_the_files_own(server, tmp_path, suffix):
+    WRITERS[suffix](tmp_path / f"sent.{suffix}", X)
+    server.compresses = True
+    assert_matches(PCA(3).fit(f"{server.url}/sent.{suffix}"), X)
+
+
+@pytest.mark.parametrize("name", ["x.npy", "a b.npy"])
+def test_a_redirect_is_followed_as_it_is_written(server, name):
+    np.save(name, X)
+    server.signature = "Credential=key%2F2027%2Fs3%7E%3D"
+    server.redirects = {"/moved.npy": f"/{name}?{server.signature}"}
+    assert_matches(PCA(3).fit(f"{server.url}/moved.npy"), X)
+
+
+def test_a_busy_server_is_waited_for_as_long_as_it_asks(server, monkeypatch):
+    waits = []
+    monkeypatch.setattr(stores, "time", SimpleNamespace(sleep=waits.append, monotonic=lambda: sum(waits)))
+    server.busy = [(429, "20")] * 5 + [(503, formatdate(time.time() + 100, usegmt=True))]
+    assert_matches(PCA(3).fit(f"{server.url}/x.npy"), X)
+    assert waits[:5] == [20] * 5 and 20 < waits[5] <= 100 and len(waits) == 6
+    for server.busy in ([(429, "86400")], [(429, "1")] * 100):
+        with pytest.raises(InputError, match=r"HTTP 429.*asks for (86,400|1) s.*later"):
+            PCA(3).fit(f"{server.url}/x.npy")
+
+
+def test_a_fault_in_the_middle_of_a_long_stream_is_an_error_and_logs_nothing(server, caplog):
+    table(np.tile(X, (4, 1))).to_csv("long.csv", index=False)
+    data = open_data(f"{server.url}/long.csv")
+    server.cuts = 10**6
+    with pytest.raises(InputError, match="in each of 4 tries"):
+        PCA(3).fit(data)
+    assert not caplog.records
 
 
 def test_a_file_url_is_a_path(server, tmp_path):

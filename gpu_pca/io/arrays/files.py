@@ -7,9 +7,9 @@ from dataclasses import replace
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.encoding import decoded
 from gpu_pca.io.arrays.raw import Layout, RawSource
+from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.listing import Listing
 from gpu_pca.io.fetch.paths import tally
-from gpu_pca.io.fetch.ranges import side_by_side
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.grids.rows import make_rows
 from gpu_pca.io.source import ReadOptions, Source

@@ -6,19 +6,22 @@ A block names the ranges that it will read. That is only a hint: what it leaves 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from gpu_pca.arrays import even_spans
-from gpu_pca.io.fetch.ranges import FETCH_BYTES, fetch, offered
-from gpu_pca.io.fetch.urls import Url
+from gpu_pca.io.fetch.urls import Url, offered
 from gpu_pca.sizes import MIB
 
 T = TypeVar("T")
+Result = TypeVar("Result")
 
+# What a process may hold of bytes that it has fetched and not yet decoded.
+FETCH_BYTES = 64 * MIB
+_FILES_AT_ONCE = 16
 _PIECE_BYTES = 4 * MIB
 # Fetching a gap this small is quicker than making another request.
 _SMALL_GAP = MIB // 16
@@ -91,7 +94,7 @@ class ReadAhead(Generic[T]):
 
     def _start(self, piece: _Piece) -> None:
         if piece.data is None and not piece.is_used:
-            piece.data = fetch(*piece.range)
+            piece.data = piece.range.url.fetch(piece.range.start, piece.range.stop)
             self._held_bytes += piece.weight
 
     def _release(self, pieces: Iterable[_Piece]) -> None:
@@ -128,14 +131,24 @@ class ReadAhead(Generic[T]):
 
 
 def each_fetched(items: Iterable[T], ranges_of: Callable[[T], Sequence[ByteRange]]) -> Iterator[T]:
-    """For a loop that reads each item on its own thread, before it asks for the next."""
+    """Yield the items, for a loop that reads each on its own thread before it asks for the next."""
     for item, offering in ReadAhead(items, ranges_of, FETCH_BYTES // 8):
         with offering() if offering else nullcontext():
             yield item
 
 
+def side_by_side(work: Callable[[T], Result], items: Sequence[T], remote: bool) -> Iterator[Result]:
+    """Yield map(work, items). Several remote files are opened at once, since each is mostly waiting."""
+    if not remote or len(items) < 2:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(_FILES_AT_ONCE, thread_name_prefix="gpu-pca-open") as pool:
+        for start in range(0, len(items), 1024):
+            yield from pool.map(work, items[start : start + 1024])
+
+
 def _requests(ranges: Sequence[ByteRange]) -> Iterator[ByteRange]:
-    """Neighbours joined, and long ones cut into equal parts."""
+    """Yield the ranges with neighbours joined, and long ones cut into equal parts."""
     runs: list[ByteRange] = []
     for url, start, stop in ranges:
         if runs and runs[-1].url == url and runs[-1].start <= start <= runs[-1].stop + _SMALL_GAP:

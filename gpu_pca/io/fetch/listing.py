@@ -1,16 +1,15 @@
 """Which files a path, a folder or a glob stands for."""
 
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from pathlib import Path
 
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch import paths
-from gpu_pca.io.fetch.ranges import LARGE_PAGE, side_by_side
+from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.stores import DeniedError
-from gpu_pca.io.fetch.urls import Location, Url, is_url, locate
+from gpu_pca.io.fetch.urls import LARGE_PAGE, Location, Url, is_url, locate
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Listing:
         return isinstance(self.root, Url)
 
     def located(self) -> list[tuple[Location, str]]:
-        """Each file's absolute path, and its name for messages."""
+        """Return each file's absolute path, and its name for messages."""
         if isinstance(self.root, Url):
             return [(url, str(url)) for url in (self.root / file for file in self.files)]
         shown = self.name if os.path.isdir(self.name) else self.root
@@ -38,7 +37,7 @@ class Listing:
 
 
 def list_input(given: str | os.PathLike[str] | Url) -> Listing:
-    """Every visible file, of any format and in no order. A name that exists is never taken for a pattern."""
+    """List every visible file, of any format and in no order. A name that exists is never taken for a pattern."""
     if isinstance(given, Url) or not os.path.exists(given):
         if isinstance(place := locate(given), Url):
             return _list_remote(place)
@@ -81,12 +80,6 @@ def _list_remote(url: Url) -> Listing:
     # A web server's index gives no sizes.
     unsized = [root / file for file in files if not file.endswith("/") and (root / file).key not in store.statuses]
     list(side_by_side(Url.stat, unsized, remote=True))
+    long = [key for key in keys if key in store.statuses and store.statuses[key].st_size > LARGE_PAGE]
+    store.following.update(pairwise(sorted(long, key=paths.natural_key)))
     return Listing(name, root, files)
-
-
-def chain_remote(listings: Sequence[Listing]) -> None:
-    """Note the order of the files, so that reading ahead can go on from each into the next."""
-    urls = [path for one in listings if one.is_remote for path, _ in one.located() if isinstance(path, Url)]
-    for url, following in pairwise(urls):
-        if following.key in following.store.statuses and following.stat().st_size > LARGE_PAGE:
-            url.store.following[url.key] = following

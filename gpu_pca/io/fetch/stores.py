@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable
@@ -11,14 +12,16 @@ from typing import Any, NamedTuple, TypeVar
 
 import fsspec
 
+from gpu_pca.arrays import is_instance
 from gpu_pca.errors import InputError, require
-from gpu_pca.io.fetch.redaction import redacted
 
 T = TypeVar("T")
 
 MOST_REQUESTS = 64  # in flight, in one process
 # Before each new try of a request that may have failed by chance.
 PAUSE_SECONDS = (0.1, 0.5, 2.0)
+# A server that says when to come back is obeyed so often in a row, and for so long each time.
+BUSY_TRIES, MOST_BUSY_SECONDS = 10, 300
 CHANGED = "it has changed since it was opened. Run again when it is no longer being written."
 
 # The module that a protocol needs, and the extra that brings it.
@@ -35,9 +38,18 @@ _ACCESS = {
     "http": "If the URL is signed, it may have expired or been cut at an & by the shell: get a new one, and quote it.",
 }
 # What botocore and google-auth raise before any request is made.
-_CREDENTIAL_ERRORS = ("Credential", "ProfileNotFound", "Token", "RefreshError")
+_CREDENTIAL_ERRORS = {
+    "botocore.exceptions": (
+        *("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "ProfileNotFound"),
+        *("NoAuthTokenError", "TokenRetrievalError", "SSOError"),
+    ),
+    "google.auth.exceptions": ("DefaultCredentialsError", "RefreshError"),
+}
 # The fields in which fsspec's file systems say which version of a file they hold.
 _VERSION_FIELDS = ("ETag", "etag", "generation", "mtime", "last_modified", "created")
+_LOGIN = re.compile(r"(?<=://)[^/?#\s]*@")
+# In a web address any "?" begins a query. Elsewhere it is a wildcard, unless a parameter follows.
+_QUERY = re.compile(r"(https?://[^?#\s]*)[?#]\S*|(://[^?\s]*)\?[\w-]+=\S*", re.IGNORECASE)
 
 
 class Status(NamedTuple):
@@ -57,6 +69,14 @@ class Refused(Exception):
     """An answer that asking again would not change. Its text includes the remedy."""
 
 
+class Busy(Exception):
+    """An answer that says how many seconds to wait before asking again."""
+
+    def __init__(self, text: str, seconds: float) -> None:
+        super().__init__(text)
+        self.seconds = seconds
+
+
 class Store:
     """One bucket or host, for as long as one input is in use. A key is a path within it, without a leading slash."""
 
@@ -64,7 +84,10 @@ class Store:
         self.protocol, self.host = protocol, host
         self.token = secrets.token_hex(8)
         self.statuses: dict[str, Status] = {}
-        self.following: dict[str, Any] = {}  # the Url that is read after a key
+        self.following: dict[str, str] = {}  # the long file that is read after each
+        self.begun: dict[str, Any] = {}  # the first pages of one such file, until it is opened
+        self._answers = 0  # requests that have succeeded
+        self._not_before = 0.0  # a busy server is sent nothing until then, by time.monotonic
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (type(self), self.token, *self._arguments())
@@ -77,33 +100,34 @@ class Store:
         return _PACKAGES.get(self.protocol, (None, None))[1]
 
     def name(self, key: str) -> str:
-        """For messages and records: it holds no credentials."""
+        """Return a key's URL for messages and records, without credentials."""
         return f"{self.protocol}://{self.host}/{key}"
 
     def address(self, key: str) -> str:
-        """For requests: it may hold credentials."""
+        """Return a key's URL for requests, with any credentials."""
         return self.name(key)
 
     def settings(self) -> dict[str, Any]:
-        """What we add to the user's own configuration of fsspec."""
+        """Return what we add to the user's own configuration of fsspec."""
         if self.protocol in _PACKAGES:
             require(*_PACKAGES[self.protocol], f"Using {self.protocol}:// URLs")
         settings: dict[str, Any] = {"use_listings_cache": False}  # a second fit must see the files as they are then
         if self.extra == "s3":
             own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
             settings["config_kwargs"] = {"max_pool_connections": MOST_REQUESTS, **own}
+            settings["local_expiry_check"] = True  # some servers ignore If-Match
         return settings
 
     @property
     def files(self) -> Any:
-        """fsspec keeps the instances, one for each thread where they cannot be shared."""
+        """The file system. fsspec keeps the instances, one for each thread where they cannot be shared."""
         try:
             return fsspec.filesystem(self.protocol, **self.settings())
         except ImportError as error:
             raise InputError(f"Using {self.protocol}:// URLs needs another package. {error}") from None
 
     def status(self, key: str) -> Status | None:
-        """None unless the key is that of a file."""
+        """Return a file's size and version, or None if the key is that of no file."""
         if key not in self.statuses and (found := self.request(key, lambda: self._status(key))):
             self.statuses[key] = found
         return self.statuses.get(key)
@@ -115,24 +139,32 @@ class Store:
             return None
 
     def read(self, key: str, start: int, stop: int) -> bytes:
-        """Exactly these bytes, which lie within the file."""
+        """Return exactly these bytes, which lie within the file."""
 
         def attempt() -> bytes:
-            if len(data := self._read(key, start, stop)) != stop - start:
+            if len(data := self._read(key, start, stop)) > stop - start:
+                raise Refused("the server ignores requests for a range. Download the file, or give its https:// URL.")
+            if len(data) < stop - start:
                 raise ConnectionError(f"{len(data):,} bytes came where {stop - start:,} were asked for")
             return data
 
         return self.request(key, attempt)
 
     def _read(self, key: str, start: int, stop: int) -> bytes:
-        return self.files.cat_file(self.address(key), start=start, end=stop)  # type: ignore[no-any-return]
+        if self.extra != "s3" or not (opened := self.statuses.get(key)) or not opened.version:
+            return self.files.cat_file(self.address(key), start=start, end=stop)  # type: ignore[no-any-return]
+        with self.files.open(self.address(key), size=opened.st_size, cache_type="none") as file:
+            # s3fs compares each answer's ETag with this one, which some servers list without its quotes.
+            file.details = {"name": key, "size": opened.st_size, "ETag": '"{}"'.format(opened.version.strip('"'))}
+            file.seek(start)
+            return file.read(stop - start)  # type: ignore[no-any-return]
 
     def under(self, folder: str) -> list[str]:
-        """The keys of the files below a prefix, at any depth."""
+        """Return the keys of the files below a prefix, at any depth."""
         return self._keys(self.request(folder, lambda: self.files.find(self.address(f"{folder}/"), detail=True)))
 
     def matching(self, pattern: str) -> list[str]:
-        """The keys of the files that a glob matches, or that its matches hold."""
+        """Return the keys of the files that a glob matches, or that its matches hold."""
         found = self.request(pattern, lambda: self.files.glob(self.address(pattern), detail=True))
         folders = {self._key(name) for name, info in found.items() if info["type"] == "directory"}
         outermost = [folder for folder in folders if folder.rpartition("/")[0] not in folders]
@@ -149,12 +181,12 @@ class Store:
         return list(statuses)
 
     def _key(self, listed: str) -> str:
-        """File systems differ in whether the names that they list begin with a slash, and with the host."""
-        top = fsspec.get_filesystem_class(self.protocol)._strip_protocol(self.address("")).strip("/")
+        """Return the key of a listed name, which may or may not begin with a slash, and with the host."""
+        top = fsspec.core.strip_protocol(self.address("")).strip("/")
         return listed.lstrip("/").removeprefix(top).strip("/")
 
     def upload(self, path: Path, key: str) -> None:
-        """The file appears whole or not at all."""
+        """Upload a file, which appears whole or not at all."""
         self.request(key, lambda: self._upload(path, key), "written")
 
     def _upload(self, path: Path, key: str) -> None:
@@ -166,42 +198,61 @@ class Store:
         self.files.mv(partial, self.address(key))
 
     def check_writable(self, key: str) -> None:
-        """By writing an empty file beside it: no store will say beforehand what it would allow."""
+        """Write an empty file beside the key, since no store will say beforehand what it would allow."""
         trial = _hidden_beside(key)
         self.request(key, lambda: self.files.pipe_file(self.address(trial), b""), "written")
         self.remove(trial)
 
     def remove(self, key: str) -> None:
-        """If that is allowed."""
+        """Remove a file, if that is allowed."""
         try:
             self.request(key, lambda: self.files.rm_file(self.address(key)))
         except InputError:
             return
 
     def request(self, key: str, send: Callable[[], T], verb: str = "read") -> T:
-        """Any failure is a StoreError without a cause, since a library's own error may quote a signed URL."""
-        pauses = list(PAUSE_SECONDS)
+        """Return what `send` does, trying again after a passing fault and waiting as long as a busy server asks.
+
+        A failure is a StoreError without a cause, since a library's own error may quote a signed URL.
+        """
+        faults = refusals = 0
         while True:
+            answers = self._answers
+            if (wait := self._not_before - time.monotonic()) > 0:
+                time.sleep(wait)
             try:
-                return send()
+                result = send()
             except (InputError, MemoryError):
                 raise
+            except Busy as busy:
+                refusals = 1 if self._answers > answers else refusals + 1  # our other requests may have had their turn
+                if refusals < BUSY_TRIES and busy.seconds <= MOST_BUSY_SECONDS:
+                    self._not_before = max(self._not_before, time.monotonic() + max(busy.seconds, PAUSE_SECONDS[0]))
+                    continue
+                failure = StoreError
+                reason = f"the server answers {busy}, and asks for {busy.seconds:,.0f} s of quiet. Run it again later."
             except Exception as error:  # the stores' libraries share no exception class
-                reason = self._lasting_reason(error, verb)
-                if reason is None and not pauses:
-                    reason = (
-                        f"{_text_of(error)}, in each of {len(PAUSE_SECONDS) + 1} tries. "
-                        "Check the address, the network and the server, and run it again."
-                    )
-                kind = DeniedError if isinstance(error, PermissionError) else StoreError
-            if reason:
-                raise kind(f"{self.name(key)} cannot be {verb}: {reason}")
-            time.sleep(pauses.pop(0))
+                lasting = self._lasting_reason(error, verb)
+                if lasting is None and faults < len(PAUSE_SECONDS):
+                    time.sleep(PAUSE_SECONDS[faults])
+                    faults += 1
+                    continue
+                failure = DeniedError if isinstance(error, PermissionError) else StoreError
+                reason = lasting or (
+                    f"{_text_of(error)}, in each of {faults + 1} tries. "
+                    "Check the address, the network and the server, and run it again."
+                )
+            else:
+                self._answers += 1
+                return result
+            raise failure(f"{self.name(key)} cannot be {verb}: {reason}")
 
     def _lasting_reason(self, error: Exception, verb: str) -> str | None:
-        """With its remedy. None for what may be a passing fault."""
-        lacks_credentials = any(word in type(error).__name__ for word in _CREDENTIAL_ERRORS)
-        # gcsfs has a class of its own for 401, and a plain OSError for 403.
+        """Return the cause and the remedy of a failure, or None for what may be a passing fault."""
+        lacks_credentials = any(
+            is_instance(error, module, name) for module, names in _CREDENTIAL_ERRORS.items() for name in names
+        )
+        # gcsfs has a class of its own for 401, but only the text of a plain OSError for 403.
         is_denied = getattr(error, "code", None) == 401 or str(error).startswith("Forbidden")
         if isinstance(error, PermissionError) or lacks_credentials or is_denied:
             remedy = _ACCESS.get(self.extra or "", "Check the credentials in fsspec's configuration.")
@@ -210,6 +261,8 @@ class Store:
             return f"{'it' if verb == 'read' else 'its bucket or folder'} does not exist. Check the URL."
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             return "there is no room for a copy of it. Set TMPDIR to a larger disk."
+        if is_instance(error, "s3fs.utils", "FileExpired"):
+            return CHANGED
         if isinstance(error, Refused):
             return str(error)
         if isinstance(error, ValueError | TypeError | NotImplementedError):
@@ -219,7 +272,7 @@ class Store:
 
 @lru_cache(maxsize=256)
 def _restored(kind: type[Store], token: str, *arguments: str) -> Store:
-    """On a worker, the tasks of one job share a store, and with it what has been fetched."""
+    """Unpickle a store once, so that the tasks of a job on one worker share what has been fetched."""
     return kind(*arguments)
 
 
@@ -232,6 +285,11 @@ def _status_from(info: dict[str, Any]) -> Status | None:
 def _hidden_beside(key: str) -> str:
     folder, slash, name = key.rpartition("/")
     return f"{folder}{slash}.{name[:50]}.{os.getpid()}-{secrets.token_hex(4)}.part"
+
+
+def redacted(text: str) -> str:
+    """Return the text with the user, password and query of each URL in it left out."""
+    return _QUERY.sub(lambda found: found[1] or found[2], _LOGIN.sub("", text))
 
 
 def _text_of(error: Exception) -> str:

@@ -3,22 +3,24 @@
 import re
 import secrets
 import threading
+import time
 import weakref
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property
-from html import unescape
+from html.parser import HTMLParser
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from fsspec.asyn import sync
+from fsspec.config import conf
 from fsspec.utils import glob_translate
 
 from gpu_pca.cleanup import scratch_path, temporary
-from gpu_pca.io.fetch.ranges import SMALL_PAGE, keep_first_page
-from gpu_pca.io.fetch.stores import CHANGED, Refused, Status, Store
+from gpu_pca.io.fetch.stores import CHANGED, Busy, Refused, Status, Store
 
 T = TypeVar("T")
 
@@ -26,6 +28,8 @@ SILENT_SECONDS = 60
 _MOST_DEPTH = 32  # a server may follow a link back to a folder for ever
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)")
 _UNESCAPED = "%/:@!$&'()*+,;=?~"
+# Some servers call such a file's own compression its Content-Encoding.
+_GZIP_SUFFIXES = (".gz", ".tgz")
 
 
 class _Part(NamedTuple):
@@ -33,14 +37,27 @@ class _Part(NamedTuple):
     status: Status
 
 
+class _Links(HTMLParser):
+    """Collects the targets of a page's links."""
+
+    def __init__(self, page: str) -> None:
+        super().__init__()
+        self.found: list[str] = []
+        self.feed(page)
+        self.close()
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.found += [value.strip() for name, value in attrs if (tag, name) == ("a", "href") and value]
+
+
 class WebStore(Store):
     def __init__(self, protocol: str, host: str, login: str, path: str, query: str) -> None:
-        """`login` ends in "@" and `query` begins with "?", unless they are empty. `path` is as the user wrote it."""
+        """Take a URL's parts as written. `login` ends in "@" and `query` begins with "?", unless they are empty."""
         super().__init__(protocol, host)
         self.login, self.path, self.query = login, path, query
         # A signature covers the path as it is written, and one character can be written in two ways.
-        self._spellings = {decoded(step): quote(step, _UNESCAPED) for step in path.split("/")}
-        # Of the files whose server ignores ranges.
+        self._spellings = {decoded(step): _escaped(step) for step in path.split("/")}
+        # Local copies of the files whose server ignores ranges, or compresses what it sends.
         self._copies: dict[str, Path] = {}
         self._downloading: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
@@ -48,18 +65,22 @@ class WebStore(Store):
         return self.protocol, self.host, self.login, self.path, self.query
 
     def address(self, key: str) -> str:
-        path = "/".join(self._spellings.get(step) or quote(step) for step in key.split("/"))
-        return f"{self.protocol}://{self.login}{self.host}/{path}{quote(self.query, _UNESCAPED)}"
+        path = "/".join(self._spellings.get(step) or quote(step, errors="surrogateescape") for step in key.split("/"))
+        return f"{self.protocol}://{self.login}{self.host}/{path}{_escaped(self.query)}"
+
+    def settings(self) -> dict[str, Any]:
+        # A redirect's target may be signed as it is written, so its escapes must stay.
+        own = {**conf.get("http", {}), **conf.get("https", {})}.get("client_kwargs", {})
+        return {**super().settings(), "client_kwargs": {**own, "requote_redirect_url": False}}
 
     def _status(self, key: str) -> Status | None:
-        """From the first bytes, because a URL that is signed for GET refuses HEAD."""
+        """Ask for the first byte, because a URL that is signed for GET refuses HEAD."""
+        if self.path.endswith("/") and key == decoded(self.path).rstrip("/"):
+            return None  # a server may send a folder's index page under either name
         try:
-            part = self._part(key, 0, SMALL_PAGE)
+            return self._part(key, 0, 1).status
         except (FileNotFoundError, IsADirectoryError):
             return None
-        if len(part.data) == min(SMALL_PAGE, part.status.st_size):
-            keep_first_page(self, key, part.data)
-        return part.status
 
     def _read(self, key: str, start: int, stop: int) -> bytes:
         data = b""
@@ -74,7 +95,9 @@ class WebStore(Store):
 
     def _part(self, key: str, start: int, stop: int) -> _Part:
         if key not in self._copies:
-            if part := self._send("GET", key, lambda answer: _range_in(answer, start, stop), f"{start}-{stop - 1}"):
+            if part := self._send(
+                "GET", key, lambda answer: _range_in(answer, key, start, stop), f"{start}-{stop - 1}"
+            ):
                 return part
             self._download(key)
         with self._copies[key].open("rb") as file:
@@ -100,7 +123,7 @@ class WebStore(Store):
         return folder
 
     def under(self, folder: str, depth: int = _MOST_DEPTH) -> list[str]:
-        """By the links of its index page."""
+        """Return the keys of the files below a folder, by the links of its index pages."""
         keys: list[str] = []
         for key in self._linked(folder):
             if not key.endswith("/"):
@@ -120,15 +143,15 @@ class WebStore(Store):
         return list(filter(matches, self.under("/".join(steps[:fixed]))))
 
     def _linked(self, folder: str) -> list[str]:
-        """The keys one step below a folder. Those of folders end in a slash."""
+        """Return the keys one step below a folder. Those of folders end in a slash."""
         from yarl import URL
 
         prefix = f"{folder}/" if folder else ""
 
         async def links(answer: Any) -> list[str]:
-            found = re.findall(r"""<a\s[^>]*?href=["']([^"'?#]+)["']""", await answer.text(errors="replace"), re.I)
+            found = _Links(await answer.text(errors="replace")).found
             here = answer.url.raw_path.rstrip("/") + "/"
-            targets = (answer.url.with_path(here, encoded=True).join(URL(unescape(link))) for link in found)
+            targets = (answer.url.with_path(here, encoded=True).join(URL(link)) for link in found)
             inside = (one.raw_path for one in targets if one.host == answer.url.host and one.raw_path.startswith(here))
             return [decoded(path.removeprefix(here)) for path in inside]
 
@@ -150,7 +173,7 @@ class WebStore(Store):
             self._send("PUT", key, nothing, data=file, skip_auto_headers=["Content-Type"], allow_redirects=False)
 
     def check_writable(self, key: str) -> None:
-        """A signed URL is good for its own name only, so nothing can be tried beforehand."""
+        """Check only the packages: a signed URL is good for its own name alone, so nothing can be tried."""
         self.settings()
 
     def _send(self, method: str, key: str, take: Callable[[Any], Awaitable[T]], span: str = "", **more: Any) -> T:
@@ -159,7 +182,8 @@ class WebStore(Store):
         from yarl import URL
 
         patience = ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
-        options = {"timeout": patience, **files.kwargs, "auto_decompress": False, **more}
+        options = {"timeout": patience, **files.kwargs, "middlewares": [_escaping], **more}
+        options["auto_decompress"] = not span and not key.lower().endswith(_GZIP_SUFFIXES)
         options["headers"] = {**options.get("headers", {}), "Accept-Encoding": "identity"}
         if span:
             options["headers"]["Range"] = f"bytes={span}"
@@ -174,8 +198,20 @@ class WebStore(Store):
 
 
 def decoded(path: str) -> str:
-    """An escaped slash stays so, since it does not divide folders."""
-    return "/".join(unquote(step).replace("/", "%2F") for step in path.split("/"))
+    """Return a path without its escapes. An escaped slash stays so, since it does not divide folders."""
+    return "/".join(unquote(step, errors="surrogateescape").replace("/", "%2F") for step in path.split("/"))
+
+
+def _escaped(text: str) -> str:
+    """Escape what no URL may hold, and leave the rest as it is written."""
+    return quote(text, _UNESCAPED, errors="surrogateescape")
+
+
+async def _escaping(request: Any, send: Callable[[Any], Awaitable[T]]) -> T:
+    """Send a request, with any spaces and accents escaped that a redirect has left bare."""
+    url = request.url
+    request.url = type(url)(f"{url.origin()}{_escaped(url.raw_path_qs)}", encoded=True)
+    return await send(request)
 
 
 def _check(answer: Any, key: str) -> None:
@@ -184,6 +220,8 @@ def _check(answer: Any, key: str) -> None:
         raise PermissionError(text)
     if code in (404, 410):
         raise FileNotFoundError(text)
+    if code in (429, 503) and (seconds := _retry_seconds(answer.headers)) is not None:
+        raise Busy(text, seconds)
     if code in (408, 429) or (code >= 500 and code != 501):
         raise ConnectionError(text)
     if code >= 300 and code != 416:
@@ -192,8 +230,18 @@ def _check(answer: Any, key: str) -> None:
         raise IsADirectoryError(key)
 
 
-async def _range_in(answer: Any, start: int, stop: int) -> _Part | None:
-    """None if the server does not send ranges."""
+def _retry_seconds(headers: Any) -> float | None:
+    """Return the wait that Retry-After asks for, as a number or as a date by the server's own clock."""
+    if (stated := headers.get("Retry-After", "").strip()).isdecimal():
+        return float(stated)
+    then, now = parsedate_tz(stated), parsedate_tz(headers.get("Date", ""))
+    return then and max(0.0, mktime_tz(then) - (mktime_tz(now) if now else time.time()))
+
+
+async def _range_in(answer: Any, key: str, start: int, stop: int) -> _Part | None:
+    """Return the bytes that were asked for, or None if the server sends no ranges of the file itself."""
+    if answer.headers.get("Content-Encoding", "identity") != "identity" and not key.lower().endswith(_GZIP_SUFFIXES):
+        return None
     stated = answer.headers.get("Content-Range", "")
     if answer.status == 206 and (found := _CONTENT_RANGE.fullmatch(stated)):
         if int(found[1]) == start and (answer.content_length or 0) <= stop - start:

@@ -11,9 +11,9 @@ import numpy as np
 
 from gpu_pca.arrays import spans
 from gpu_pca.errors import InputError
+from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.listing import Listing
 from gpu_pca.io.fetch.paths import digest_of_files
-from gpu_pca.io.fetch.ranges import side_by_side
 from gpu_pca.io.fetch.urls import Url, as_location
 from gpu_pca.io.images import formats
 from gpu_pca.io.images.blocks import ImageBlock

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpu_pca.cleanup import scratch_path, temporary
 from gpu_pca.errors import InputError
-from gpu_pca.io.fetch.ranges import side_by_side
+from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.stores import DeniedError, StoreError
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.fetch.web import WebStore

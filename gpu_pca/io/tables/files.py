@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from gpu_pca.errors import InputError
-from gpu_pca.io.fetch.ranges import side_by_side
+from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.grids.rows import make_rows
 from gpu_pca.io.source import Access, Block, ReadOptions, Schema, Source
