@@ -11,6 +11,7 @@ import numpy as np
 from scipy import special
 
 from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, EPS_SINGLE, Array, to_host
+from gpu_pca.core.filling import as_if_complete, unexplained
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
 from gpu_pca.core.transform import scores_file, stream_scores
@@ -22,6 +23,8 @@ from gpu_pca.io.source import Source
 from gpu_pca.reductions.scores import Scored
 
 DEFAULT_ALPHA = 0.01
+# The values of `missing` under which the gaps of a new row are filled from the components.
+_IMPUTING = ("impute", "drop-columns")
 
 
 class Diagnostics(NamedTuple):
@@ -45,6 +48,8 @@ class Limits:
     t2: float
     q: float
     warning: str | None = None
+    # Some numbers of gaps, and the limit of Q for a row in which so many were filled from the components.
+    gappy_q: tuple[Array, Array] | None = None
 
     @classmethod
     def of(cls, model: Model, n_components: Any = None, alpha: Any = DEFAULT_ALPHA) -> "Limits":
@@ -56,6 +61,7 @@ class Limits:
         spare = n - model.parameters["center"] - rank
         if spare < 1 and rank < d:
             return cls(float(alpha), model.variances[:rank], math.inf, math.inf, _too_many(rank, n, "no row"))
+        filled, model = model, as_if_complete(model)
         left = float(model.variances[rank:].sum())
         if not model.holds_all_variance:
             left += max(0.0, model.total_variance - float(model.variances.sum()))
@@ -63,28 +69,34 @@ class Limits:
         has_t2, has_q = rank > 0 and spare > 0, left > floor and rank < d
         # The two distances of a Gaussian row are independent, so they share alpha by Šidák's rule.
         each = -math.expm1(math.log1p(-alpha) / 2) if has_t2 and has_q else alpha
-        t2 = _t2_limit(model, rank, spare, each) if has_t2 else math.inf
-        q = max(floor, _q_limit(model, rank, spare, left, each)) if has_q else 2 * floor
+        t2 = _t2_limit(filled, model.variances[:rank], spare, each) if has_t2 else math.inf
+        gaps, shares = _exposure(filled, rank) if has_q and model.missing in _IMPUTING else (None, np.ones(1))
+        q = np.maximum(floor, _q_limits(model, rank, spare, left, each, shares)) if has_q else [2 * floor]
         warning = _too_many(rank, n, "few rows") if rank > spare else None
         if has_q and model.tail is None and not model.holds_all_variance:
             warning = warning or (
                 "The model does not say how the variance that it leaves out is spread, so the limit of Q is a "
                 "cautious one. Fit it again to get a closer limit."
             )
-        return cls(float(alpha), model.variances[:rank], t2, math.inf if rank == d else q, warning)
+        gappy_q = None if gaps is None else (gaps, q)
+        return cls(float(alpha), filled.variances[:rank], t2, math.inf if rank == d else float(q[0]), warning, gappy_q)
 
     @property
     def rank(self) -> int:
         return len(self.variances)
 
-    def measure(self, scores: Array, errors: Array) -> Diagnostics:
+    def measure(self, scores: Array, errors: Array, gaps: Array | None = None) -> Diagnostics:
         """From scores that are not whitened, and the squared, scaled errors that those scores leave."""
         squares = np.square(to_host(scores), dtype=DOUBLE)
         kept, errors = squares[:, : self.rank], to_host(errors) + squares[:, self.rank :].sum(axis=1)
         t2, held = (kept / self.variances).sum(axis=1), kept.sum(axis=1)
         # A row at the mean leaves nothing unexplained.
         cos2 = np.divide(held, held + errors, np.ones(len(held)), where=held + errors != 0)
-        return Diagnostics(t2, errors, cos2, (t2 > self.t2) | (errors > self.q))
+        return Diagnostics(t2, errors, cos2, (t2 > self.t2) | (errors > self.q_for(gaps)))
+
+    def q_for(self, gaps: Array | None) -> Any:
+        """Return the limit of Q for rows with so many gaps, which leave no residual once they are imputed."""
+        return self.q if gaps is None or self.gappy_q is None else np.interp(to_host(gaps), *self.gappy_q)
 
 
 def check_alpha(alpha: Any) -> None:
@@ -106,14 +118,31 @@ def _rounding(model: Model) -> float:
     return (4 * EPS_SINGLE if is_single else 1e4 * EPS_DOUBLE) * model.total_variance
 
 
-def _t2_limit(model: Model, rank: int, spare: int, alpha: float) -> float:
-    """The T² of a row of the fit is a multiple of a beta variable (Tracy, Young and Mason, 1992)."""
-    weight = model.divisor + model.parameters["ddof"]
-    return float(model.divisor / weight * (rank + spare) * special.betainccinv(rank / 2, spare / 2, alpha))
+def _t2_limit(model: Model, complete: Array, spare: int, alpha: float) -> float:
+    """Return the limit of T² for rows whose variances along the leading components are `complete`.
+
+    The T² of a row of the fit is a multiple of a beta variable (Tracy, Young and Mason, 1992).
+    """
+    rank, weight = len(complete), model.divisor + model.parameters["ddof"]
+    ratios = complete / model.variances[:rank]
+    gain = (ratios @ ratios) / ratios.sum()  # 1, unless gaps were filled
+    quantile = special.betainccinv(ratios.sum() / gain / 2, spare / 2, alpha)
+    return float(gain * model.divisor / weight * (rank + spare) * quantile)
 
 
-def _q_limit(model: Model, rank: int, spare: int, left: float, alpha: float) -> float:
-    """Q is Σ λ·χ²₁ over the variances that are left out. A shifted χ² with the same three moments stands for it."""
+def _exposure(model: Model, rank: int) -> tuple[Array, Array]:
+    """Return some numbers of gaps, and the most that a row with so many shows of a complete row's residual."""
+    d = model.n_used
+    lost = np.append(0, np.sort(unexplained(model, model.variances[:rank]))[-d:].cumsum())
+    gaps = np.unique(np.linspace(0, d, 33).astype(int))
+    return gaps, np.maximum(1 - lost[gaps] / (lost[-1] or 1) * d / (d - rank), 1 / (d - rank))
+
+
+def _q_limits(model: Model, rank: int, spare: int, left: float, alpha: float, exposed: Array) -> Array:
+    """Return the limits of Q for rows that show the `exposed` shares of a complete row's residual.
+
+    Q is Σ λ·χ²₁ over the variances that are left out. A shifted χ² with the same three moments stands for it.
+    """
     shares = model.variances[rank:] / left
     squares, cubes = float((shares**2).sum()), float((shares**3).sum())
     if not model.holds_all_variance:
@@ -132,15 +161,15 @@ def _q_limit(model: Model, rank: int, spare: int, left: float, alpha: float) -> 
     # The components were chosen to suit the rows of the fit. A new row lies further off, the more so the larger its T².
     growth = (rank + spare) / spare * (1 + (rank + 1) / (rank + spare))
     squares += (rank + 1) / spare**2 + squares / spare
-    freedom = squares**3 / max(cubes, squares**2) ** 2
-    deviation = (special.chdtri(freedom, alpha) - freedom) / math.sqrt(freedom)
-    return float(left * growth * (1 + math.sqrt(squares) * deviation))
+    freedom = exposed * squares**3 / max(cubes, squares**2) ** 2
+    deviation = (special.chdtri(freedom, alpha) - freedom) / np.sqrt(freedom)
+    return left * growth * (exposed + np.sqrt(exposed * squares) * deviation)
 
 
 def diagnose(model: Model, limits: Limits, scored: Scored) -> Diagnostics:
     """Of what `stream_scores` gives for `model`, with "scaled" errors and no excerpt."""
     scores = to_host(scored.scores)
-    return limits.measure(scores * model.spreads, scored.errors)
+    return limits.measure(scores * model.spreads, scored.errors, scored.gaps)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, EPS_SINGLE, Array, to_host
-from gpu_pca.core.filling import counted, most_gaps
+from gpu_pca.core.filling import counted, most_gaps, with_deficits
 from gpu_pca.core.finalize import fix_signs
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
@@ -99,13 +99,16 @@ class GappyFit:
             "dropped_rows": found.dropped_rows,
             "dropped_columns": int(unused.sum()),
         }
-        return replace(
+        model = replace(
             model,
             dropped_columns=unused if unused.any() else None,
             column_means=means,
             filled_weight=self.counts.filled,
             report=replace(model.report, missing=missing, notes=[*report.notes, *self._notes()]),
         )
+        if not self.n_filled or not model.total_variance:
+            return model
+        return with_deficits(model, np.where(unused, 1, found.weights / found.kept_weight), bool(self.completion))
 
     def _complete(self, plan: Plan, attempt: Attempt, source: Source) -> Solution | Need:
         tolerance, cap = self.options.tol or TOLERANCE, self.options.iterated_power

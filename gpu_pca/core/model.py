@@ -56,6 +56,9 @@ class Model(StablePickle):
     dropped_columns: Array | None = None
     filled_weight: float = 0.0
     column_means: Array | None = None
+    # After gaps were filled: the variance that complete rows have beyond the filled ones along each component, and last
+    # outside them all. `tail` is then that of complete rows.
+    deficits: Array | None = None
 
     @property
     def n_components(self) -> int:
@@ -167,6 +170,7 @@ class Model(StablePickle):
         return replace(
             self,
             tail=tail and (tail[0] + float((cut**2).sum()), tail[1] + float((cut**3).sum())),
+            deficits=None if self.deficits is None else np.append(self.deficits[:count], self.deficits[count:].sum()),
             components=self.components[:count].copy(),
             variances=self.variances[:count].copy(),
             parameters={**self.parameters, "n_components": count},

@@ -33,8 +33,8 @@ _FIRST_READ_OPTIONS = (
 _HARMLESS_SETTINGS = ("keep_sums",)
 # Before the names of the arrays that hold the sums.
 _SUMS = "sums_"
-# Arrays with a value for each feature, which a file may lack.
-_OPTIONAL_ARRAYS = ("column_variances", "column_means")
+# Arrays that a file may lack.
+_OPTIONAL_ARRAYS = ("column_variances", "column_means", "deficits")
 _PLAIN_FIELDS = (
     *("n_samples", "divisor", "total_variance", "sample_shape"),
     *("feature_names", "is_image", "stored_dtype", "spread_range"),
@@ -216,6 +216,7 @@ def _checked(model: Model, arrays: dict[str, Array]) -> Model:
         "column_variances": variances is None or (variances.shape == (d,) and variances.min() >= 0),
         "column_means": model.column_means is None or model.column_means.shape == (d,),
         "dropped_columns": dropped is None or (dropped.shape == (d,) and dropped.dtype == bool and not dropped.all()),
+        "deficits": model.deficits is None or model.deficits.shape == (model.n_components + 1,),
         "filled_weight": model.filled_weight >= 0,
         "shortfall": model.shortfall >= 0,
         "uncentred": model.uncentred is None or model.uncentred.shape == (2, d),

@@ -116,7 +116,7 @@ class RowSummary:
         if not len(scores):
             return
         unwhitened = scores * self.model.spreads
-        found = limits.measure(unwhitened[:, : limits.rank], scored.errors)
+        found = limits.measure(unwhitened[:, : limits.rank], scored.errors, scored.gaps)
         self.beyond_limits += int(found.outlier.sum())
         excess = np.maximum(times_the_limit(found.t2, limits.t2), times_the_limit(found.q, limits.q))
         lots = np.full(len(scores), -np.inf)

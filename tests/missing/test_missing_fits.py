@@ -212,3 +212,28 @@ def test_slow_progress_is_not_taken_for_convergence(seed):
     exact = svd_pca(nearest_completion(gappy, k, pca.impute(gappy)), k)
     assert pca.report_.converged
     np.testing.assert_allclose(pca.explained_variance_, exact.variances, rtol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["impute", "mean"])
+@pytest.mark.parametrize("share", [0.2, 0.4, np.linspace(0, 0.7, 40)], ids=["20%", "40%", "by column"])
+@pytest.mark.parametrize("signal", [0, 100])
+def test_a_fit_with_gaps_flags_about_alpha_of_new_rows(mode, share, signal, tmp_path):
+    rng = np.random.default_rng(0)
+    spreads = np.sqrt(1 + signal * (np.arange(40) < 5) / np.arange(1, 41))
+    rows = rng.normal(size=(12_000, 40)) * spreads @ np.linalg.qr(rng.normal(size=(40, 40)))[0]
+    PCA(5, missing=mode, tol=1e-3).fit(with_gaps(rows[:2000], share)).save(tmp_path / "m.npz")
+    pca = load(tmp_path / "m.npz")
+    assert 0.003 < pca.diagnostics(rows[2000:]).outlier.mean() < 0.02
+    assert pca.diagnostics(rows[2000:], n_components=3).outlier.mean() < 0.03
+    if mode == "impute":
+        assert 0.001 < pca.diagnostics(with_gaps(rows[2000:], share, seed=1)).outlier.mean() < 0.02
+
+
+@pytest.mark.parametrize(("k", "share"), [(2, 0), (2, 0.05), (None, 0)])
+def test_gappy_rows_of_wide_data_are_scored_near_their_complete_selves(k, share):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(200, 2)) * [0.3, 0.2] @ rng.normal(size=(2, 2000)) + rng.normal(size=(200, 2000))
+    pca = PCA(k, missing="impute").fit(with_gaps(rows[:60], share))
+    whole, gappy = (pca.transform(one)[:, 0] for one in (rows[60:], with_gaps(rows[60:], 0.9)))
+    # The exact posterior mean keeps 18 / 19 of a score, from a tenth of a variance of 180 beside noise of 1.
+    assert 0.85 < gappy @ whole / (whole @ whole) < 1.05
