@@ -128,7 +128,7 @@ def photo_windows(shape):
     return windows
 
 
-def _tall_bytes(shape):
+def tall_bytes(shape):
     if not FASHION[0].exists():
         return photo_windows((shape[0], 28, 28, 3))[..., 1]
     parts = [np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=16) for path in FASHION]
@@ -180,7 +180,7 @@ def _sparse(shape):
 
 
 _MAKERS = {
-    "tall-bytes": _tall_bytes,
+    "tall-bytes": tall_bytes,
     "tall-floats": _tall_floats,
     "square": photo_windows,
     "wide": photo_windows,
