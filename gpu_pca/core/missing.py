@@ -221,7 +221,8 @@ class GappyFit:
             worst = int(found.gaps.argmax())
             raise InputError(
                 f"Only {kept_rows} of the {found.rows:,} rows of {name} are complete. The column with the most gaps is "
-                f"{self._names([worst])}, with {found.gaps[worst]:,}. Leave it out, or: {fill}"
+                f"{self._names([worst])}, with {found.gaps[worst]:,}. Leave it out, or drop every such column with "
+                f'missing="drop-columns". Or: {fill}'
             )
         if not kept_rows:
             raise InputError(f"Every value of {name} is missing. Check how it was written.")
