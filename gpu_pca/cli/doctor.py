@@ -17,7 +17,7 @@ EXTRAS = {
     "hdf5": {"h5py": "HDF5 and netCDF-4 files", "hdf5plugin": "HDF5 compressed with Blosc, LZ4 or Zstandard"},
     "heic": {"pillow_heif": "HEIC images"},
     "http": {"aiohttp": "http:// and https:// URLs"},
-    "images": {"tifffile": "TIFF", "imagecodecs": "compressed TIFF and 16-bit colour PNG"},
+    "images": {"tifffile": "TIFF"},
     "nifti": {"nibabel": "NIfTI volumes"},
     "plots": {"matplotlib": "plots and reports", "jinja2": "reports", "bokeh": "the report's explorer"},
     "s3": {"s3fs": "s3:// URLs"},

@@ -104,6 +104,10 @@ class Block(ABC):
     def read(self) -> Batch:
         """Read the values. It is called from several threads, and again on a retry."""
 
+    def read_into(self, rows: Array) -> Batch:
+        """Read the values, straight into the first of `size` contiguous rows if the format can do that."""
+        return self.read()
+
     def remote_ranges(self) -> Sequence[ByteRange]:
         """What `read` will need of remote files, so that it can be fetched ahead. A wrapper passes on its block's."""
         return ()

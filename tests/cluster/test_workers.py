@@ -273,7 +273,7 @@ def test_workers_read_compressed_archives_of_photos(tmp_path, client, monkeypatc
             for file in files:
                 archive.add(file, file.name)
     source = open_data(str(tmp_path / "*.tar.gz"), skip_bad=True)
-    monkeypatch.setattr("gpu_pca.io.images.stores.Tar.__iter__", None)
+    monkeypatch.setattr("gpu_pca.io.images.archives.Tar.__iter__", None)
     assert_right(model := fit(source, client=client), X)
     assert list(model.report.skipped) == ["0.tar.gz/007.png"]
 

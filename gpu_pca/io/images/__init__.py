@@ -1,7 +1,6 @@
 """Image files as rows. Each image goes through three stages, which `blocks.py` runs in turn.
 
-- Fetch: `stores.py` and `parquet.py` find the files and open their bytes, and `entries.py` lists the images in them.
-- Decode: `decoding.py` opens an entry as a `Picture`, by way of `pillow.py`, `tiff.py` or `heif.py`.
-  The frames of `video.py` come decoded.
-- Transform: `transforms.py` brings the pixels to the channels and size that `row_format.py` asks for.
+- Find: `files.py`, `archives.py`, `parquet.py` and `video.py` list the images of an input, and open their bytes.
+- Decode: `plain.py` takes ordinary JPEG and PNG files, `tiff.py` takes TIFF, and `pillow.py` all the others.
+- Transform: `transforms.py` brings the pixels to the channels and size that `survey.py` has settled.
 """

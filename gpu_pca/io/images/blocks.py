@@ -1,50 +1,271 @@
-"""A run of images as a block, which fetches, decodes and transforms each in turn."""
+"""A run of images as a block, which fetches, decodes and transforms each, and says what is wrong with a set."""
 
-from collections.abc import Sequence
+import io
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from gpu_pca.errors import InputError
+from gpu_pca.arrays import Array, DType
+from gpu_pca.errors import InputError, MissingValueError
+from gpu_pca.io.arrays.encoding import dtype_with_gaps
 from gpu_pca.io.fetch.ahead import ByteRange
-from gpu_pca.io.images.decoding import Decoder
-from gpu_pca.io.images.entries import Entry, LooseEntries
-from gpu_pca.io.images.row_format import RowFormat
-from gpu_pca.io.images.transforms import as_array, turn_upright
-from gpu_pca.io.source import Batch, Block
+from gpu_pca.io.images import formats
+from gpu_pca.io.images.files import MOST_READ_WHOLE, Entry, Extent, ImageFile, LooseEntries
+from gpu_pca.io.images.pictures import BYTE, DamagedImageError, Header, MissingPixelError, Picture, Size, damage
+from gpu_pca.io.images.pillow import HeifPicture, PillowPicture
+from gpu_pca.io.images.plain import PlainPicture, plain_picture
+from gpu_pca.io.images.tiff import Tiff
+from gpu_pca.io.images.transforms import Resize, as_array, colours_only, to_grey, turn_upright
+from gpu_pca.io.source import Batch, Block, ReadOptions
+from gpu_pca.sizes import MIB
+
+# Lists all the images of a set, from the first.
+Listed = Callable[[], Iterable[Entry]]
+
+# Small files are fetched until they hold this much, and then decoded. Each system call hands over the interpreter
+# lock, so threads that fetch and decode by turns keep each other waiting.
+FETCHED_BYTES = MIB
+# The first read of a file. It takes in a whole thumbnail, or a photo's header.
+_START_BYTES = 64 * 1024
+# Once a set has shown one fault, it is searched for others for this long.
+_SEARCH_SECONDS = 3.0
+_MOST_NAMED = 5
+
+
+class Fault(NamedTuple):
+    """What keeps an image from becoming a row."""
+
+    kind: str  # in the plural, as in "3 other images cannot be read"
+    label: str
+    text: str  # the whole message, were it the only fault
+    remedy: Mapping[str, Any]  # the reading options that settle it, if any do
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """The size, channels and depth that every row of an image source has."""
+
+    size: Size
+    channels: int
+    depth: DType
+    has_gaps: bool  # missing pixels are NaN, so the rows are floats
+    options: ReadOptions  # as the user or the model gave them
+    # For messages: the source, an image of this size, and an image or a model of this depth.
+    source_name: str
+    size_example: str
+    depth_example: str
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_with_gaps(self.depth) if self.has_gaps else self.depth
+
+    def pixels_of(self, picture: Picture) -> Array:
+        """Decode a picture, and bring it to this format. A grey one keeps its one channel, which fills all three."""
+        pixels = turn_upright(picture.decode(), picture.orientation)
+        if self.channels in (1, 3):
+            pixels = colours_only(pixels)
+        if self.channels == 1:
+            pixels = to_grey(pixels)
+        if resize := Resize.of(self.options):
+            pixels = resize(pixels)
+        return as_array(pixels, self.depth)
+
+    def mismatch(self, label: str, size: Size, header: Header) -> Fault | None:
+        """Say why an image cannot be brought to this format, if it cannot."""
+        options, name = self.options, self.source_name
+        if header.dtype != self.depth:
+            text = (
+                f"{label} in {name} has {_in_words(header.dtype)} pixels, but {self.depth_example} has "
+                f"{_in_words(self.depth)} pixels, on another scale. Convert the images to one depth."
+            )
+            return Fault("have another depth", label, text, {})
+        if header.bands != self.channels and (self.channels not in (1, 3) or (header.bands and not header.colour)):
+            found = header.bands or (3 if header.colour else 1)
+            others = "the model was fitted on" if options.channels else "other images have"
+            text = f"has {found} band(s), but {others} {self.channels}. Give only images with the same bands."
+            if options.gray:
+                text = f"has {found} spectral bands, and so no grey. Leave out --gray."
+            return Fault("have other bands", label, f"{label} in {name} {text}", {})
+        if size != self.size and not options.resize:
+            advised, whose = (options.model_size, "the model's") if options.model_size else (self.size, "one")
+            text = (
+                f"The images in {name} differ in size: {label} is {size[0]}×{size[1]} and "
+                f"{self.size_example} is {self.size[0]}×{self.size[1]}. Bring them to {whose} size with --resize "
+                f"{advised[0]}x{advised[1]} (resize={advised})."
+            )
+            return Fault("have another size", label, text, {"resize": advised})
+        if header.colour and self.channels == 1 and not (options.gray or options.channels == 1):
+            text = (
+                f"{label} in {name} is in colour, but all the images sampled at the start were grey. "
+                "Pass --gray (gray=True) to read all in grey; to read all in colour, move it out and give "
+                "it as the first input."
+            )
+            return Fault("are in colour", label, text, {"gray": True})
+        return None
+
+
+def _in_words(depth: DType) -> str:
+    return f"{8 * depth.itemsize}-bit" if depth.kind == "u" else depth.name
+
+
+class PictureOpener(ExitStack):
+    """Opens entries in turn, keeping a TIFF or a tar open for as long as its images follow one another."""
+
+    def __init__(self, resize: Resize | None, allows_gaps: bool, headers_only: bool = False) -> None:
+        """`resize` lets a decoder leave out detail that the transform would discard."""
+        super().__init__()
+        self.resize = resize
+        self.allows_gaps = allows_gaps
+        self.headers_only = headers_only
+        self._streams = self.enter_context(ExitStack())
+        self._tiff: tuple[ImageFile, Tiff] | None = None
+        self._tars: dict[str, IO[bytes]] = {}
+
+    def contents(self, entry: Entry) -> bytes | None:
+        """Fetch a whole file. Returns None if it is to be streamed, or if that fails, which `open` will then report."""
+        _, path, member, _, _ = file = entry.file
+        if entry.page is not None:
+            return None
+        if isinstance(member, bytes):
+            return member
+        try:
+            if member is None and isinstance(path, str):
+                return _small_file(path, _START_BYTES if self.headers_only else MOST_READ_WHOLE)
+            if file.member_bytes > min(MOST_READ_WHOLE, formats.MAX_MEMBER_BYTES):
+                return None
+            if isinstance(member, Extent) and isinstance(path, str):
+                if path not in self._tars:
+                    self._tars[path] = self.enter_context(open(path, "rb", buffering=_START_BYTES))  # noqa: SIM115
+                self._tars[path].seek(member.offset)
+                return self._tars[path].read(member.size)
+            if member is None and self.headers_only:
+                return None
+            with damage(), file.open() as stream:
+                return stream.read()
+        except (OSError, DamagedImageError):
+            return None
+
+    def open(self, entry: Entry, contents: bytes | None) -> Picture:
+        """Read an image's header. The picture can be used until the next one is opened."""
+        if contents and (plain := plain_picture(contents, self.resize)):
+            return plain
+        if isinstance(entry.file.member, Picture):
+            return entry.file.member
+        if self._tiff is None or entry.file is not self._tiff[0]:
+            self._streams.close()
+            self._tiff = None
+            stream = self._streams.enter_context(entry.file.open()) if contents is None else io.BytesIO(contents)
+            start = stream.read(formats.SIGNATURE_BYTES)
+            if (plugin := formats.format_of(start)) is None:
+                raise ValueError(f"it is not {formats.NAMES}" if start else "it is empty")
+            if plugin != "Tiff":
+                stream.seek(0)
+                return HeifPicture(stream) if plugin == "Heif" else PillowPicture(stream, plugin, self.resize)
+            self._tiff = entry.file, Tiff(stream, self.allows_gaps)
+        tiff = self._tiff[1]
+        if entry.page is not None:
+            return tiff.picture(entry.page)
+        page, *more = tiff.pages()
+        if more and entry.file.labels is not None:
+            raise ValueError(f"it is a TIFF of {len(more) + 1:,} pages, and a row holds one image")
+        if more:
+            raise InputError(f"{entry.label} is a TIFF of {len(more) + 1:,} pages. Give it the suffix .tif.")
+        return tiff.picture(page)
+
+    def fetched(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, bytes | None]]:
+        """Yield each entry with its `contents`, which are fetched a few files at a time."""
+        waiting = []
+        held = 0
+        for entry in entries:
+            waiting.append((entry, contents := self.contents(entry)))
+            held += FETCHED_BYTES if contents is None else len(contents)
+            if held >= FETCHED_BYTES:
+                yield from waiting
+                waiting, held = [], 0
+        yield from waiting
+
+
+def _small_file(path: str, most: int) -> bytes | None:
+    """Read a file of at most so many bytes, with three system calls for a thumbnail where `open` makes seven."""
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        contents = os.read(descriptor, _START_BYTES)
+        if len(contents) < _START_BYTES and contents.endswith((b"\xff\xd9", b"IEND\xaeB`\x82")):
+            return contents
+        if (size := os.fstat(descriptor).st_size) > most:
+            return None
+        if len(contents) < size:
+            os.lseek(descriptor, 0, os.SEEK_SET)
+            contents = os.read(descriptor, size)
+        return contents if len(contents) == size else None
+    finally:
+        os.close(descriptor)
 
 
 class ImageBlock(Block):
     def __init__(
-        self, entries: list[Entry] | LooseEntries, row_format: RowFormat, label_names: tuple[str, ...] = ("file",)
+        self,
+        entries: list[Entry] | LooseEntries,
+        row_format: RowFormat,
+        label_names: tuple[str, ...],
+        listed: Listed | None,
     ) -> None:
-        self.entries, self.row_format, self.label_names, self.size = entries, row_format, label_names, len(entries)
+        """`listed` gives the whole set, in which an error looks for further faults."""
+        self.entries = entries
+        self.row_format = row_format
+        self.label_names = label_names
+        self.listed = listed
+        self.size = len(entries)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageBlock, (self.entries, self.row_format, self.label_names, None)
 
     def read(self) -> Batch:
-        wanted, stages = self.row_format, self.row_format.stages()
-        width, height = wanted.size
-        rows = np.empty((self.size, height, width, wanted.channels), wanted.dtype)
+        width, height = self.row_format.size
+        return self.read_into(np.empty((self.size, height * width * self.row_format.channels), self.row_format.dtype))
+
+    def read_into(self, rows: Array) -> Batch:
+        wanted = self.row_format
+        images = rows.reshape(self.size, *wanted.size[::-1], wanted.channels)
+        plain_shape = images.shape[1:] if wanted.dtype == BYTE else None
         read: list[Entry] = []
-        with Decoder(wanted.source_name, wanted.options.skip_bad, wanted.resize) as decoder:
-            for entry in self.entries:
-                with decoder.reading(entry):
-                    picture = decoder.open(entry)
-                    mismatch = wanted.mismatch(entry.label, picture.size, picture.header)
-                    pixels = turn_upright(picture.decode(), picture.orientation)
-                    if mismatch:  # only after decoding, since a damaged header may claim anything
-                        raise InputError(mismatch)
-                    for stage in stages:
-                        pixels = stage(pixels)
-                    rows[len(read)] = as_array(pixels, wanted.dtype)
+        skipped: dict[str, str] = {}
+        with PictureOpener(Resize.of(wanted.options), wanted.has_gaps) as opener:
+            for entry, contents in opener.fetched(self.entries):
+                try:
+                    # Most files are in the rows' format already, and need nothing but the call that decodes them.
+                    plain = plain_picture(contents, opener.resize) if contents else None
+                    if not (plain and plain.shape == plain_shape and plain.decode_into(images[len(read)])):
+                        with damage():
+                            self._convert(entry, plain or opener.open(entry, contents), images[len(read)])
                     read.append(entry)
-                    del pixels  # before the next image is decoded
-        names = [entry.label for entry in read]
+                except DamagedImageError as error:
+                    if not wanted.options.skip_bad:
+                        fault = damage_fault(entry.label, error, wanted.source_name)
+                        raise refusal(fault, wanted, self.listed) from error
+                    skipped[entry.label] = str(error)
+        return Batch(rows[: len(read)], self._labels(read), skipped)
+
+    def _convert(self, entry: Entry, picture: Picture, image: Array) -> None:
+        if fault := self.row_format.mismatch(entry.label, picture.size, picture.header):
+            picture.decode()  # first, since a damaged header may claim anything
+            raise refusal(fault, self.row_format, self.listed)
+        image[...] = self.row_format.pixels_of(picture)
+
+    def _labels(self, entries: list[Entry]) -> dict[str, Sequence[str]]:
+        names = [entry.label for entry in entries]
         labels: dict[str, Sequence[str]] = {"file": names}
         for label in self.label_names[1:]:
             if label == "folder":
                 labels[label] = [name.rpartition("/")[0] for name in names]
             else:
-                labels[label] = [(entry.file.labels or {}).get(label, "") for entry in read]
-        return Batch(rows.reshape(self.size, -1)[: len(names)], labels, decoder.skipped)
+                labels[label] = [(entry.file.labels or {}).get(label, "") for entry in entries]
+        return labels
 
     def remote_ranges(self) -> Sequence[ByteRange]:
         if isinstance(self.entries, LooseEntries):  # they are local
@@ -55,3 +276,63 @@ class ImageBlock(Block):
         skips = self.row_format.options.skip_bad
         names = self.read().labels["file"] if skips else [entry.label for entry in self.entries]
         return f"the image {names[row]} in {self.row_format.source_name}"
+
+
+def damage_fault(label: str, error: DamagedImageError, source_name: str) -> Fault:
+    is_missing = isinstance(error, MissingPixelError)
+    advice = f"{MissingValueError.REMEDY} Or" if is_missing else "Replace or remove it, or"
+    text = (
+        f"The image {label} in {source_name} cannot be read: {error}. {advice} "
+        "pass --skip-bad (skip_bad=True) to leave out such files."
+    )
+    return Fault(
+        "lack pixels" if is_missing else "cannot be read", label, text, {} if is_missing else {"skip_bad": True}
+    )
+
+
+def refusal(first: Fault, row_format: RowFormat | None = None, listed: Listed | None = None) -> InputError:
+    """Make the error for a fault. It names the set's other faults too, so that one more run is enough."""
+    by_kind: dict[str, dict[str, Fault]] = {first.kind: {first.label: first}}
+    if row_format and listed:
+        with suppress(InputError):  # a set that cannot even be listed has its own error
+            for fault in _faults(listed(), row_format):
+                by_kind.setdefault(fault.kind, {}).setdefault(fault.label, fault)
+    lines = []
+    remedy: dict[str, Any] = {}
+    for kind, faults in by_kind.items():
+        example, *others = faults.values()
+        names = ", ".join(one.label for one in others[:_MOST_NAMED]) + ", …" * (len(others) > _MOST_NAMED)
+        lines.append(example.text + (f" Others that {kind} ({len(others):,} seen): {names}." if others else ""))
+        remedy.update(example.remedy)
+    if len(remedy) > 1:
+        flags = (
+            f"--{key.replace('_', '-')}" + ("" if value is True else " {}x{}".format(*value))
+            for key, value in remedy.items()
+        )
+        lines.append(f"Together: {' '.join(flags)}")
+    return (MissingValueError if MissingValueError.REMEDY in first.text else InputError)("\n".join(lines))
+
+
+def _faults(entries: Iterable[Entry], row_format: RowFormat) -> Iterator[Fault]:
+    """Search a set for a few seconds. Plain files that end as they should are not decoded."""
+    options = row_format.options
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    with PictureOpener(Resize.of(options), row_format.has_gaps) as opener:
+        for entry in entries:
+            try:
+                with damage():
+                    picture = opener.open(entry, opener.contents(entry))
+                    if not isinstance(picture, PlainPicture):
+                        picture.decode()
+            except DamagedImageError as error:
+                if not options.skip_bad:
+                    yield damage_fault(entry.label, error, row_format.source_name)
+            else:
+                wanted = replace(row_format, size=picture.size) if options.any_size else row_format
+                if fault := wanted.mismatch(entry.label, picture.size, picture.header):
+                    yield fault
+                if fault and "resize" in fault.remedy:  # it may have a second fault, which that one hides
+                    wanted = replace(row_format, size=picture.size)
+                    yield from filter(None, [wanted.mismatch(entry.label, picture.size, picture.header)])
+            if time.monotonic() > deadline:
+                return

@@ -8,7 +8,7 @@ from pyarrow import types
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location, Url, as_location
 from gpu_pca.io.images import formats
-from gpu_pca.io.images.stores import ImageFile, Peek, Store
+from gpu_pca.io.images.files import FileSet, ImageFile, Peek
 from gpu_pca.io.label_types import kept_type
 from gpu_pca.io.source import ReadOptions
 from gpu_pca.io.tables.arrow import kind_of_type, texts_of
@@ -23,7 +23,7 @@ _VALUES_IN_A_PAGE = 1024
 
 
 def image_column(path: Location, options: ReadOptions) -> str | None:
-    """The column of images, if it is named, or else is the bulk of the file and has no list of numbers beside it."""
+    """Return the column of images, if it is named, or is the bulk of the file with no list of numbers beside it."""
     with open_parquet(path) as file:
         schema = file.schema_arrow
         given = {
@@ -50,7 +50,7 @@ def _holds_files(stored: Any) -> bool:
 
 
 def _image_bytes(file: Any, column: str) -> int:
-    """The size of the first image, or 0 if there is none near the top."""
+    """Return the size of the first image, or 0 if there is none near the top."""
     _checked_row_bytes(file, column)
     for batch, _ in zip(file.iter_batches(1, columns=[column], use_threads=False), range(ROWS_WEIGHED), strict=False):
         if formats.format_of(data := _file_in(batch[0][0].as_py())[0]):
@@ -63,7 +63,7 @@ def _file_in(cell: Any) -> tuple[bytes, str | None]:
 
 
 def _checked_row_bytes(file: Any, column: str) -> int:
-    """The mean size of an image in the row group where it is greatest."""
+    """Return the mean size of an image in the row group where it is greatest."""
     most = 1
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
         chunks = map(group.column, range(group.num_columns))
@@ -75,13 +75,16 @@ def _checked_row_bytes(file: Any, column: str) -> int:
     return most
 
 
-class ImageColumn(Store):
-    """The other plain columns are labels."""
+class ImageColumn(FileSet):
+    """The images in one column of a Parquet file. The other plain columns are labels."""
 
     sequential = True
 
     def __init__(self, path: str | Url, label: str, prefix: str, column: str) -> None:
-        self.path, self.label, self.prefix, self.column = path, label, prefix, column
+        self.path = path
+        self.label = label
+        self.prefix = prefix
+        self.column = column
 
     def paths(self) -> Iterator[str | Url]:
         yield self.path
@@ -127,7 +130,7 @@ class ImageColumn(Store):
         )
 
     def _label_fields(self, schema: Any) -> dict[str, str]:
-        """By the labels' names, which give way to those that every image has."""
+        """Return the plain columns by their labels' names, which give way to those that every image has."""
         if self.column not in schema.names:
             raise InputError(
                 f"{self.path} has no column {quoted(self.column)}. Stack only tables with the same columns."

@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from PIL import Image
@@ -20,44 +19,43 @@ Pixels: TypeAlias = Image.Image | Array
 BYTE: DType = np.dtype(np.uint8)
 
 
-@dataclass(frozen=True)
-class Header:
+class Header(NamedTuple):
     dtype: DType
     colour: bool
     alpha: bool
     working_bytes: int  # what decoding and transforming hold at their peak
     animated: bool = False
     bands: int = 0  # where there are 2, or over 3. With `colour`, the first are red, green and blue
+    has_gaps: bool = False  # it can mark pixels as missing
 
 
 class Picture(ABC):
     header: Header
     stored_size: Size
     nbytes = 0  # what it holds before `decode`
-    _orientation: int | None = None
+    _orientation = 1
 
     @property
     def orientation(self) -> int:
-        """As in EXIF. Finding it may mean reading the whole file."""
-        if self._orientation is None:  # in Python 3.11, cached_property would make the threads take turns
-            self._orientation = self._read_orientation()
+        """Its EXIF orientation. Finding that may mean reading the whole file."""
         return self._orientation
-
-    @abstractmethod
-    def _read_orientation(self) -> int: ...
 
     @property
     def size(self) -> Size:
-        """When upright."""
+        """Its width and height when it is upright."""
         return upright_size(self.stored_size, self.orientation)
 
     @abstractmethod
     def decode(self) -> Pixels:
-        """Not yet turned upright."""
+        """Return the pixels, not yet turned upright."""
 
 
 class DamagedImageError(Exception):
     """What `skip_bad` skips. Its text is the reason."""
+
+
+class MissingPixelError(DamagedImageError):
+    """The file marks a pixel as having no data, and gaps are not allowed."""
 
 
 @contextmanager
@@ -65,7 +63,7 @@ def damage() -> Iterator[None]:
     """Take any failure inside for damage to the file, since decoders share no exception class."""
     try:
         yield
-    except (InputError, MemoryError):
+    except (DamagedImageError, InputError, MemoryError):
         raise
     except Exception as error:
         reason = getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -87,5 +85,5 @@ def checked_pixels(size: Size) -> int:
 
 
 def working_bytes(pixels: int, dtype: DType, colour: bool) -> int:
-    """The decoded image, a converted and a turned copy, and for deep pixels a float32 plane to resize."""
+    """Count the decoded image, a converted and a turned copy, and for deep pixels a float32 plane to resize."""
     return pixels * (3 * (4 if colour else 1) * dtype.itemsize + (0 if dtype == BYTE else 8))

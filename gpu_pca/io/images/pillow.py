@@ -1,17 +1,20 @@
-"""Decoding every format but TIFF and HEIC, through Pillow."""
+"""Decoding through Pillow, which has the last word on every format but TIFF and HEIC, and HEIC through libheif."""
 
+import io
 import struct
 import zlib
 from functools import cache
 from importlib import import_module, util
 from typing import IO, Any
 
+import imagecodecs
 import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from gpu_pca.arrays import Array, DType, spans
 from gpu_pca.errors import require
 from gpu_pca.io.images import pictures
+from gpu_pca.io.images.formats import checked_container
 from gpu_pca.io.images.pictures import BYTE, Header, Picture, Pixels, upright_size
 from gpu_pca.io.images.transforms import Resize
 from gpu_pca.sizes import MIB
@@ -27,8 +30,11 @@ class PillowPicture(Picture):
         # Image.open would try other plugins, and apply a pixel limit that only a global can change.
         reader = getattr(import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
         image = reader(file)
-        self.file, self.image, self.stored_size = file, image, image.size
+        self.file = file
+        self.image = image
+        self.stored_size = image.size
         pixels = pictures.checked_pixels(image.size)
+        self._orientation = 0
         self.deep = _is_deep(image)
         colour, alpha = _has_colour(image), image.has_transparency_data
         # JPEG decodes at 1/2, 1/4 or 1/8 of the size in a fraction of the time. Pillow calls that a draft.
@@ -44,34 +50,30 @@ class PillowPicture(Picture):
         animated = plugin != "Jpeg" and getattr(image, "is_animated", False)
         self.header = Header(dtype, colour, alpha, needed, animated)
 
-    def _read_orientation(self) -> int:
-        image = self.image
-        if image.format == "PNG":
-            image.info.update(_png_metadata(self.file))
-        if not any(key in image.info for key in ("exif", "xmp", "Raw profile type exif")):
-            return 1
-        try:
-            # PNG's own getexif would decode the pixels.
-            return pictures.checked_orientation(Image.Image.getexif(image).get(ExifTags.Base.Orientation))
-        except (SyntaxError, ValueError, struct.error):  # viewers, too, show the pixels as stored
-            return 1
+    @property
+    def orientation(self) -> int:
+        self._read_metadata()
+        return self._orientation
+
+    def _read_metadata(self) -> None:
+        if not self._orientation:
+            if self.image.format == "PNG":
+                self.image.info.update(_png_metadata(self.file))
+            self._orientation = _orientation_of(self.image)
 
     def decode(self) -> Pixels:
+        self._read_metadata()
         if self.deep:
             return self._decode_deep()[:, :, : 3 if self.header.colour else 1]
         _load_whole(self.image, self.file)
-        image: Image.Image = self.image
-        mode = "RGB" if self.header.colour else "L"
-        if image.mode != mode:
-            image.info.pop("transparency", None)
-            image = image.convert(mode)
+        image = _in_bytes(self.image, self.header.colour)
         if self.draft_box:
             # The box leaves out the part of the last reduced pixel that lies beyond the image.
             image = image.resize(self.scaled_size, Image.Resampling.BICUBIC, self.draft_box)
         return image
 
     def _decode_deep(self) -> Array:
-        """Pillow cuts 16-bit colour to 8 bits, and stretches a PGM's values to fill 16."""
+        """Read the stored values. Pillow cuts 16-bit colour to 8 bits, and stretches a PGM's values to fill 16."""
         width, height = self.image.size
         codec, _, offset, _ = self.image.tile[0]
         if self.image.format == "PPM":
@@ -88,9 +90,50 @@ class PillowPicture(Picture):
             values = np.asarray(self.image)
         else:
             self.file.seek(0)
-            codecs = require("imagecodecs", "images", "Reading 16-bit PNG with colour or alpha")
-            values = codecs.png_decode(self.file.read())
+            values = imagecodecs.png_decode(self.file.read())
         return values.reshape(height, width, -1)
+
+
+class HeifPicture(Picture):
+    """A HEIC photo, which libheif turns upright. Using that as a Pillow plugin would change a global."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        data = file.read()
+        checked_container(io.BytesIO(data), len(data))
+        self.heif = require("pillow_heif", "heic", "Reading HEIC").open_heif(data)
+        self.stored_size = self.heif.size
+        pixels = pictures.checked_pixels(self.stored_size)
+        colour = self.heif.mode.startswith("RGB")
+        dtype = _WORD if ";16" in self.heif.mode else BYTE
+        needed = pictures.working_bytes(pixels, dtype, colour) + 8 * pixels
+        self.header = Header(dtype, colour, self.heif.has_alpha, needed, animated=len(self.heif) > 1)
+
+    def decode(self) -> Pixels:
+        values = np.atleast_3d(np.array(self.heif))
+        if values.shape[1::-1] != self.stored_size:
+            raise ValueError("its pixels do not have the size that its header gives")
+        return values[:, :, : 3 if self.header.colour else 1]
+
+
+def _orientation_of(image: Image.Image) -> int:
+    if not any(key in image.info for key in ("exif", "xmp", "Raw profile type exif")):
+        return 1
+    try:
+        # PNG's own getexif would decode the pixels.
+        return pictures.checked_orientation(Image.Image.getexif(image).get(ExifTags.Base.Orientation))
+    except (SyntaxError, ValueError, struct.error):  # viewers, too, show the pixels as stored
+        return 1
+
+
+def _in_bytes(image: Image.Image, colour: bool) -> Image.Image:
+    """Convert an image to mode RGB or L, keeping the colours that lie under transparent pixels."""
+    mode = "RGB" if colour else "L"
+    if image.mode == mode:
+        return image
+    if "transparency" in image.info:
+        image = image.copy()
+        del image.info["transparency"]
+    return image.convert(mode)
 
 
 def _load_whole(image: Any, file: IO[bytes]) -> None:
@@ -105,7 +148,7 @@ def _load_whole(image: Any, file: IO[bytes]) -> None:
 
 @cache
 def _default_image_file() -> Any:
-    """A private copy of PIL.ImageFile with its default settings. Other threads may rely on the real one's."""
+    """Load a private copy of PIL.ImageFile, with its default settings. Other threads may rely on the real one's."""
     spec: Any = ImageFile.__spec__
     module = util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -2,7 +2,9 @@
 
 import copy
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
@@ -13,16 +15,25 @@ from gpu_pca.arrays import spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.listing import Listing
-from gpu_pca.io.fetch.paths import digest_of_files
+from gpu_pca.io.fetch.paths import digest_of_files, suffix_of
 from gpu_pca.io.fetch.urls import Url, as_location
 from gpu_pca.io.images import formats
-from gpu_pca.io.images.blocks import ImageBlock
-from gpu_pca.io.images.entries import Entry, LooseEntries, PageIndex
-from gpu_pca.io.images.inputs import stores_of
+from gpu_pca.io.images.archives import Tar, Zip, wanted_members
+from gpu_pca.io.images.blocks import FETCHED_BYTES, ImageBlock
+from gpu_pca.io.images.files import (
+    MOST_READ_WHOLE,
+    Entry,
+    FileSet,
+    ImageFile,
+    LooseEntries,
+    LooseFiles,
+    PageIndex,
+    Peek,
+    spread,
+)
 from gpu_pca.io.images.pictures import Size
-from gpu_pca.io.images.sampling import FILES_FOR_COLOUR, PAGES_TO_LIST, sample_images
-from gpu_pca.io.images.sizes import Sizes
-from gpu_pca.io.images.stores import Loose, Peek, Store, spread
+from gpu_pca.io.images.survey import FILES_FOR_COLOUR, PAGES_TO_LIST, Sizes, survey_images
+from gpu_pca.io.images.video import Video
 from gpu_pca.io.label_types import common_types
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, ReadOptions, Schema, Source
 from gpu_pca.io.stacked import joint_name
@@ -32,6 +43,7 @@ from gpu_pca.sizes import MIB
 # Past these, archives are listed and TIFF pages are counted during the first pass, not before it.
 _ARCHIVES_TO_PEEK_AT = 8
 _FILES_TO_COUNT_PAGES_IN = 1_000
+_FILES_TO_MEASURE = 200
 
 # Rough costs of decoding, which keep a block to about a tenth of a second.
 _BLOCK_SECONDS, _SECONDS_PER_FILE, _SECONDS_PER_PIXEL = 0.1, 2e-4, 1e-8
@@ -43,22 +55,22 @@ class ImageSource(Source):
         name = joint_name([listing.name for listing in listings])
         if options.resize and options.resize[0] * options.resize[1] > formats.MAX_PIXELS:
             raise InputError(f"resize={options.resize} is past the limit of {formats.MAX_PIXELS:,} pixels.")
-        self.stores = stores_of(listings, options, column)
+        self.file_sets = _file_sets(listings, options, column)
         self.index = PageIndex()
         access = Access(
             tuple(one.located()[0][0] if one.is_file else as_location(one.root) for one in listings),
             costly=True,
-            sequential=any(store.sequential for store in self.stores),
+            sequential=any(file_set.sequential for file_set in self.file_sets),
         )
 
-        contents = _peek_at(self.stores, access.is_remote)
+        contents = _peek_at(self.file_sets, access.is_remote)
         notes = tuple(dict.fromkeys(chain(*(listing.notes for listing in listings), contents.notes)))
         if not contents.sample:
             raise InputError(" ".join([f"{name} holds no images.", *notes, "Unpack it to read other files."]))
-        sample = sample_images(contents.sample, self.index, name, options)
-        self.row_format = row_format = sample.row_format
+        survey = survey_images(contents.sample, self.index, self._entries, name, options)
+        self.row_format = row_format = survey.row_format
         width, height = row_format.size
-        estimate, exact = self._count_images(contents, sample.pages_per_file)
+        estimate, exact = self._count_images(contents, survey.pages_per_file)
         schema = Schema(
             name,
             row_format.dtype,
@@ -67,16 +79,16 @@ class ImageSource(Source):
             guessed_rows=estimate,
             label_names=(*(("file", "folder") if contents.has_folders else ("file",)), *contents.label_types),
             label_types=contents.label_types,
-            notes=notes + sample.notes,
-            options=replace(options, channels=row_format.channels, pixel_type=row_format.dtype.name),
+            notes=notes + survey.notes,
+            options=replace(options, channels=row_format.channels, pixel_type=row_format.depth.name),
             is_image=True,
         )
         super().__init__(schema, access)
-        pixels = max(width * height, sample.most_pixels)
+        pixels = max(width * height, survey.most_pixels)
         self._block_rows = _images_in_a_block(pixels)
-        members = (file.member_bytes for file in contents.sample)
-        working_bytes = sample.working_bytes + 4 * self.row_bytes
-        self.sizes = Sizes(self._entries(), self.name, options) if options.any_size else None
+        largest_file = _largest_held(contents.sample)
+        working_bytes = survey.working_bytes + 4 * self.row_bytes
+        self.sizes = Sizes(self._entries, row_format) if options.any_size else None
         if self.sizes:
             total = self.sizes.counts.total()
             self.amend(n_rows=None if options.skip_bad else total, guessed_rows=total)
@@ -85,7 +97,8 @@ class ImageSource(Source):
             read_overhead=(
                 working_bytes
                 + contents.read_overhead
-                + 2 * max((size for size in members if size <= formats.MAX_MEMBER_BYTES), default=0)
+                + min(FETCHED_BYTES, estimate * largest_file)
+                + 2 * largest_file
                 + (_BLOCK_MEMBER_BYTES if self.access.sequential else 0)
             )
         )
@@ -94,10 +107,10 @@ class ImageSource(Source):
         return size[::-1] if self.row_format.channels == 1 else (*size[::-1], self.row_format.channels)
 
     def _entries(self) -> Iterator[Entry]:
-        return self.index.entries(chain.from_iterable(self.stores))
+        return self.index.entries(chain.from_iterable(self.file_sets))
 
     def _count_images(self, contents: Peek, pages_per_file: float) -> tuple[int, bool]:
-        """Their number, and whether it is exact."""
+        """Return their number, and whether it is exact."""
         estimate = round(contents.n_files * pages_per_file)
         if not contents.exact or not contents.may_have_pages:
             return estimate, contents.exact
@@ -107,14 +120,14 @@ class ImageSource(Source):
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         step = min(max_rows, self._block_rows)
-        for store in self.stores:
-            if isinstance(store, Loose) and not store.may_have_pages and not isinstance(store.root, Url):
-                for part in spans(len(store.names), step):
-                    files = Loose(store.root, store.names[part], store.prefix)
-                    yield ImageBlock(LooseEntries(files), self.row_format, self.schema.label_names)
+        for file_set in self.file_sets:
+            if isinstance(file_set, LooseFiles) and not file_set.may_have_pages and not isinstance(file_set.root, Url):
+                for part in spans(len(file_set.names), step):
+                    files = LooseFiles(file_set.root, file_set.names[part], file_set.prefix)
+                    yield ImageBlock(LooseEntries(files), self.row_format, self.schema.label_names, self._entries)
             else:
-                for run in _runs(self.index.entries(store), step):
-                    yield ImageBlock(run, self.row_format, self.schema.label_names)
+                for run in _runs(self.index.entries(file_set), step):
+                    yield ImageBlock(run, self.row_format, self.schema.label_names, self._entries)
 
     def shape_counts(self) -> dict[tuple[int, ...], int]:
         if not self.sizes:
@@ -130,7 +143,7 @@ class ImageSource(Source):
                 shape, row_format = self._shape_of(size), replace(self.row_format, size=size)
                 count = min(most(shape), _images_in_a_block(math.prod(size)))
                 for run in _runs((entry for _, (entry, _) in alike), count):
-                    yield ImageBlock(run, row_format, self.schema.label_names), shape
+                    yield ImageBlock(run, row_format, self.schema.label_names, self._entries), shape
             else:
                 skipped = {entry.label: self.sizes.skipped[number] for number, (entry, _) in alike}
                 shape, labels = next(iter(self.shape_counts())), dict.fromkeys(self.schema.label_names, ())
@@ -138,34 +151,85 @@ class ImageSource(Source):
 
     def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
         """Streamed archives go to the workers whole if that keeps all busy. Else the driver hands out their images."""
-        is_streamed = all(store.sequential for store in self.stores) and self.access.read_overhead < decoder_bytes
-        if not is_streamed or self.schema.options.cuts or len(self.stores) < max(2, len(client.nthreads())):
+        is_streamed = (
+            all(file_set.sequential for file_set in self.file_sets) and self.access.read_overhead < decoder_bytes
+        )
+        if not is_streamed or self.schema.options.cuts or len(self.file_sets) < max(2, len(client.nthreads())):
             return self
-        return StreamedFiles(self, [self._only(store) for store in self.stores])
+        return StreamedFiles(self, [self._only(file_set) for file_set in self.file_sets])
 
-    def _only(self, store: Store) -> "ImageSource":
+    def _only(self, file_set: FileSet) -> "ImageSource":
         part = copy.copy(self)
-        part.stores = [store]
+        part.file_sets = [file_set]
         part.index = PageIndex()
-        return part.amend(files=(), n_rows=None, guessed_rows=max(1, self.estimated_rows // len(self.stores)))
+        return part.amend(files=(), n_rows=None, guessed_rows=max(1, self.estimated_rows // len(self.file_sets)))
 
     def fingerprint(self) -> dict[str, str]:
-        digest = digest_of_files(chain.from_iterable(store.paths() for store in self.stores))
+        digest = digest_of_files(chain.from_iterable(file_set.paths() for file_set in self.file_sets))
         return {f"the names, sizes or times of the images in {self.name}": digest}
+
+
+def _file_sets(listings: Sequence[Listing], options: ReadOptions, column: str | None) -> list[FileSet]:
+    """Make the set that lists each input. Labels are relative to the one input, or to the folder that several share.
+
+    `column` is given where the files are Parquet.
+    """
+    common = os.path.commonpath(list({_as_folder(listing.root) for listing in listings}))
+    alone = len(listings) == 1 and listings[0].is_file
+    file_sets: list[FileSet] = []
+    for (root, loose), group in groupby(listings, lambda listing: (listing.root, not column and _are_loose(listing))):
+        folder = _as_folder(root)
+        prefix = "" if folder == common else os.path.relpath(folder, common).replace(os.sep, "/") + "/"
+        if loose:
+            file_sets.append(LooseFiles(root, [file for listing in group for file in listing.files], prefix))
+            continue
+        for listing in group:
+            for file, (location, name) in zip(listing.files, listing.located(), strict=True):
+                path, label = location if isinstance(location, Url) else str(location), prefix + file
+                within = "" if alone else f"{label}/"
+                if column:
+                    from gpu_pca.io.images.parquet import ImageColumn
+
+                    file_sets.append(ImageColumn(path, label, within, column))
+                elif suffix_of(file) in formats.VIDEO_SUFFIXES:
+                    file_sets.append(Video(path, name, label))
+                else:
+                    file_sets.append(
+                        (Zip if suffix_of(file) == ".zip" else Tar)(path, name, within, wanted_members(options))
+                    )
+    return file_sets
+
+
+def _as_folder(root: str | Url) -> str:
+    return os.path.abspath(f"/{root.store.host}/{root.key}".replace("//", "/")) if isinstance(root, Url) else root
+
+
+def _are_loose(listing: Listing) -> bool:
+    return not listing.files[0].lower().endswith(formats.ARCHIVE_SUFFIXES + formats.VIDEO_SUFFIXES)
+
+
+def _largest_held(files: list[ImageFile]) -> int:
+    """Return the size of the largest of some files that is held whole while it is decoded."""
+    sizes = [size for file in files if (size := file.member_bytes) <= formats.MAX_MEMBER_BYTES]
+    for file in spread(files, _FILES_TO_MEASURE):
+        with suppress(OSError):
+            if file.member is None and isinstance(file.path, str):
+                sizes.append(min(os.path.getsize(file.path), MOST_READ_WHOLE))
+    return max(sizes, default=0)
 
 
 def _images_in_a_block(pixels: int) -> int:
     return max(1, int(_BLOCK_SECONDS / (_SECONDS_PER_FILE + _SECONDS_PER_PIXEL * pixels)))
 
 
-def _peek_at(stores: list[Store], remote: bool) -> Peek:
-    """One peek for all the stores. The archives that are not opened are taken to be like those that are."""
-    loose = [store for store in stores if isinstance(store, Loose)]
-    archives = [store for store in stores if not isinstance(store, Loose)]
+def _peek_at(file_sets: list[FileSet], remote: bool) -> Peek:
+    """Peek at all the sets as one. The archives that are not opened are taken to be like those that are."""
+    loose = [file_set for file_set in file_sets if isinstance(file_set, LooseFiles)]
+    archives = [file_set for file_set in file_sets if not isinstance(file_set, LooseFiles)]
     opened = spread(archives, _ARCHIVES_TO_PEEK_AT)
-    share = FILES_FOR_COLOUR / max(1, sum(len(store.names) for store in loose))
-    loose_peeks = [store.peek(math.ceil(share * len(store.names))) for store in loose]
-    archive_peeks = list(side_by_side(lambda store: store.peek(FILES_FOR_COLOUR // len(opened)), opened, remote))
+    share = FILES_FOR_COLOUR / max(1, sum(len(file_set.names) for file_set in loose))
+    loose_peeks = [file_set.peek(math.ceil(share * len(file_set.names))) for file_set in loose]
+    archive_peeks = list(side_by_side(lambda file_set: file_set.peek(FILES_FOR_COLOUR // len(opened)), opened, remote))
     archived_files = sum(peek.n_files for peek in archive_peeks) * len(archives) // max(1, len(opened))
     peeks = loose_peeks + archive_peeks
     types = common_types([(list(peek.label_types), peek.label_types) for peek in peeks])
@@ -182,7 +246,7 @@ def _peek_at(stores: list[Store], remote: bool) -> Peek:
 
 
 def _runs(entries: Iterator[Entry], most: int) -> Iterator[list[Entry]]:
-    """Runs of at most `most` entries, cut short where their members of archives add up to too many bytes."""
+    """Yield runs of at most `most` entries, cut short where their members of archives add up to too many bytes."""
     run: list[Entry] = []
     held = 0
     for entry in entries:

@@ -1,14 +1,16 @@
 """TIFF pages through tifffile, which keeps every sample type that Pillow would cut down or refuse."""
 
+import json
+import math
 import struct
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
-from gpu_pca.arrays import Array
+from gpu_pca.arrays import DOUBLE, Array
 from gpu_pca.errors import require
-from gpu_pca.io.arrays.encoding import Encoding, fill_markers
+from gpu_pca.io.arrays.encoding import Encoding, dtype_with_gaps, fill_markers
 from gpu_pca.io.images import pictures
 from gpu_pca.io.images.formats import MAX_BAND_VALUES
 
@@ -25,7 +27,8 @@ class Page(NamedTuple):
 
 
 class Tiff:
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], allows_gaps: bool = False) -> None:
+        self.allows_gaps = allows_gaps
         self.library = require("tifffile", "images", "Reading TIFF")
         file.seek(0)
         self.file = file
@@ -33,11 +36,14 @@ class Tiff:
         self.tiff = self.library.TiffFile(file, is_scanimage=False)
 
     def pages(self) -> list[Page]:
-        """The images in the file, without thumbnails and masks."""
+        """List the images in the file, without thumbnails and masks."""
         found: list[Page] = []
+        described = []  # the pages that may stand for several frames
         for page in self.tiff.pages:
             if not page.is_reduced and not page.is_mask:
                 found.append(Page(page.offset))
+                if len(found) == 1 or "truncated" in page.description:
+                    described.append(page)
             elif not page.is_reduced and found:
                 found[-1] = found[-1]._replace(mask_offset=page.offset)
         # tifffile stops at a page that lies beyond the end of the file, and only logs it.
@@ -45,20 +51,26 @@ class Tiff:
         layout = self.tiff.tiff
         if not found or struct.unpack(layout.offsetformat, self.file.read(layout.offsetsize))[0]:
             raise ValueError(f"it breaks off after {len(found):,} pages")
-        if len(found) > 1:
-            return found
-        first = self.tiff.pages.first
-        if first.is_imagej:
+        frames = {page.offset: self._frames_in(page, len(found) == 1) for page in described}
+        return [page._replace(frame=frame) for page in found for frame in range(frames.get(page.offset, 1))]
+
+    def _frames_in(self, page: Any, is_alone: bool) -> int:
+        """Count the images that follow one another in a page's data."""
+        frames = 1
+        if is_alone and page.is_imagej:
             frames = self.tiff.imagej_metadata.get("images", 1)
-        else:
-            frames = self.tiff.series[0].size // first.size if first.is_shaped or first.is_stk else 1
-        if frames > 1 and not first.is_final:
+        elif page.is_shaped and page.shaped_description.startswith("{"):
+            description = json.loads(page.shaped_description)
+            frames = math.prod(description["shape"]) // page.size if is_alone or description.get("truncated") else 1
+        elif is_alone and (page.is_shaped or page.is_stk):
+            frames = self.tiff.series[0].size // page.size
+        if frames > 1 and not page.is_final:
             raise ValueError(f"it should hold {frames:,} images and has one")
-        return [found[0]._replace(frame=frame) for frame in range(max(1, frames))]
+        return max(1, int(frames))
 
     def picture(self, page: Page) -> "TiffPicture":
         mask = None if page.mask_offset is None else self._page_at(page.mask_offset)
-        return TiffPicture(self._page_at(page.offset), page.frame, mask)
+        return TiffPicture(self._page_at(page.offset), page.frame, mask, self.allows_gaps)
 
     def _page_at(self, offset: int) -> Any:
         self.tiff.filehandle.seek(offset)
@@ -66,7 +78,7 @@ class Tiff:
 
 
 def _band_positions(page: Any, channels: int) -> list[int]:
-    """The samples past the colours are measurements, unless they are marked as alpha."""
+    """List the samples past the colours that are measurements: those that are not marked as alpha."""
     extra = range(channels, page.samplesperpixel)
     if len(extra) == 1 and channels > 1 and not page.is_geotiff:  # photo editors save a mask without that mark
         return []
@@ -76,8 +88,13 @@ def _band_positions(page: Any, channels: int) -> list[int]:
 
 
 class TiffPicture(pictures.Picture):
-    def __init__(self, page: Any, frame: int, mask: Any) -> None:
-        self.page, self.frame, self.mask = page, frame, mask
+    def __init__(self, page: Any, frame: int, mask: Any, allows_gaps: bool) -> None:
+        self.page = page
+        self.frame = frame
+        self.mask = mask
+        self.allows_gaps = allows_gaps
+        self._orientation = pictures.checked_orientation(page.tags.valueof(_ORIENTATION_TAG))
+        self.no_data = page.tags.valueof(_GDAL_NODATA_TAG, "").replace(",", ".")  # some locales write a comma
         self.stored_size = (page.imagewidth, page.imagelength)
         pixels = pictures.checked_pixels(self.stored_size)
         self.channels = _CHANNELS.get(page.photometric, 0)
@@ -100,15 +117,26 @@ class TiffPicture(pictures.Picture):
         dtype = pictures.BYTE if page.photometric == _PALETTE or page.dtype == bool else page.dtype
         needed = pictures.working_bytes(pixels, dtype, colour) + 2 * page.nbytes
         spectral = count if bands and count != 3 else 0
-        self.header = pictures.Header(dtype, colour, extra > len(bands), needed, bands=spectral)
-
-    def _read_orientation(self) -> int:
-        return pictures.checked_orientation(self.page.tags.valueof(_ORIENTATION_TAG))
+        has_gaps = bool(self.no_data) or mask is not None
+        if has_gaps and allows_gaps:
+            needed += pictures.working_bytes(pixels * max(1, spectral), DOUBLE, colour)
+        self.header = pictures.Header(dtype, colour, extra > len(bands), needed, bands=spectral, has_gaps=has_gaps)
 
     def decode(self) -> pictures.Pixels:
-        page = self.page
+        """Return the pixels, as floats with NaN if the file marks any as missing and that is allowed."""
         values = self._samples()[:, :, self.kept]
-        self._refuse_missing(values)
+        missing = self._missing(values) if self.header.has_gaps else None
+        pixels = self._as_shown(values)
+        if missing is None or not missing.any():
+            return pixels
+        floats = np.atleast_3d(np.array(pixels, dtype_with_gaps(self.header.dtype)))
+        if self.page.photometric not in (_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB):  # each colour comes of all the samples
+            missing = missing.any(axis=2)
+        floats[missing] = np.nan
+        return floats
+
+    def _as_shown(self, values: Array) -> pictures.Pixels:
+        page = self.page
         if page.photometric == _PALETTE:
             # The table is meant to hold 16 bits, but some programs write 8.
             table = page.colormap.T >> (8 if page.colormap.max() > 255 else 0)
@@ -124,16 +152,18 @@ class TiffPicture(pictures.Picture):
             return Image.frombytes(mode, self.stored_size, values.tobytes()).convert("RGB")
         return values
 
-    def _refuse_missing(self, values: Array) -> None:
-        """GDAL marks pixels that have no data by a value, or by a mask page."""
-        nodata = self.page.tags.valueof(_GDAL_NODATA_TAG, "").replace(",", ".")  # some locales write a comma
-        missing = Encoding(fill_markers(nodata, "its no-data value") if nodata else ())
+    def _missing(self, values: Array) -> Array:
+        """Find, or refuse, the samples that have no data. GDAL marks them by a value, or by a mask page."""
+        missing = Encoding(fill_markers(self.no_data, "its no-data value") if self.no_data else ())
         if self.mask is not None and self.mask.shape == values.shape[:2]:
             values = np.ma.masked_array(values, np.broadcast_to(self.mask.asarray()[..., None] == 0, values.shape))
-        for band in range(values.shape[2]):
-            if found := missing.find(values[:, :, band]):
-                y, x, reason = found
-                raise ValueError(f"a value is missing: the pixel at x={x}, y={y} {reason}")
+        if self.allows_gaps:
+            return missing.mask(values)
+        if found := missing.find(values.reshape(len(values), -1)):
+            y, column, reason = found
+            x = column // values.shape[2]
+            raise pictures.MissingPixelError(f"a value is missing: the pixel at x={x}, y={y} {reason}")
+        return None
 
     def _samples(self) -> Array:
         page = self.page
@@ -145,8 +175,6 @@ class TiffPicture(pictures.Picture):
             handle.seek(page.dataoffsets[0] + self.frame * page.nbytes)
             values = handle.read_array(page.parent.byteorder + page.dtype.char, page.size)
         else:
-            if page.compression != 1:
-                require("imagecodecs", "images", "Reading compressed TIFF")
             values = page.asarray(maxworkers=1)
         planes, _, height, width, _ = page.shaped
         return np.moveaxis(values.reshape(planes, height, width, -1), 0, 2).reshape(height, width, -1)

@@ -11,6 +11,7 @@ from PIL import Image
 
 from gpu_pca.arrays import Array, DType
 from gpu_pca.io.images.pictures import BYTE, Pixels, Size
+from gpu_pca.io.source import ReadOptions
 
 Stage = Callable[[Pixels], Pixels]
 
@@ -40,7 +41,7 @@ def turn_upright(pixels: Pixels, orientation: int) -> Pixels:
 
 
 def colours_only(pixels: Pixels) -> Pixels:
-    """Without the bands that follow red, green and blue."""
+    """Leave out the bands that follow red, green and blue."""
     return pixels if isinstance(pixels, Image.Image) else pixels[:, :, :3]
 
 
@@ -59,8 +60,12 @@ class Resize:
     size: Size
     mode: str | None = None  # None stretches
 
+    @classmethod
+    def of(cls, options: ReadOptions) -> "Resize | None":
+        return cls(options.resize, options.resize_mode) if options.resize else None
+
     def scaled_size(self, original: Size) -> Size:
-        """What an image of that size is scaled to. A decoder may do the scaling itself, where it is quicker."""
+        """Return the size that an image is scaled to. A decoder may do the scaling itself, where it is quicker."""
         if self.mode is None:
             return self.size
         scale = self._scale(original)
@@ -98,7 +103,7 @@ def _resampled(pixels: Pixels, size: Size, box: tuple[float, float, float, float
 
 
 def as_array(pixels: Pixels, dtype: DType) -> Array:
-    """Height × width × channels. The fractions that stages leave in deep pixels are rounded only here."""
+    """Return height × width × channels. The fractions that stages leave in deep pixels are rounded only here."""
     if isinstance(pixels, Image.Image):
         return np.frombuffer(pixels.tobytes(), BYTE).reshape(pixels.height, pixels.width, -1)
     if dtype.kind in "iu" and pixels.dtype.kind == "f":
@@ -108,7 +113,7 @@ def as_array(pixels: Pixels, dtype: DType) -> Array:
 
 
 def _as_image(pixels: Pixels) -> Image.Image | None:
-    """None for pixels deeper than 8 bits, and for spectral bands."""
+    """Return None for pixels deeper than 8 bits, and for spectral bands."""
     if isinstance(pixels, Image.Image):
         return pixels
     if pixels.dtype != BYTE or pixels.shape[2] not in (1, 3):

@@ -12,9 +12,8 @@ from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.streams import open_bytes
 from gpu_pca.io.fetch.urls import Url, as_location
 from gpu_pca.io.images import formats, pictures
-from gpu_pca.io.images.containers import checked_container
+from gpu_pca.io.images.files import FileSet, ImageFile, Peek
 from gpu_pca.io.images.pictures import DamagedImageError, damage
-from gpu_pca.io.images.stores import ImageFile, Peek, Store
 
 _ORIENTATIONS = {0: 1, 90: 8, 180: 3, 270: 6}  # by the anticlockwise turn that shows a frame upright
 # The frames that a decoder may refer to, and those that its threads work on.
@@ -28,24 +27,24 @@ class Frame(pictures.Picture):
             raise ValueError("it is damaged")
         colour = not frame.format.name.startswith(("gray", "ya"))
         is_deep = not colour and frame.format.components[0].bits > 8
-        self.stored_size, self.turn = (frame.width, frame.height), round(frame.rotation) % 360
+        self.stored_size = (frame.width, frame.height)
+        self._orientation = _ORIENTATIONS.get(round(frame.rotation) % 360, 1)
         self.pixels = np.atleast_3d(frame.to_ndarray(format="rgb24" if colour else "gray16le" if is_deep else "gray"))
         needed = pictures.working_bytes(frame.width * frame.height, self.pixels.dtype, colour)
         self.header = pictures.Header(self.pixels.dtype, colour, False, needed)
         self.nbytes = self.pixels.nbytes
 
-    def _read_orientation(self) -> int:
-        return _ORIENTATIONS.get(self.turn, 1)
-
     def decode(self) -> pictures.Pixels:
         return self.pixels
 
 
-class Video(Store):
+class Video(FileSet):
     sequential = True
 
     def __init__(self, path: str | Url, name: str, label: str) -> None:
-        self.path, self.name, self.label = path, name, label
+        self.path = path
+        self.name = name
+        self.label = label
 
     def paths(self) -> Iterator[str | Url]:
         yield self.path
@@ -77,7 +76,7 @@ class Video(Store):
     def _opened(self) -> Iterator[tuple[Any, Any]]:
         av = require("av", "video", f"Reading {self.name}")
         with open_bytes(self.path) as file:
-            demuxer = checked_container(file, as_location(self.path).stat().st_size)
+            demuxer = formats.checked_container(file, as_location(self.path).stat().st_size)
             file.seek(0)
             # Left to guess, FFmpeg would also follow a playlist to other files and hosts.
             limit = {"max_pixels": str(formats.MAX_PIXELS)}
