@@ -12,7 +12,7 @@ from gpu_pca.core.features import open_like
 from gpu_pca.core.model import Model
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.aligned import ReorderedSource, column_labels
-from gpu_pca.io.feature_labels import LabelledAxis
+from gpu_pca.io.feature_labels import LABEL_TYPES, LabelledAxis
 from gpu_pca.io.positions import Positions
 from gpu_pca.io.source import Source
 from gpu_pca.io.tables.columns import TableSource
@@ -60,7 +60,7 @@ def _product_index(indexes: list[Any]) -> Any:
 def _axis_index(axis: LabelledAxis, length: int) -> Any:
     if axis.labels is None:
         return _pandas().RangeIndex(length, name=axis.names[0])
-    index = _pandas().Index(list(axis.labels))
+    index = _pandas().Index(np.array(axis.labels, axis.dtype) if axis.dtype in LABEL_TYPES else list(axis.labels))
     return index.set_names(axis.names) if index.nlevels == len(axis.names) else index
 
 
@@ -153,6 +153,8 @@ def scores_frame(
         index = data.get_index(rows)
     elif is_instance(data, "xarray", "DataArray") and set(source.schema.label_names) <= set(data.dims):
         index = _product_index([data.get_index(dimension) for dimension in source.schema.label_names])
+    elif source.schema.row_axis and not source.schema.label_names:
+        index = _axis_index(source.schema.row_axis(), len(scores))
     elif source.schema.grid and len(source.schema.label_names) > 1:
         index = pandas.MultiIndex.from_tuples(row_names, names=source.schema.label_names)
     elif len(set(row_names)) == len(scores):

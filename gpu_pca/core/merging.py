@@ -178,6 +178,8 @@ def _comparisons(first: Model, other: Model) -> Iterable[tuple[str, object, obje
         yield f"the name of feature {number + 1}", *labels, remedy
     for number, axes in enumerate(zip(first.feature_axes or (), other.feature_axes or (), strict=False), 1):
         yield f"the name of axis {number}", axes[0].names, axes[1].names, remedy
+        if not axes[0].lies_like(axes[1]):
+            yield f"the place of axis {number}", axes[0].place, axes[1].place, "Resample all the files to one grid."
         for labels in zip(axes[0].labels or (), axes[1].labels or (), strict=False):
             yield f"a label on axis {number}", *labels, remedy
 

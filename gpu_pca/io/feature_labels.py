@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from itertools import islice, product
 from numbers import Integral, Real
@@ -18,6 +18,7 @@ from gpu_pca.pickling import StablePickle
 
 # What JSON can hold. Labels that pandas takes as equal, such as 400 and 400.0, are equal here too.
 Label: TypeAlias = "str | int | float | tuple[Label, ...]"
+LABEL_TYPES = ("float32", "datetime64[us]")
 _LABELS_LISTED = 5
 
 
@@ -27,6 +28,17 @@ class LabelledAxis(StablePickle):
 
     names: tuple[str, ...]  # the dimension's name, or those of a MultiIndex's levels
     labels: tuple[Label, ...] | None  # one for each position, if the axis has any
+    # The NumPy type that gives the labels back as they were, where it is one of `LABEL_TYPES`.
+    dtype: str | None = field(default=None, compare=False)
+    # For voxels: the point in space at which the axis begins, and then the vector from there to its end.
+    place: tuple[float, ...] | None = None
+
+    def lies_like(self, other: "LabelledAxis") -> bool:
+        """Tell whether both run between the same points, to a hundredth of a voxel, or either has no place."""
+        if self.place is None or other.place is None:
+            return True
+        voxel = math.hypot(*self.place[3:]) / len(self.labels or (1,))
+        return np.allclose(self.place, other.place, rtol=0, atol=voxel / 100)
 
 
 FeatureAxes = tuple[LabelledAxis, ...]
@@ -59,7 +71,14 @@ def index_axis(index: Any) -> LabelledAxis:
     """Of a pandas index."""
     values = index.to_numpy() if index.dtype.kind == "f" else index  # iterating an index would widen float32
     levels = index.names if index.nlevels > 1 and None not in index.names else ()
-    return LabelledAxis(tuple(map(str, levels)), tuple(map(as_label, values)))
+    return labelled_axis(tuple(map(str, levels)), values)
+
+
+def labelled_axis(names: tuple[str, ...], values: Any) -> LabelledAxis:
+    axis, first = LabelledAxis(names, tuple(map(as_label, values))), next(iter(values), None)
+    if isinstance(first, datetime) and not first.tzinfo and getattr(values, "dtype", None) != np.dtype(object):
+        return replace(axis, dtype="datetime64[us]")
+    return replace(axis, dtype="float32") if getattr(values, "dtype", None) == np.float32 else axis
 
 
 def dimension_axis(array: Any, dimension: Any) -> LabelledAxis:
@@ -68,7 +87,7 @@ def dimension_axis(array: Any, dimension: Any) -> LabelledAxis:
     if dimension not in array.indexes and len(along) != 1:
         return LabelledAxis((str(dimension),), None)
     axis = index_axis(array.indexes[dimension] if dimension in array.indexes else along[0].to_index())
-    return LabelledAxis(axis.names or (str(dimension),), axis.labels)
+    return replace(axis, names=axis.names or (str(dimension),))
 
 
 def feature_axes_of(data: Any) -> FeatureAxes | None:
@@ -150,6 +169,8 @@ def _label_order(given: LabelledAxis, wanted: LabelledAxis) -> list[int] | None:
     """None if the positions are to be kept."""
     if given.names != wanted.names and sorted(given.names) == sorted(wanted.names):
         raise MismatchError(f"its levels are in the order {_listed(given.names)}, not {_listed(wanted.names)}")
+    if not given.lies_like(wanted):
+        raise MismatchError("its voxels lie on another grid. Resample it, as with nibabel.processing.resample_from_to")
     if given.labels is None or wanted.labels is None or given.labels == wanted.labels:
         return None
     have, want = given.labels, wanted.labels

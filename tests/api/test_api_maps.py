@@ -7,9 +7,13 @@ import xarray as xr
 from numpy.testing import assert_allclose
 from oracle import planted, svd_pca
 
-from gpu_pca import PCA, InputError, load, open_data
+from gpu_pca import PCA, InputError, open_data
 
-COORDINATES = {"time": pd.date_range("2020-01-01", periods=30), "lat": [60.0, 20.5, -30.0], "lon": [350, 0, 10, 20]}
+COORDINATES = {
+    "time": pd.date_range("2020-01-01", periods=30),
+    "lat": np.float32([60.1, 20.5, -30]),
+    "lon": [350, 0, 10, 20],
+}
 FIELD = xr.DataArray(planted(30, 12, [9, 5, 3, 2, 1], offset=280).reshape(30, 3, 4), COORDINATES)
 EXPECTED = svd_pca(FIELD.values.reshape(30, -1), 2)
 
@@ -17,12 +21,18 @@ EXPECTED = svd_pca(FIELD.values.reshape(30, -1), 2)
 def test_loadings_are_maps_and_scores_are_series(tmp_path):
     FIELD.to_netcdf(tmp_path / "field.nc")
     PCA(2).fit(tmp_path / "field.nc").save(tmp_path / "model.npz")
-    for pca in (PCA(2).fit(FIELD), load(tmp_path / "model.npz")):
+    for pca in (PCA(2).fit(FIELD), PCA(2).fit(tmp_path / "field.nc")):
         one_time = FIELD.isel(time=0, drop=True)
+        assert (pca.loadings().to_xarray().PC1 * one_time).shape == (3, 4)
         xr.testing.assert_allclose(
             pca.loadings().to_xarray().PC2, one_time.copy(data=EXPECTED.components[1].reshape(3, 4))
         )
-        for data in (FIELD, FIELD.transpose("lon", "lat", "time").sortby("lat"), FIELD.chunk(time=7)):
+        for data in (
+            FIELD,
+            FIELD.transpose("lon", "lat", "time").sortby("lat"),
+            FIELD.chunk(time=7),
+            tmp_path / "field.nc",
+        ):
             series = pca.scores(data).to_xarray().PC1
             xr.testing.assert_allclose(series, FIELD.isel(lat=0, lon=0, drop=True).copy(data=EXPECTED.scores[:, 0]))
 
@@ -30,6 +40,7 @@ def test_loadings_are_maps_and_scores_are_series(tmp_path):
 def test_stacked_and_unlabelled_dimensions():
     stacked = FIELD.stack(cell=("lat", "lon"))
     assert PCA(2).fit(stacked).loadings().index.equals(stacked.indexes["cell"])
+    assert list(PCA(2).fit(open_data(FIELD, feature_axis=0)).loadings().index) == list(FIELD.indexes["time"])
     assert PCA(2).fit(FIELD.drop_vars("lon")).loadings().to_xarray().PC1.sizes == {"lat": 3, "lon": 4}
 
 

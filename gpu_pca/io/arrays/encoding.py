@@ -18,7 +18,7 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, spans, to_host
 from gpu_pca.errors import InputError, MissingValueError
 from gpu_pca.io.arrays.raw import row_name
-from gpu_pca.io.feature_labels import LabelledAxis, as_label
+from gpu_pca.io.feature_labels import LabelledAxis, labelled_axis
 from gpu_pca.io.source import Batch, ReadOptions, Source
 from gpu_pca.io.transforms import MappedSource, Window
 from gpu_pca.sizes import MIB
@@ -352,7 +352,9 @@ def _labelled_axis(name: str, values: Array | None, attributes: Attributes) -> L
         values = packing(values)
     if " since " in (units := str(as_text(attributes.get("units")))):
         values = _times(values, units, str(as_text(attributes.get("calendar", "standard"))))
-    return LabelledAxis((name,), tuple(as_label(as_text(value)) for value in values))
+    elif values.dtype.kind in "SO":
+        values = list(map(as_text, values))
+    return labelled_axis((name,), values)
 
 
 def _times(values: Array, units: str, calendar: str) -> list[Any]:

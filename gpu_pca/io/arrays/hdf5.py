@@ -218,6 +218,8 @@ def path_of(item: Any) -> Path | None:
 def choose_dataset(group: Any, wanted: str | None, name: str) -> str:
     if wanted and isinstance(group.get(wanted), h5py().Dataset):
         return wanted
+    if matrix := anndata.matrix_key(group, wanted, name):
+        return matrix
     arrays, attributes = {}, []
     for key, item in _members(group, "", {group}):
         if isinstance(item, h5py().Dataset):

@@ -1,5 +1,6 @@
 """MATLAB files: up to -v7 through SciPy, and -v7.3, which is HDF5 with every array's axes reversed."""
 
+import io
 import math
 import struct
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ from gpu_pca.sizes import MIB, format_size
 # The format's own limit for one variable, before -v7.3.
 MAX_VARIABLE_BYTES = 2**32
 _HEADER_BYTES = 128
+# A variable's name, shape and class lie within so many of its bytes.
+_DESCRIPTION_BYTES = 4096
 # SciPy unpacks this much of a variable at a time, and holds it beside the result.
 _UNPACKED_AT_ONCE = 128 * MIB
 _CLASSES = {"double": DOUBLE, "single": np.dtype(np.float32), "logical": np.dtype(bool), "sparse": DOUBLE} | {
@@ -40,9 +43,8 @@ def open_matlab(path: Location, name: str, dataset: str | None) -> Source:
         version, _ = matlab.matfile_version(file)
         if version == 2:
             return _open_hdf5(Path(path), name, dataset)
-        if version == 1:
-            _check_whole(file, path.stat().st_size)
-        listed = {key: (shape, kind) for key, shape, kind in matlab.whosmat(file)}
+        variables = _variables(file, path.stat().st_size) if version == 1 else matlab.whosmat(file)
+        listed = {key: (shape, kind) for key, shape, kind in variables if key != "__function_workspace__"}
         arrays = {key: (shape, _CLASSES.get(kind, _NOT_NUMBERS)) for key, (shape, kind) in listed.items()}
         structs = [key for key, (_, kind) in listed.items() if kind == "struct"]
         wanted = dataset.replace(".", "/").partition("/")[0] if dataset else None
@@ -56,19 +58,32 @@ def open_matlab(path: Location, name: str, dataset: str | None) -> Source:
         if listed[key][1] == "sparse":
             sides, matrix = checked_sides(shape, name), _load(file, key, name).tocsc()
             entries = entries_by_column(Compressed(matrix.data, matrix.indices, matrix.indptr), sides[1])
-            return _named(sorted_source(entries, sides, dtype, path, name), key)
-        return _named(_Variable(path, key, shape, dtype, name), key)
+            return sorted_source(entries, sides, dtype, path, name).amend(window=key)
+        return _Variable(path, key, shape, dtype, name).amend(window=key)
 
 
-def _check_whole(file: IO[bytes], size: int) -> None:
-    """Each variable begins with its length. SciPy would list a cut one, and not those that were after it."""
-    file.seek(_HEADER_BYTES - 2)
-    tag, position = struct.Struct("<4xI" if file.read(2) == b"IM" else ">4xI"), _HEADER_BYTES
-    while position + tag.size <= size:
+def _variables(file: IO[bytes], size: int) -> Iterator[tuple[str, tuple[int, ...], str]]:
+    """List the name, shape and class of each variable, from the length with which each begins.
+
+    SciPy is asked about one at a time. It would stop at an object, and would say nothing of a cut file.
+    """
+    from scipy.io import whosmat
+
+    file.seek(0)
+    header = file.read(_HEADER_BYTES)
+    tag = struct.Struct("<4xI" if header.endswith(b"IM") else ">4xI")
+    position = _HEADER_BYTES
+    while position < size:
         file.seek(position)
-        position += tag.size + tag.unpack(file.read(tag.size))[0]
-    if position != size:
-        raise ValueError(f"it ends within a variable, after {size:,} bytes")
+        start = file.read(_DESCRIPTION_BYTES)
+        length = tag.size + tag.unpack_from(start.ljust(tag.size))[0]
+        if position + length > size:
+            raise ValueError(f"it ends within a variable, after {size:,} bytes")
+        try:
+            yield from whosmat(io.BytesIO(header + start[:length]))
+        except TypeError:  # a table, a string or a date, for which SciPy finds no shape
+            yield f"an object at byte {position}", (), "object"
+        position += length
 
 
 def _matrices(arrays: dict[str, tuple[tuple[int, ...], DType]]) -> list[str]:
@@ -81,15 +96,12 @@ def _matrices(arrays: dict[str, tuple[tuple[int, ...], DType]]) -> list[str]:
 def _choose(arrays: dict[str, tuple[tuple[int, ...], DType]], dataset: str | None, name: str) -> str:
     if dataset is None and (matrices := _matrices(arrays)):
         arrays = {key: arrays[key] for key in matrices}
+    if dataset is None and arrays and all(dtype == _NOT_NUMBERS for _, dtype in arrays.values()):
+        dataset = next(iter(arrays))  # which is refused below, with the remedy
     key = choose(arrays, dataset and dataset.replace(".", "/"), name)
     if arrays[key][1] == _NOT_NUMBERS:
         raise InputError(f"{name}:{key} is not an array of real numbers. Convert it, as with cell2mat or table2array.")
     return key
-
-
-def _named(source: Source, key: str) -> Source:
-    source.amend(window=key)
-    return source
 
 
 def _load(file: IO[bytes], key: str, name: str) -> Any:
@@ -132,7 +144,7 @@ def _open_hdf5(path: Path, name: str, dataset: str | None) -> Source:
         if isinstance(item, h5py().Group):
             sides = checked_sides(shape, name)
             entries = entries_by_column(Compressed(item["data"], item["ir"], item["jc"]), sides[1])
-            return _named(sorted_source(entries, sides, dtype, path, name), key)
+            return sorted_source(entries, sides, dtype, path, name).amend(window=key)
         source = ChunkedSource(_Stored(path, key), _Reversed(item), item.chunks and item.chunks[::-1], name)
         source.amend(files=(path,), costly=True, notes=absence_notes_of(item, name))
         return source

@@ -35,7 +35,8 @@ class _Variable:
 
     def __getitem__(self, everything: object) -> Array:
         """The values of a coordinate."""
-        return self.layout.read(slice(0, self.shape[0]), slice(0, 1)).ravel() if self.shape[0] else np.empty(0)
+        values = self.layout.read(slice(0, self.shape[0]), slice(0, 1)).ravel()
+        return values.astype(values.dtype.newbyteorder("="))
 
 
 def open_netcdf3(path: Location, name: str, dataset: str | None) -> Source:

@@ -1,8 +1,12 @@
-"""NIfTI-1 and NIfTI-2 images. Each volume is a row, so a 3-D file has one and a 4-D series has many."""
+"""NIfTI-1 and NIfTI-2 images. Each time is a row, so a 3-D file has one and a 4-D series has many.
+
+Axes after the fourth hold several values for each voxel, such as a vector, and belong to the row.
+"""
 
 import io
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import IO, Any
 
@@ -11,7 +15,15 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, Array
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.arrays.encoding import Packing, converted
-from gpu_pca.io.arrays.raw import Layout, RawSource, StreamSource, check_unpacks_to, is_gzip, possible_shape
+from gpu_pca.io.arrays.raw import (
+    Layout,
+    RawSource,
+    StreamSource,
+    check_unpacks_to,
+    fortran_strides,
+    is_gzip,
+    possible_shape,
+)
 from gpu_pca.io.feature_labels import FeatureAxes, LabelledAxis
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.streams import open_bytes
@@ -21,6 +33,8 @@ from gpu_pca.io.transforms import Window, with_labels
 
 MAX_VOXELS = 2**31 - 1
 _MAX_EXTENSION_BYTES = 64 << 20
+# The millimetres in a unit of space, by its code. Any other is taken for a millimetre.
+_MILLIMETRES = {1: 1000.0, 3: 0.001}
 
 
 def open_nifti(path: Location, name: str, _dataset: str | None) -> Source:
@@ -29,21 +43,24 @@ def open_nifti(path: Location, name: str, _dataset: str | None) -> Source:
         unpack = partial(open_bytes, path, "gzip" if (compressed := is_gzip(path)) else None)
         with unpack() as file:
             header = _read_header(nibabel, file)
-        shape = possible_shape((*header.get_data_shape(), 1, 1, 1))
-        # The first axis varies fastest, so a volume lies in the file as a C array with its axes reversed.
-        volume, count = shape[:3], math.prod(shape[3:])
+        x, y, z, count, *rest = possible_shape((*header.get_data_shape(), 1, 1, 1))
+        volume = (x, y, z, *(length for length in rest if length != 1))
         if math.prod(volume) > MAX_VOXELS:
             raise InputError(f"{name} has volumes of {volume}, past the limit of {MAX_VOXELS:,} voxels. Resample it.")
         if not header.single_vox_offset <= header.get_data_offset() <= _MAX_EXTENSION_BYTES:
             raise ValueError(f"its header puts its voxels at byte {header.get_data_offset():,}")
+        # The first axis varies fastest, so a volume lies in the file as a C array with its axes reversed.
         layout = Layout(path, header.get_data_offset(), (count, *volume[::-1]), header.get_data_dtype())
+        if count > 1 and len(volume) > 3:
+            steps = fortran_strides((x, y, z, count, *volume[3:]), layout.dtype)
+            layout = replace(layout, strides=(steps[3], *steps[:3:-1], *steps[2::-1]))
         if compressed:
             check_unpacks_to(layout)
         stored = StreamSource(layout, unpack, name) if compressed else RawSource(layout, name)
         slope, intercept = header.get_slope_inter()
         packing = None if slope is None or (slope, intercept) == (1, 0) else Packing(slope, intercept)
         source = converted(stored, DOUBLE if packing else stored.dtype, partial(_volumes, volume, packing))
-        source.amend(sample_shape=volume, feature_axes=_directions(nibabel, header, volume))
+        source.amend(sample_shape=volume, feature_axes=_grid(nibabel, header, volume))
     source.amend(has_panels=False, costly=True)
     return with_labels(source, ("file",), partial(_names, name, count))
 
@@ -59,20 +76,25 @@ def _read_header(nibabel: Any, file: IO[bytes]) -> Any:
     raise ValueError("it does not begin with a NIfTI header")
 
 
-def _directions(nibabel: Any, header: Any, volume: tuple[int, ...]) -> FeatureAxes | None:
-    """Labels that say which way each axis runs, so that a file stored left to right is matched with its mirror."""
-    orientation = nibabel.io_orientation(header.get_best_affine())
-    if not (header["sform_code"] or header["qform_code"]) or np.isnan(orientation).any():
+def _grid(nibabel: Any, header: Any, volume: tuple[int, ...]) -> FeatureAxes | None:
+    """Say where each axis lies and which way it runs, so that a file stored left to right matches its mirror."""
+    affine = header.get_best_affine()
+    if not (header["sform_code"] or header["qform_code"]) or not np.isfinite(affine).all():
         return None
-    return tuple(
-        LabelledAxis(("xyz"[int(axis)],), tuple(range(1, length + 1)[:: int(direction)]))
-        for (axis, direction), length in zip(orientation, volume, strict=True)
-    )
+    if np.isnan(orientation := nibabel.io_orientation(affine)).any():
+        return None
+    affine = affine[:3] * _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)
+    corner = affine @ [*np.where(orientation[:, 1] < 0, np.subtract(volume[:3], 1), 0), 1]
+    axes = []
+    for (axis, direction), length, step in zip(orientation, volume, affine.T, strict=False):
+        place = tuple(np.append(corner, direction * length * step).tolist())
+        axes.append(LabelledAxis(("xyz"[int(axis)],), tuple(range(1, length + 1)[:: int(direction)]), place=place))
+    return (*axes, *(LabelledAxis((name,), None) for name in "uvw"[: len(volume) - 3]))
 
 
 def _volumes(shape: tuple[int, ...], packing: Packing | None, stored: Array) -> Array:
-    """With their axes in the order in which nibabel gives them."""
-    values = stored.reshape(-1, *shape[::-1]).transpose(0, 3, 2, 1).reshape(len(stored), -1)
+    """Put the axes in the order in which nibabel gives them."""
+    values = stored.reshape(-1, *shape[::-1]).transpose(0, *range(len(shape), 0, -1)).reshape(len(stored), -1)
     return packing(values) if packing else values
 
 

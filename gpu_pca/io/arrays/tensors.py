@@ -63,7 +63,9 @@ def open_torch(path: Location, name: str, dataset: str | None) -> Source:
         tensor, name = tensors[key], name if key == "tensor" else f"{name}:{key}"
         if tensor.layout != torch.strided or tensor.is_neg():
             raise InputError(f"{name} is sparse or a negated view. Save tensor.to_dense().clone(), or SciPy's .npz.")
-        dtype, start = _stored_dtype(kinds[key], name), tensor.untyped_storage()._checkpoint_offset
+        dtype = _stored_dtype(kinds[key], name)
+        # PyTorch has no public name for this. If it goes, every test of these files fails.
+        start = tensor.untyped_storage()._checkpoint_offset
         strides = None if tensor.is_contiguous() else tuple(step * dtype.itemsize for step in tensor.stride())
         offset = start + tensor.storage_offset() * dtype.itemsize
         layout = Layout(path, offset, possible_shape(tuple(tensor.shape)), dtype, strides)
@@ -98,9 +100,10 @@ def _load_without_values(torch: Any, file: IO[bytes], name: str) -> Any:
     try:
         return torch.load(file, map_location="meta", weights_only=True)
     except pickle.UnpicklingError as error:
-        found = re.search(r"GLOBAL (\S+)", str(error))
+        file.seek(0)
+        found = ", ".join(sorted(torch.serialization.get_unsafe_globals_in_checkpoint(file)))
         raise InputError(
-            f"{name} holds more than tensors{f' ({found[1]})' if found else ''}, and loading that could run code. "
+            f"{name} holds more than tensors{found and f' ({found})'}, and loading that could run code. "
             "Where it was made, save the tensor alone: torch.save(torch.as_tensor(values), path)."
         ) from error
 
