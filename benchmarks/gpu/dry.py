@@ -22,6 +22,7 @@ from gpu_pca.linalg import eigenpairs, krylov, orthonormal
 from gpu_pca.linalg.krylov import Workspace
 from gpu_pca.linalg.refinement import Refinement
 from gpu_pca.planner.planner import Planner
+from gpu_pca.runtime.cluster.clients import LocalWorkers
 from gpu_pca.runtime.runner import Runner
 from gpu_pca.solvers import gram
 from gpu_pca.solvers.columns import ColumnSummary
@@ -55,11 +56,12 @@ class DryFit:
         return sum(found, Counter() if isinstance(found[0], Counter) else type(found[0])())
 
 
-def dry_fit(workload, card, thin_passes=1, method="fit", **options):
+def dry_fit(workload, card, thin_passes=1, method="fit", cards=1, **options):
     """A warm fit. Data that is to be resident but exceeds the card's memory gets memory of its own."""
-    machine.install(card)
+    machine.install(card, cards)
     PCA(1, device="cuda").fit(np.eye(3))
-    CudaBackend(0).paths.check_all()  # a dry run would fail them
+    for number in range(cards):
+        CudaBackend(number).paths.check_all()  # a dry run would fail them
     fit, shape = DryFit(), (workload.rows, workload.columns)
     with machine.dry(), ExitStack() as stack:
         if workload.on_card:
@@ -69,6 +71,7 @@ def dry_fit(workload, card, thin_passes=1, method="fit", **options):
             data = np.frombuffer(memory.untouched(workload.nbytes), workload.dtype).reshape(shape)
         for replacement in (*_planted_results(thin_passes), *_counting_traffic(), _without_staging(), _direct_only()):
             stack.enter_context(replacement)
+        options["client"] = LocalWorkers(cards) if cards > 1 else None
         pca = PCA(workload.components, device="cuda", device_memory_limit=workload.device_memory_limit, **options)
         with _counted_by_stage(fit.stages):
             getattr(pca, method)(data)

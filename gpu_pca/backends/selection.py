@@ -61,6 +61,19 @@ def select_backend(
     return backend
 
 
+def other_gpus(first: Backend, count: int, device: str, memory_limit: int | None) -> list[Backend]:
+    """Open more GPUs, for `count` in all. Under device="auto", one that cannot be used is left out with a note."""
+    opened: list[Backend] = []
+    for number in [number for number in range(count) if f"cuda:{number}" != first.hardware.device][: count - 1]:
+        try:
+            opened.append(open_gpu(number, memory_limit))
+        except GpuUnavailable as problem:
+            if device != "auto":
+                raise InputError(f"{count} GPUs were asked for, but {problem}") from None
+            first.notes.append(f"One GPU was left out, because {problem}")
+    return opened
+
+
 def open_gpu(
     number: int | None,
     memory_limit: int | None = None,

@@ -4,13 +4,14 @@ import math
 import shutil
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from gpu_pca.arrays import Array
 from gpu_pca.backends.cpu.backend import cpu_hardware
-from gpu_pca.backends.selection import select_backend
+from gpu_pca.backends.selection import other_gpus, select_backend
 from gpu_pca.backends.threads import blas_limit, blas_threads
 from gpu_pca.cleanup import scratch_path, temporary
 from gpu_pca.core.options import Options
@@ -21,8 +22,8 @@ from gpu_pca.io.source import Source
 from gpu_pca.io.worker_cache import WorkerCachedSource
 from gpu_pca.planner.plan import Driver, Machine
 from gpu_pca.reductions.base import CountPass
-from gpu_pca.runtime.cluster.clients import connect, find_client
-from gpu_pca.runtime.executor import Executor, ThreadExecutor
+from gpu_pca.runtime.cluster.clients import LocalWorkers, connect, find_client
+from gpu_pca.runtime.executor import CardsExecutor, Executor, ThreadExecutor
 from gpu_pca.runtime.journal import Identity
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.runtime.resources import available_memory, available_threads
@@ -57,14 +58,21 @@ class Job:
         threads, free = available_threads(), int(MEMORY_SHARE * available_memory())
         cpu_seconds = flops / cpu_hardware(threads).single_rate
         cluster = find_client(options.client, source, options.device)
+        cards = cluster.own_cards(source, options.device) if isinstance(cluster, LocalWorkers) else 0
         # On a cluster, the driver solves on its CPU.
-        device = "cpu" if cluster is not None else options.device
+        device = "cpu" if cluster is not None and cards < 2 else options.device
         self.backend = select_backend(
             device, threads, options.device_memory_limit, source.access.gpu, cpu_seconds, progress.say
         )
+        self.backends = [self.backend]  # one for each GPU that this process uses
+        if cards > 1 and self.backend.hardware.is_gpu:
+            self.backends += other_gpus(self.backend, cards, device, options.device_memory_limit)
+            cluster = None
+        hardware = min((one.hardware for one in self.backends), key=lambda own: own.memory or 0)
         scratch_bytes = int(MEMORY_SHARE * shutil.disk_usage(self._scratch.parent).free)
         limit, segmented = options.memory_limit or free, options.checkpoint is not None
-        self.machine = Machine(self.backend.hardware, threads, limit, free, scratch_bytes, segmented)
+        hardware = replace(hardware, device=self.backend.hardware.device)
+        self.machine = Machine(hardware, threads, limit, free, scratch_bytes, segmented, cards=len(self.backends))
         with ExitStack() as stack:
             if (blas_threads() or 0) > threads:  # BLAS knows of neither a quota nor Slurm
                 stack.enter_context(blas_limit(threads))
@@ -137,7 +145,7 @@ class Job:
         return {
             "threads": self.machine.threads,
             "memory_limit": self.machine.memory_limit,
-            "workers": max(cluster.most_workers, cluster.inventory.workers) if cluster else 0,
+            "workers": max(cluster.most_workers, cluster.inventory.workers) if cluster else self.machine.own_workers,
             "worker_peak_memory": cluster.peak_memory if cluster else 0,
             "received_bytes": cluster.received_bytes if cluster else 0,
             "checkpoint": str(journal.folder.path) if journal else None,
@@ -149,11 +157,16 @@ class Job:
         source = source or self.source
         if self.executor is None or self.executor.schedule != schedule or self.executor.source is not source:
             self._stop_executor()
-            self._running.enter_context(self.backend.job(schedule.allowance))
+            # The cards share the threads that read.
+            ahead = -(-schedule.allowance.read_ahead // len(self.backends))
+            for backend in self.backends:
+                self._running.enter_context(backend.job(replace(schedule.allowance, read_ahead=ahead)))
             self.executor = self._running.enter_context(self._new_executor(source, schedule))
         return Runner(self.executor, self.log, self.progress, self.journal, planned)
 
     def _new_executor(self, source: Source, schedule: Schedule) -> Executor:
+        if len(self.backends) > 1:
+            return CardsExecutor(source, self.backends, schedule)
         if self.cluster is None:
             return ThreadExecutor(source, self.backend, schedule)
         from gpu_pca.runtime.cluster.executor import ClusterExecutor

@@ -38,6 +38,12 @@ class Machine:
     # On a cluster. The other fields then describe one worker.
     driver: Driver | None = None
     reserved: int = 0  # bytes that have been taken off both `memory_limit` and `free_memory`
+    cards: int = 1  # GPUs like `hardware`, which this process uses side by side
+
+    @property
+    def own_workers(self) -> int:
+        """The workers that are threads of this process, with a GPU each."""
+        return self.cards if self.cards > 1 else 0
 
     @property
     def usable_memory(self) -> int:
@@ -82,6 +88,7 @@ class Plan:
     # On a cluster. The blocks and the memory above are then each worker's.
     workers: int = 0
     driver_bytes: int = 0
+    own_workers: int = 0  # in this process, with a GPU each
 
     @property
     def step_seconds(self) -> float:
@@ -105,7 +112,7 @@ class Plan:
             "passes": self.cost.passes,
             "memory": self.host_bytes,
             "device_memory": self.device_bytes,
-            "workers": self.workers,
+            "workers": self.workers or self.own_workers,
             "plan": self.describe(),
         }
 
@@ -117,7 +124,9 @@ class Plan:
         blocks = f"panels of {block:,} columns" if cost.by_columns else f"{block:,} rows"
         threads, memory = _counted(allowance.threads, "thread"), format_size(self.host_bytes)
         if self.device_bytes:
-            memory += f", and {format_size(self.device_bytes)} on the GPU"
+            memory += f", and {format_size(self.device_bytes)} on {'each' if self.own_workers else 'the'} GPU"
+        if self.own_workers:
+            threads += f", which serve {self.own_workers} workers with a GPU each"
         if self.workers:
             threads += f" in each of {_counted(self.workers, 'worker')}"
             memory += f" in each worker, and {format_size(self.driver_bytes)} in the driver"

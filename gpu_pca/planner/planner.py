@@ -133,6 +133,8 @@ class Planner:
         if cost.dense_order > (most := machine.hardware.largest_eigh) and not machine.driver:
             shortage = f"needs the eigenvectors of a matrix of order {cost.dense_order:,}, past this CUDA's {most:,}"
             return Refusal(solver, shortage, f'Ask for at most {most * 3 // 10:,} components, or use device="cpu"', 0)
+        if machine.cards > 1 and not cost.by_columns:  # another card's sums arrive whole
+            cost = replace(cost, held_bytes=cost.held_bytes + cost.sum_bytes)
         cost = worker_share(cost) if machine.driver else cost
         reads = cost.passes + self.later_reads
         needs_panels = cost.by_columns and not source.access.has_panels
@@ -184,13 +186,16 @@ class Planner:
             is_sent = self.machine.driver and self.machine.driver.sends_rows
             if cost.passes + self.later_reads > 1 and not problem.on_device and not is_sent:
                 resident = min(data_bytes + data_bytes // 8, spare)
-        cards = self.machine.driver.workers if self.machine.driver else 1
+        cards = self.machine.driver.workers if self.machine.driver else self.machine.cards
         kept_share = min(1.0, cards * resident / data_bytes)  # these rows cross the bus only once
         seconds = cost.seconds - (cost.feeds - 1) * kept_share * problem.feed_seconds(hardware)
         if schedule.block < (problem.d if cost.by_columns else problem.n):  # short blocks starve the products
             seconds *= 1 + 0.05 * cost.efficient_lines / max(schedule.block, 1)
         if source.access.costly and cache == "none":  # it is decoded in every pass
             seconds += (cost.passes - 1) * 20 * problem.feed_seconds(hardware)
+        if (own := self.machine.cards) > 1:  # they share the passes, and each sends its sums over the bus
+            merging = cost.passes * (own - 1) * cost.sum_bytes / hardware.feed_rate
+            seconds = cost.solve_seconds + max(0.0, seconds - cost.solve_seconds) / own + merging
         return Plan(
             solver=solver,
             double=double,
@@ -206,6 +211,7 @@ class Planner:
             # Resident blocks give way to a solver that uses more than it was sure to need.
             solve_bytes=cost.solve_bytes + max(spare - resident, min(spare // 4, cost.solve_bytes)),
             spare_host_bytes=spare_host,
+            own_workers=self.machine.own_workers,
         )
 
     @property

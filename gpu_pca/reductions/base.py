@@ -48,6 +48,8 @@ class Pass(ABC, Generic[Result]):
     min_segment: ClassVar[int] = 1
     # NaN is expected, so only infinity is at fault.
     takes_gaps: ClassVar[bool] = False
+    # Its results are too large to hold twice, so `combine` itself fetches one that lies on another card.
+    merges_across_cards: ClassVar[bool] = False
 
     @abstractmethod
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Result]:

@@ -309,7 +309,7 @@ class FilledPass(Reduction[Summed]):
 
     def __post_init__(self) -> None:
         like = ("title", "by_columns", "yields_per_batch", "min_segment", "statistics", "stored_name")
-        vars(self).update({name: getattr(self.work, name) for name in like})
+        vars(self).update({name: getattr(self.work, name) for name in (*like, "merges_across_cards")})
 
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Summed]:
         filled = self._panels(backend, batches, start) if self.by_columns else self._blocks(backend, batches)

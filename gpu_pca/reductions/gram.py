@@ -1,13 +1,16 @@
 """The two reads of the Gram method, by panels of columns. A panel holds its columns whole, means included."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from gpu_pca.arrays import DOUBLE, Array, DType, module_of
+from gpu_pca.arrays import DOUBLE, Array, DType, module_of, spans
 from gpu_pca.backends.base import Backend, Standardised, byte_shift, exact_in
 from gpu_pca.io.source import Batch
-from gpu_pca.reductions.base import Reduction, Statistics, Stored
+from gpu_pca.reductions.base import Reduction, Statistics, Stored, map_arrays
 from gpu_pca.reductions.moments import measure
+from gpu_pca.sizes import MIB
+
+SLAB_BYTES = 128 * MIB
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,9 +22,12 @@ class GramStatistics(Statistics):
     squares: Array | None = None  # of each column, about its mean
     row_sums: Array | None = None
 
-    def merge(self, later: "GramStatistics") -> "GramStatistics":
+    def merge(self, later: "GramStatistics", fetch: Callable[[Array], Array] = lambda array: array) -> "GramStatistics":
+        """Add the later columns, whose arrays `fetch` brings to this device, the matrix a slab at a time."""
         xp, matrix = module_of(self.matrix), self.matrix
-        matrix += later.matrix
+        for rows in spans(len(matrix), min(len(matrix) // 16, SLAB_BYTES // (8 * len(matrix)))):
+            matrix[rows] += fetch(later.matrix[rows])
+        later = map_arrays(replace(later, matrix=None), fetch)
         return GramStatistics(
             matrix,
             xp.concatenate([self.mean, later.mean]),
@@ -42,6 +48,10 @@ class _GramReduction(Reduction[GramStatistics]):
     statistics = GramStatistics
     by_columns = True
     min_segment = 16384
+    merges_across_cards = True
+
+    def combine(self, backend: Backend, total: GramStatistics | None, part: GramStatistics) -> GramStatistics:
+        return map_arrays(part, backend.to_device) if total is None else total.merge(part, backend.to_device)
 
 
 @dataclass(frozen=True)

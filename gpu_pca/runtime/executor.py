@@ -2,19 +2,19 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile
+from itertools import cycle, takewhile
 from typing import Any, Generic, Self, TypeVar
 
 from gpu_pca.backends.base import Backend
 from gpu_pca.backends.threads import blas_limit
 from gpu_pca.io.fetched_blocks import fetched_ahead
 from gpu_pca.io.source import Source
-from gpu_pca.reductions.base import Pass
+from gpu_pca.reductions.base import Pass, Reduction, map_arrays
 from gpu_pca.runtime.journal import Journal
 from gpu_pca.runtime.segments import SUM_RATE, Schedule, Segment, Segmenter, Throughput
 from gpu_pca.runtime.task import Control, Outcome, Slots, fold_segment
@@ -163,6 +163,8 @@ GRACE_SECONDS = 3.0
 WORK_PER_MERGE = 40
 # Early in a long pass, a segment is up to this many times its usual size.
 STRETCH = 8
+# With a checkpoint, each of several cards hands in its sums after so many blocks.
+CHECKPOINTED_BLOCKS = 4
 
 
 class ThreadExecutor(Executor):
@@ -238,3 +240,51 @@ class ThreadExecutor(Executor):
             return block
         rounds = max(1, -(-run.segmenter.length // (wanted * allowance.tasks)))
         return block * max(1, -(-run.segmenter.length // (rounds * allowance.tasks * block)))
+
+
+class CardsExecutor(Executor):
+    """Several GPUs of this process take consecutive segments in turn. The first card merges the results.
+
+    They share the host's kept rows, and their sums go straight from card to card. Every pass is cut alike, so that a
+    card meets the blocks that it has kept.
+    """
+
+    def __init__(self, source: Source, cards: Sequence[Backend], schedule: Schedule) -> None:
+        super().__init__(source, cards[0], schedule, threads=1)
+        self.cards = cards
+
+    def map(self, run: PassRun) -> None:
+        self.pool.run_one(partial(self._take_turns, run), run.control.stop)
+
+    def _take_turns(self, run: PassRun) -> None:
+        """Give a card its next segment once its last is merged, so that it holds one task's sums."""
+        turns = cycle([(card, map_arrays(run.work, card.to_device)) for card in self.cards])
+        folds: deque[Future[Outcome]] = deque()
+        with ThreadPoolExecutor(len(self.cards), thread_name_prefix="gpu-pca-card") as threads:
+            try:
+                for segment in iter(partial(run.segmenter.cut, self._segment_size(run)), None):
+                    if len(folds) == len(self.cards):
+                        self._merge(run, folds.popleft().result())
+                    card, work = next(turns)
+                    folds.append(threads.submit(fold_segment, work, segment, card, run.control))
+                while folds:
+                    self._merge(run, folds.popleft().result())
+            except BaseException:
+                run.control.stop.set()
+                raise
+
+    def _merge(self, run: PassRun, outcome: Outcome) -> None:
+        if not run.work.merges_across_cards:
+            outcome.results = [map_arrays(result, self.backend.to_device) for result in outcome.results]
+        run.accept(outcome)
+
+    def _segment_size(self, run: PassRun) -> int:
+        """Return an equal share of the pass, unless rows, results or work that a kill would lose are to be kept few."""
+        block = self.schedule.block
+        if not isinstance(run.work, Reduction) or (self.source.access.sequential and not run.work.by_columns):
+            return block
+        blocks = -(-run.segmenter.length // (len(self.cards) * block))
+        if run.journal:  # the bus is to carry several times as many bytes of rows as of sums
+            sum_blocks = self.schedule.sum_bytes // self.backend.hardware.block_bytes
+            blocks = min(blocks, CHECKPOINTED_BLOCKS * max(1, sum_blocks))
+        return block * max(1, blocks)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gpu_pca.backends.cuda.driver import card_count
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.source import Source
 from gpu_pca.sizes import MIB
@@ -23,6 +24,15 @@ class LocalWorkers:
     """A cluster to start on this machine, for the length of the job."""
 
     count: int
+
+    def own_cards(self, source: Source, device: str) -> int:
+        """Return how many GPUs the driver can use itself in place of processes, which would send it their sums.
+
+        Several files that can only be read from their start are left to processes, which read one each.
+        """
+        if device not in ("auto", "cuda") or (source.access.sequential and len(source.access.files) > 1):
+            return 0
+        return min(self.count, card_count())
 
 
 def find_client(given: Any, source: Source, device: str) -> Any:
