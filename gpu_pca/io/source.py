@@ -353,19 +353,34 @@ def checked_shape(shape: Sequence[int], name: str) -> tuple[int, ...]:
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
-    """Stack batches by rows."""
+    """Stack batches by rows. Those that follow one another in one array, as kept rows do, are not copied."""
     if len(batches) == 1:
         return batches[0]
     first = batches[0]
     stack = _sparse_stack if is_sparse(first.values) else module_of(first.values).concatenate
-    with on_gpu(gpu_of(first.values)):
-        values = stack([batch.values for batch in batches])
+    parts = [batch.values for batch in batches]
+    if (values := _as_one_view(parts)) is None:
+        with on_gpu(gpu_of(first.values)):
+            values = stack(parts)
     return Batch(
         values,
         {name: joined_labels([batch.labels[name] for batch in batches]) for name in first.labels},
         {name: reason for batch in batches for name, reason in batch.skipped.items()},
         None if first.weights is None else np.concatenate([batch.weights for batch in batches]),
     )
+
+
+def _as_one_view(parts: list[Array]) -> Array | None:
+    whole = getattr(parts[0], "base", None)
+    if type(whole) is not np.ndarray or whole.ndim != 2 or not whole.flags.c_contiguous or not parts[0].size:
+        return None
+    start, within = divmod(parts[0].ctypes.data - whole.ctypes.data, whole[:1].nbytes)
+    stop = start
+    for part in parts:
+        if within or part.__array_interface__ != whole[stop : stop + len(part)].__array_interface__:
+            return None
+        stop += len(part)
+    return whole[start:stop]
 
 
 def _sparse_stack(matrices: list[Array]) -> Array:
