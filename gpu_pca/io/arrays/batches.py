@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from array import array
-from collections import UserList, deque
+from collections import Counter, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import replace
@@ -42,7 +42,7 @@ _ARRAY_BYTES = 125  # Python's own, for each array
 
 class BatchSource(Source):
     def __init__(self, data: Any, options: ReadOptions, open_batch: Opener) -> None:
-        """`open_batch` opens an array or a frame, so a batch may be anything that a whole input may be."""
+        """Draw the first batches. `open_batch` opens each, so it may be anything that a whole input may be."""
         self._state = SingleRead()
         super().__init__(
             Schema(f"the {type(data).__name__}", DOUBLE, (), None, options=options),  # until the first batch tells
@@ -58,7 +58,8 @@ class BatchSource(Source):
         for batch, shape in self._rest:
             self._held.append((batch, shape))
             size = (3 * batch.values.data.nbytes if is_sparse(batch.values) else batch.values.nbytes) + _BATCH_BYTES
-            held_bytes, largest = held_bytes + size, max(largest, size)
+            held_bytes = held_bytes + size
+            largest = max(largest, size)
             if held_bytes > HELD_BYTES:
                 break
         else:
@@ -81,9 +82,9 @@ class BatchSource(Source):
     def shape_counts(self) -> dict[Shape, int]:
         if self.access.once:
             return super().shape_counts()
-        counts: dict[Shape, int] = {}
+        counts: Counter[Shape] = Counter()
         for batch, shape in self._held:
-            counts[shape] = counts.get(shape, 0) + batch.values.shape[0]
+            counts[shape] += batch.values.shape[0]
         return counts
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
@@ -131,7 +132,7 @@ class BatchSource(Source):
             try:
                 part = self._open_batch(values, options)
                 part.amend(name=f"batch {number} (counting from 0) of {self.name}")
-                part = self._matched(part) if self._first else self._describe(part, is_frame(values))
+                part = self._matched(part, self._first) if self._first else self._describe(part, is_frame(values))
                 batches = [block.read() for block in part.blocks(part.estimated_rows)]
             except InputError as error:
                 raise type(error)(f"In batch {number} (counting from 0) of {self.name}: {error}") from error
@@ -139,32 +140,25 @@ class BatchSource(Source):
                 yield self._own(batch), part.sample_shape
 
     def _describe(self, first: Source, is_table: bool) -> Source:
-        if (
-            not is_table
-            and not self.schema.options.for_model
-            and (self.schema.options.columns or self.schema.options.exclude)
-        ):
+        options = self.schema.options
+        if not is_table and not options.for_model and (options.columns or options.exclude):
             raise InputError("columns= and exclude= are for tables, and it is an array. Leave them out.")
         self._first = first
-        self.schema = replace(first.schema, name=self.name, n_rows=None, options=self.schema.options)
-        self.amend(gpu=first.access.gpu)
-        # Later batches may have other types.
+        # Later batches may have other types. Whole numbers often turn into fractions later in a table, or in lists.
+        is_guess = first.dtype.kind != "f" and first.dtype.itemsize > (1 if is_table else 4)
+        self.schema = replace(first.schema, name=self.name, n_rows=None, row_axis=None, options=options)
         self.amend(
+            gpu=first.access.gpu,
+            dtype=DOUBLE if is_guess else first.dtype,
             label_types={name: NUMBERS for name, kind in first.schema.label_types.items() if kind is not None},
             peak_density=min(1.0, 2 * first.schema.peak_density),
         )
-        # Whole numbers often turn into fractions later in a table, or in lists.
-        is_guess = first.dtype.kind != "f" and first.dtype.itemsize > (1 if is_table else 4)
-        self.amend(dtype=DOUBLE if is_guess else first.dtype)
         return first
 
-    def _matched(self, part: Source) -> Source:
-        assert self._first is not None
-        part, shape, options = (
-            aligned(part, self._first.schema, "the first batch"),
-            self.sample_shape,
-            self.schema.options,
-        )
+    def _matched(self, part: Source, first: Source) -> Source:
+        part = aligned(part, first.schema, "the first batch")
+        shape = self.sample_shape
+        options = self.schema.options
         axis = (options.feature_axis or 0) % (len(shape) + 1)
         fixed = slice(2, None) if options.patches else slice(axis - 1, axis) if axis else slice(None)
         if len(part.sample_shape) != len(shape) or part.sample_shape[fixed] != shape[fixed]:
@@ -181,7 +175,7 @@ class BatchSource(Source):
         return part
 
     def _own(self, batch: Batch) -> Batch:
-        """A copy, since the stream may fill the same buffer again."""
+        """Copy a batch, since the stream may fill the same buffer again."""
         with beside(batch.values) as xp:
             values = batch.values.astype(self.dtype, copy=True)
             if self.access.once and self._state.bad_value is None and self.dtype.kind == "f":
@@ -193,7 +187,7 @@ class BatchSource(Source):
         return Batch(values, {name: batch.labels.get(name, [""] * rows) for name in self.schema.label_names})
 
     def _note_bad_value(self, values: Array) -> None:
-        """It could not be looked for afterwards."""
+        """Record the first NaN or infinity, which could not be looked for afterwards."""
         if not module_of(values).isfinite(values.data if is_sparse(values) else values).all():
             host = to_host(values)
             if is_sparse(host):
@@ -208,7 +202,7 @@ class BatchSource(Source):
 
 
 def is_stream(data: object) -> bool:
-    """Whether its rows come from iterating it."""
+    """Tell whether its rows come from iterating it."""
     if _is_query(data):
         return True
     if is_array(data) or isinstance(data, _NEVER_STREAMS) or any(is_instance(data, *kind) for kind in _CONTAINERS):
@@ -217,13 +211,13 @@ def is_stream(data: object) -> bool:
 
 
 def is_dataset(data: object) -> bool:
-    """A map-style data set, which gives one sample for each index. Keras's give batches."""
+    """Tell whether it is a map-style data set, which gives one sample for each index. Keras's give batches."""
     is_indexed = hasattr(type(data), "__len__") and hasattr(type(data), "__getitem__")
     return is_indexed and not hasattr(data, "on_epoch_end")
 
 
 def is_one_shot(data: object) -> bool:
-    """Whether iterating it again would go on from where the last time stopped."""
+    """Tell whether iterating it again would go on from where the last time stopped."""
     return isinstance(data, Iterator) or is_instance(data, "pyarrow", "RecordBatchReader")
 
 
@@ -248,7 +242,7 @@ def items_of(data: Any) -> Iterator[Any]:
 
 
 def batches_of(data: Any, key: str | None, name: str, notes: list[str]) -> Iterator[Any]:
-    """Batches, without their labels. The first item settles how all are taken, and may add to `notes`."""
+    """Yield the batches, without their labels. The first item settles how all are taken, and may add to `notes`."""
     items = items_of(data)
     if _collates_by_position(data):
         items = (_uncollated_item(item, name) for item in items)
@@ -349,7 +343,7 @@ def _check_not_collated(data: Any, batch: Any, name: str) -> None:
 
 
 def _is_pair(item: Any, is_sample: bool) -> bool:
-    """Whether it is (x, y), and not a sequence of rows."""
+    """Tell whether it is (x, y), and not a sequence of rows."""
     if not _is_sequence(item) or not item or is_scalar(item[0]):
         return False
     shapes = {outline(part) for part in item}
@@ -363,12 +357,12 @@ def _is_pair(item: Any, is_sample: bool) -> bool:
 
 
 def _holds_views(values: Any, label: Any, of_samples: bool) -> bool:
-    """Whether x is several augmented copies of a batch, as in contrastive learning, and not one item for each y."""
+    """Tell whether x is augmented copies of a batch, as in contrastive learning, and not one item for each y."""
     return not of_samples and _is_sequence(values) and outline(label)[:1] not in ((), (len(values),))
 
 
 def outline(value: Any) -> tuple[int, ...]:
-    """Its shape, as far as first items show it."""
+    """Return its shape, as far as first items show it."""
     if _is_sequence(value):
         return (len(value), *outline(value[0])) if value else (0,)
     return (value.height, value.width) if _is_picture(value) else tuple(getattr(value, "shape", ()))
@@ -417,7 +411,7 @@ def _check_numbers(value: Any, name: str) -> None:
 
 
 def _are_samples(data: Any, values: Any, label: Any, name: str) -> bool:
-    """As opposed to batches."""
+    """Tell whether the items are samples, and not batches."""
     if len(outline(values)) == 1 or _is_picture(values):
         return True
     is_unbatched = is_instance(data, "torch.utils.data", "IterableDataset") or (
@@ -437,7 +431,7 @@ def _are_samples(data: Any, values: Any, label: Any, name: str) -> bool:
 
 
 def _stacked(samples: Iterator[Any]) -> Iterator[Any]:
-    """Runs of samples of one shape and dtype. Each is copied before the next is asked for."""
+    """Stack runs of samples of one shape and dtype. Each is copied before the next is asked for."""
     arrays = (sample if is_sparse(sample) else as_array(values_of(sample)) for sample in samples)
     for (shape, dtype, gpu), run in groupby(arrays, lambda one: (one.shape, one.dtype, gpu_of(one))):
         count = max(1, _STACKED_BYTES // (_ARRAY_BYTES + math.prod(shape) * dtype.itemsize))

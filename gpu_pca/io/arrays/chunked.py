@@ -7,10 +7,10 @@ of a band share one read of it.
 import math
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from itertools import product
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -34,7 +34,7 @@ Tile = tuple[tuple[slice, ...], Array]
 
 
 class Stored(Protocol):
-    """A picklable reference to an array that can be sliced."""
+    """A picklable reference to what a container holds: an array that can be sliced, or a group of them."""
 
     @property
     def key(self) -> str:
@@ -43,9 +43,19 @@ class Stored(Protocol):
     def open(self) -> AbstractContextManager[Any]: ...
 
 
+class Held(NamedTuple):
+    """Refers to something that needs no opening."""
+
+    item: Any
+    key: str = ""
+
+    def open(self) -> AbstractContextManager[Any]:
+        return nullcontext(self.item)
+
+
 class ChunkedSource(Source):
     def __init__(self, stored: Stored, array: Any, chunks: tuple[int, ...] | None, name: str) -> None:
-        """`chunks` is None where any rows can be read without their neighbours."""
+        """Plan the reads. `chunks` is None where any rows can be read without their neighbours."""
         super().__init__(Schema.of_array(name, array.shape or (), np.dtype(array.dtype)), Access(window=stored.key))
         self.stored = stored
         self.shape: tuple[int, ...] = tuple(array.shape)
@@ -76,10 +86,11 @@ class ChunkedSource(Source):
         return super().fingerprint() if self.access.files else fingerprint_of_values(self)
 
     def tiles(self, rows: slice) -> Iterator[Tile]:
-        """Groups of whole chunks that cover some bands, each with its place among those rows."""
+        """Read groups of whole chunks that cover some bands, each with its place among those rows."""
         shape = (rows.stop - rows.start, *self.sample_shape)
         # A tile grows along the last axis first, with as many chunks as there is room for.
-        steps, room = [], self.tile_chunks
+        steps = []
+        room = self.tile_chunks
         for length, chunk in zip(shape[::-1], self.chunks[::-1], strict=True):
             count = min(room, -(-length // chunk))
             steps.append(count * chunk)
@@ -93,7 +104,8 @@ class ChunkedSource(Source):
 class _Band(SharedRows):
     def __init__(self, source: ChunkedSource, rows: slice) -> None:
         super().__init__()
-        self.source, self.rows = source, rows
+        self.source = source
+        self.rows = rows
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Band, (self.source, self.rows)
@@ -114,7 +126,7 @@ class _Band(SharedRows):
 def rows_through_scratch(
     tiles: Iterable[Tile], parts: list[slice], sample_shape: tuple[int, ...], dtype: DType
 ) -> Iterator[Array]:
-    """The flattened rows of each part. Every tile holds all the rows, and some of the features."""
+    """Yield the flattened rows of each part. Every tile holds all the rows, and some of the features."""
     with tempfile.TemporaryFile() as scratch:
         written = []
         for place, tile in tiles:

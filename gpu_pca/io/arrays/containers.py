@@ -17,7 +17,7 @@ _LARGEST_EMPTY_BYTES = 1 << 40
 
 
 def choose(arrays: Arrays, wanted: str | None, name: str) -> str:
-    """The key that `dataset` names, or else that of the only array which can be a table of numbers."""
+    """Return the key that `dataset` names, or else that of the only array which can be a table of numbers."""
     if wanted is not None and wanted.strip("/") in arrays:
         return wanted.strip("/")
     candidates = [key for key, (shape, dtype) in arrays.items() if len(shape) > 1 and dtype.kind in "biuf"]
@@ -41,7 +41,7 @@ def choose(arrays: Arrays, wanted: str | None, name: str) -> str:
 
 
 def absence_notes(name: str, array: Any, absent: int, total: int, unit: str, fill_value: object) -> tuple[str, ...]:
-    """A chunk that was never written, or that a copy lost, is no error to HDF5 or zarr."""
+    """Count the chunks that were never written, or that a copy lost. To HDF5 and zarr they are no error."""
     if absent <= 0:
         return ()
     text = f"{name}: {absent:,} of {total:,} {unit} are absent"
@@ -55,7 +55,7 @@ def absence_notes(name: str, array: Any, absent: int, total: int, unit: str, fil
 
 
 def without_auxiliaries(arrays: Arrays, attributes: Iterable[Mapping[str, Any]], wanted: str | None) -> Arrays:
-    """In netCDF, a variable names those that only describe its grid, such as time_bnds."""
+    """Leave out the arrays that a netCDF variable names as describing its grid, such as time_bnds."""
     texts = (one[key] for one in attributes for key in ("bounds", "climatology", "coordinates") if key in one)
     names = {name for text in texts for name in (text.decode() if isinstance(text, bytes) else str(text)).split()}
     return {key: one for key, one in arrays.items() if wanted or key.rpartition("/")[2] not in names}

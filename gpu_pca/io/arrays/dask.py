@@ -62,7 +62,8 @@ class DaskSource(Source):
         round_rows = _ROUND_BLOCKS * max_rows
         may_spill = self._makes_chunks and not self._is_masked  # a mask would not survive a scratch file
         array = self.array if may_spill else self._in_short_bands(round_rows)
-        bands, graph = array.__dask_keys__(), optimised_graph(array)
+        bands = array.__dask_keys__()
+        graph = optimised_graph(array)
         # The bands that were cut from a single one share all the chunks, which must not be held together.
         if self.array.numblocks[0] > 1 and (keys := shared_keys(graph, bands)):
             graph.update({key: DataNode(key, value) for key, value in zip(keys, compute(graph, keys), strict=True)})
@@ -88,7 +89,7 @@ class DaskSource(Source):
             count = _bands_in_round(heights[position:], tallest, count, _ROUND_BLOCKS * max_rows)
 
     def _through_scratch(self, graph: Graph, bands: list[Any], max_rows: int, room: int) -> Iterator[Array]:
-        """Each chunk is computed once, and no more of them are held together than fit in `room` bytes."""
+        """Compute each chunk once, and hold no more of them together than fit in `room` bytes."""
         places = list(product(*(_slices(lengths) for lengths in self.array.chunks[1:])))
         for band, rows in zip(bands, _slices(self.array.chunks[0]), strict=True):
             tiles = self._tiles(graph, list(flatten(band)), rows, places, room // self.access.read_overhead)
@@ -108,7 +109,7 @@ class DaskSource(Source):
             del chunk  # before the next ones are computed
 
     def _in_short_bands(self, rows: int) -> Any:
-        """The array with tall, narrow chunks cut across, so that a band is about as large as one chunk was."""
+        """Cut tall, narrow chunks across, so that a band is about as large as one chunk was."""
         array = self.array
         across = math.prod(array.numblocks[1:])
         if self.n_rows is None or across == 1:
@@ -130,7 +131,7 @@ def _slices(lengths: tuple[int, ...]) -> list[slice]:
 
 
 def _bands_in_round(heights: tuple[float, ...], tallest: int, last_count: int, rows: int) -> int:
-    """How many of the next bands make up `rows` rows. Unknown heights are guessed from the last round's tallest."""
+    """Count the next bands that make up `rows` rows. Unknown heights are guessed from the last round's tallest."""
     if heights and math.isnan(heights[0]):
         return max(1, min(2 * last_count, rows // tallest, thread_count()))
     return max(1, int(np.searchsorted(np.cumsum(heights[:4096]), rows, side="right")))
@@ -175,18 +176,21 @@ class LazyRows:
         self.chunks = chunks
 
     def future(self) -> Any:
-        source, key = self.source, f"gpu-pca-rows-{uuid.uuid4().hex}"
+        source = self.source
+        key = f"gpu-pca-rows-{uuid.uuid4().hex}"
         graph = {**subgraph(source.graph, list(flatten(self.chunks))), key: (source._assembler, self.chunks)}
         return source.client.get(graph, key, sync=False)
 
     def __getitem__(self, rows: slice) -> Array:
-        """For the driver, which reads rows only to name a bad value."""
+        """Fetch rows for the driver, which reads them only to name a bad value."""
         return self.source.client.submit(getitem, self.future(), rows, pure=False).result()
 
 
 class _BandRows(Block):
     def __init__(self, band: Any, rows: slice) -> None:
-        self.band, self.rows, self.size = band, rows, rows.stop - rows.start
+        self.band = band
+        self.rows = rows
+        self.size = rows.stop - rows.start
 
     def read(self) -> Batch:
         return Batch(self.band[self.rows])
@@ -223,7 +227,7 @@ def _dense(chunk: Any) -> Array:
 
 
 def _joined(chunks: Any, axis: int, ndim: int) -> Array:
-    """One array from chunks nested by axis."""
+    """Make one array from chunks nested by axis."""
     if axis == ndim:
         return _dense(chunks)
     parts = [_joined(part, axis + 1, ndim) for part in chunks]
@@ -234,13 +238,13 @@ def _joined(chunks: Any, axis: int, ndim: int) -> Array:
 
 
 def holds_its_chunks(array: Any) -> bool:
-    """Whether the chunks exist already, as after `persist` or `from_array` of a NumPy array."""
+    """Tell whether the chunks exist already, as after `persist` or `from_array` of a NumPy array."""
     first = array.__dask_graph__()[next(flatten(array.__dask_keys__()))]
     return isinstance(first, DataNode | TaskRef) or hasattr(first, "shape")
 
 
 def optimised_graph(array: Any) -> Graph:
-    """With an entry for each chunk that a cluster holds, which Dask's optimiser leaves out."""
+    """Return the graph, with an entry for each chunk that a cluster holds, which Dask's optimiser leaves out."""
     graph = dict(array.__dask_optimize__(array.__dask_graph__(), array.__dask_keys__()))
     if distributed := sys.modules.get("distributed"):
         graph.update({future.key: future for future in distributed.futures_of(array)})
@@ -248,7 +252,7 @@ def optimised_graph(array: Any) -> Graph:
 
 
 def compute(graph: Graph, keys: list[Any]) -> Any:
-    """On threads, unless some of the chunks are held by a cluster."""
+    """Compute on threads, unless some of the chunks are held by a cluster."""
     needed = subgraph(graph, list(flatten(keys)))
     if held := next((task for task in needed.values() if is_instance(task, "distributed", "Future")), None):
         return held.client.get(needed, keys)
@@ -264,7 +268,7 @@ def thread_count() -> int:
 
 
 def _ancestors(graph: Graph, keys: list[Hashable]) -> set[Hashable]:
-    """The keys and all that they need."""
+    """Return the keys and all that they need."""
     found: set[Hashable] = set()
     pending = list(keys)
     while pending:
@@ -275,7 +279,7 @@ def _ancestors(graph: Graph, keys: list[Hashable]) -> set[Hashable]:
 
 
 def shared_keys(graph: Graph, bands: list[Any]) -> list[Hashable]:
-    """What every round would compute again, such as the mean in `X - X.mean(0)`.
+    """Find what every round would compute again, such as the mean in `X - X.mean(0)`.
 
     That is whatever the first and the last band both use directly. A chunk that a band also needs for itself
     is left out, since it is only an ancestor of the shared result.

@@ -174,7 +174,8 @@ def joint_encoding(parts: Sequence[Encoding], name: str) -> Encoding:
             f"{name} joins arrays that are packed in different ways (scale_factor, add_offset), so equal numbers "
             "stand for different values. Pass those arrays, or their files, as inputs of their own."
         )
-    return Encoding(tuple(dict.fromkeys(one for part in parts for one in part.markers)), *packings)
+    markers = dict.fromkeys(one for part in parts for one in part.markers)
+    return Encoding(tuple(markers), packings.pop() if packings else None)
 
 
 def with_encoding(source: Source, encoding: Encoding) -> Source:

@@ -54,9 +54,11 @@ def open_matlab(path: Location, name: str, dataset: str | None) -> Source:
                 f"save(file, '-struct', '{wanted or structs[0]}'), or save the file with -v7.3."
             )
         key = _choose(arrays, dataset, name)
-        (shape, dtype), name = arrays[key], f"{name}:{key}"
+        shape, dtype = arrays[key]
+        name = f"{name}:{key}"
         if listed[key][1] == "sparse":
-            sides, matrix = checked_sides(shape, name), _load(file, key, name).tocsc()
+            sides = checked_sides(shape, name)
+            matrix = _load(file, key, name).tocsc()
             entries = entries_by_column(Compressed(matrix.data, matrix.indices, matrix.indptr), sides[1])
             return sorted_source(entries, sides, dtype, path, name).amend(window=key)
         return _Variable(path, key, shape, dtype, name).amend(window=key)
@@ -87,7 +89,7 @@ def _variables(file: IO[bytes], size: int) -> Iterator[tuple[str, tuple[int, ...
 
 
 def _matrices(arrays: dict[str, tuple[tuple[int, ...], DType]]) -> list[str]:
-    """In MATLAB, scalars and vectors have two axes too."""
+    """Name the numeric arrays but for scalars and vectors, which in MATLAB have two axes too."""
     return [
         key for key, (shape, dtype) in arrays.items() if dtype != _NOT_NUMBERS and 0 < max(shape) < math.prod(shape)
     ]
@@ -105,7 +107,7 @@ def _choose(arrays: dict[str, tuple[tuple[int, ...], DType]], dataset: str | Non
 
 
 def _load(file: IO[bytes], key: str, name: str) -> Any:
-    """In the type that it is stored in: MATLAB keeps doubles that are small whole numbers as bytes."""
+    """Load a variable in its stored type: MATLAB keeps doubles that are small whole numbers as bytes."""
     from scipy.io import loadmat
 
     values = loadmat(file, variable_names=[key])[key]
@@ -140,7 +142,9 @@ def _open_hdf5(path: Path, name: str, dataset: str | None) -> Source:
         items = dict(_hdf5_variables(file, ""))
         arrays = {key: _described(item) for key, item in items.items()}
         key = _choose(arrays, dataset, name)
-        item, (shape, dtype), name = items[key], arrays[key], f"{name}:{key}"
+        item = items[key]
+        shape, dtype = arrays[key]
+        name = f"{name}:{key}"
         if isinstance(item, h5py().Group):
             sides = checked_sides(shape, name)
             entries = entries_by_column(Compressed(item["data"], item["ir"], item["jc"]), sides[1])
@@ -151,7 +155,7 @@ def _open_hdf5(path: Path, name: str, dataset: str | None) -> Source:
 
 
 def _hdf5_variables(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """The variables, and the fields of structs. MATLAB keeps the contents of cells in groups named with a #."""
+    """Yield the variables, and the fields of structs. MATLAB keeps the contents of cells in groups named with a #."""
     for key, item in group.items():
         if isinstance(item, h5py().Dataset) or "MATLAB_sparse" in item.attrs:
             yield prefix + key, item
@@ -171,7 +175,9 @@ class _Reversed:
     """An HDF5 dataset with its axes in MATLAB's order."""
 
     def __init__(self, item: Any) -> None:
-        self.item, self.shape, self.dtype = item, item.shape[::-1], item.dtype
+        self.item = item
+        self.shape = item.shape[::-1]
+        self.dtype = item.dtype
 
     def __getitem__(self, place: tuple[slice, ...]) -> Array:
         return self.item[place[::-1]].T

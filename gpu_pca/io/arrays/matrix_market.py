@@ -40,7 +40,7 @@ def open_matrix_market(path: Location, name: str, _dataset: str | None) -> Sourc
 
 
 def _market_entries(stream: IO[bytes], dtype: DType | None, declared: int) -> Iterator[Entries]:
-    """Not by `scipy.io.mmread`, which holds the whole matrix, and reads "2,5" as 2."""
+    """Parse the entries in pieces. `scipy.io.mmread` holds the whole matrix, and reads "2,5" as 2."""
     fields = [("row", np.int64), ("column", np.int64), *([] if dtype is None else [("value", dtype)])]
     found = 0
     while text := stream.read(_TEXT_BYTES) + _line(stream):
@@ -57,7 +57,7 @@ def _market_entries(stream: IO[bytes], dtype: DType | None, declared: int) -> It
 
 
 def _mirrored(entries: Iterator[Entries], sign: int) -> Iterator[Entries]:
-    """A symmetric matrix lists only one triangle."""
+    """Add the other triangle, which a symmetric matrix does not list."""
     for rows, columns, values in entries:
         yield rows, columns, values
         off_diagonal = rows != columns

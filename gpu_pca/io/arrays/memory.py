@@ -1,7 +1,7 @@
 """NumPy and CuPy arrays that the caller holds."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -36,18 +36,25 @@ class ArraySource(Source):
 
 
 def fingerprint_of_values(source: Source) -> dict[str, str]:
-    """For rows that no file's size and time can stand for. It reads them all."""
+    """Hash all the rows, where no file's size and time can stand for them."""
+    blocks = source.blocks(max(1, 4 * MIB // source.row_bytes))
+    return fingerprint_of((block.read().values for block in blocks), source.name)
+
+
+def fingerprint_of(arrays: Iterable[Array], name: str) -> dict[str, str]:
     digest = hashlib.sha256()
-    for block in source.blocks(max(1, 4 * MIB // source.row_bytes)):
-        digest.update(np.ascontiguousarray(values := to_host(block.read().values)).data)
-        if np.ma.is_masked(values):
-            digest.update(np.ascontiguousarray(values.mask).data)
-    return {f"the values of {source.name}": digest.hexdigest()}
+    for array in arrays:
+        digest.update(np.ascontiguousarray(to_host(array)).data)
+        if np.ma.is_masked(array):
+            digest.update(np.ascontiguousarray(array.mask).data)
+    return {f"the values of {name}": digest.hexdigest()}
 
 
 class _View(Block):
     def __init__(self, view: Array, size: int, dtype: DType) -> None:
-        self.view, self.size, self.dtype = view, size, dtype
+        self.view = view
+        self.size = size
+        self.dtype = dtype
 
     def read(self) -> Batch:
         with on_gpu(gpu_of(self.view)):

@@ -34,7 +34,7 @@ class _Variable:
         return self.layout.shape
 
     def __getitem__(self, everything: object) -> Array:
-        """The values of a coordinate."""
+        """Read the values of a coordinate."""
         values = self.layout.read(slice(0, self.shape[0]), slice(0, 1)).ravel()
         return values.astype(values.dtype.newbyteorder("="))
 
@@ -55,16 +55,20 @@ class _Header:
     def __init__(self, file: IO[bytes]) -> None:
         self.file = file
         version = self._bytes(4)[3]
-        self.count_bytes, self.offset_bytes = (8 if version == 5 else 4), (4 if version == 1 else 8)
+        self.count_bytes = 8 if version == 5 else 4
+        self.offset_bytes = 4 if version == 1 else 8
 
     def variables(self, path: Location) -> dict[str, _Variable]:
         records = self._count()
         dimensions = [(self._name(), self._count()) for _ in self._list()]
         self._attributes()
-        variables, by_record = {}, {}
+        variables = {}
+        by_record = {}
         for _ in self._list():
-            key, axes = self._name(), [dimensions[self._count()] for _ in range(self._count())]
-            attributes, dtype = self._attributes(), _TYPES[self._number(4)]
+            key = self._name()
+            axes = [dimensions[self._count()] for _ in range(self._count())]
+            attributes = self._attributes()
+            dtype = _TYPES[self._number(4)]
             self._count()  # its size, which overflows past 4 GiB
             shape = tuple(length for _, length in axes)
             if shape[:1] == (0,):  # the unlimited dimension
@@ -82,7 +86,8 @@ class _Header:
     def _attributes(self) -> dict[str, Any]:
         attributes: dict[str, Any] = {}
         for _ in self._list():
-            key, dtype = self._name(), _TYPES[self._number(4)]
+            key = self._name()
+            dtype = _TYPES[self._number(4)]
             data = self._bytes(self._count() * dtype.itemsize)
             if dtype.kind == "S":
                 attributes[key] = data.rstrip(b"\0").decode(errors="replace")

@@ -51,7 +51,9 @@ def open_npz(path: Location, name: str, dataset: str | None) -> Source:
         if dataset is None and is_sparse_npz(layouts):
             return open_sparse_npz(layouts, lambda key: zips.open_member(path, members[key]), name)
         key = choose({key: (one.shape, one.dtype) for key, one in layouts.items()}, dataset, name)
-        member, layout, name = members[key], layouts[key], f"{name}:{key}"
+        member = members[key]
+        layout = layouts[key]
+        name = f"{name}:{key}"
         if member.file_size < layout.end and not layout.dtype.hasobject:
             raise InputError(f"{name} is shorter than its header says. Write it again.")
         if member.compress_type != zipfile.ZIP_STORED:
@@ -86,7 +88,7 @@ def is_sparse_npz(layouts: Mapping[str, Layout]) -> bool:
 def open_sparse_npz(
     layouts: Mapping[str, Layout], open_member: Callable[[str], AbstractContextManager[IO[bytes]]], name: str
 ) -> Source:
-    """`scipy.sparse.load_npz` would hold the whole matrix, so its vectors are unpacked into scratch files."""
+    """Unpack the vectors into scratch files, since `scipy.sparse.load_npz` would hold the whole matrix."""
 
     def pieces(key: str) -> Iterator[Array]:
         layout = layouts[key]
@@ -99,8 +101,10 @@ def open_sparse_npz(
     def vector(key: str) -> ScratchVector:
         return ScratchVector(layouts[key].dtype, pieces(key))
 
-    kind, shape = str(next(pieces("format")).astype(str)[0]), checked_sides(next(pieces("shape")), name)
-    path, dtype = layouts["data"].path, layouts["data"].dtype
+    kind = str(next(pieces("format")).astype(str)[0])
+    shape = checked_sides(next(pieces("shape")), name)
+    path = layouts["data"].path
+    dtype = layouts["data"].dtype
     checked_dtype(dtype, name)
     if kind == "coo" and "row" in layouts:
         return sorted_source(zip(*map(pieces, ("row", "col", "data")), strict=True), shape, dtype, path, name)

@@ -1,11 +1,10 @@
 """Sparse matrices, in memory or on disk. Only CSR can be read by rows, so other forms are sorted in scratch files."""
 
-import hashlib
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +12,8 @@ from gpu_pca.arrays import SINGLE, Array, DType, gpu_of, lazy_spans, spans, to_h
 from gpu_pca.cleanup import scratch_path, temporary
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
+from gpu_pca.io.arrays.chunked import Held, Stored
+from gpu_pca.io.arrays.memory import fingerprint_of
 from gpu_pca.io.arrays.raw import row_name
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location
@@ -35,14 +36,11 @@ class SparseSource(Source):
     """Blocks are CSR matrices. Another format is converted once, which copies its stored entries."""
 
     def __init__(self, matrix: Array, name: str = "the sparse matrix") -> None:
-        super().__init__(Schema.of_array(name, matrix.shape, matrix.dtype), Access(has_panels=True, gpu=gpu_of(matrix)))
-        with on_gpu(self.access.gpu):
+        schema = Schema.of_array(name, matrix.shape, matrix.dtype)
+        with on_gpu(gpu := gpu_of(matrix)):
             self.matrix = matrix.tocsr()
-        self.amend(density=self.matrix.nnz / max(1, matrix.shape[0] * self.n_features))
         self._pointers = to_host(self.matrix.indptr)  # so that cutting a block needs no wait for a GPU
-        edges = self._pointers[::_RUN]
-        densest = np.diff(edges, append=self.matrix.nnz).max() / (max(1, min(_RUN, matrix.shape[0])) * self.n_features)
-        self.amend(peak_density=float(densest))
+        super().__init__(_with_density(schema, [self._pointers]), Access(has_panels=True, gpu=gpu))
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         for rows in spans(self.matrix.shape[0], max_rows):
@@ -52,8 +50,9 @@ class SparseSource(Source):
         return _Slice(self, slice(None), columns)
 
     def band(self, rows: slice) -> Array:
-        """Rows as views. SciPy's own slicing copies entry by entry, at a third of the cost of a Krylov step."""
-        matrix, start = self.matrix, self._pointers[rows.start]
+        """View some rows. SciPy's own slicing copies entry by entry, at a third of the cost of a Krylov step."""
+        matrix = self.matrix
+        start = self._pointers[rows.start]
         entries = slice(start, self._pointers[rows.stop])
         band = type(matrix)((rows.stop - rows.start, matrix.shape[1]), dtype=matrix.dtype)
         band.data, band.indices = matrix.data[entries], matrix.indices[entries]
@@ -64,15 +63,25 @@ class SparseSource(Source):
         return band
 
     def fingerprint(self) -> dict[str, str]:
-        digest = hashlib.sha256()
-        for part in (self.matrix.indptr, self.matrix.indices, self.matrix.data):
-            digest.update(np.ascontiguousarray(to_host(part)).data)
-        return {f"the values of {self.name}": digest.hexdigest()}
+        return fingerprint_of((self.matrix.indptr, self.matrix.indices, self.matrix.data), self.name)
+
+
+def _with_density(schema: Schema, pieces: Iterable[Array]) -> Schema:
+    """Add the share of stored entries, in all the rows and in their densest run, from pieces of `indptr`."""
+    entries = densest = 0
+    for pointers in pieces:
+        entries = int(pointers[-1])
+        densest = max(densest, int(np.diff(pointers[::_RUN], append=entries).max()))
+    rows = max(1, schema.n_rows or 0)
+    width = schema.sample_shape[0]
+    return replace(schema, density=entries / (rows * width), peak_density=densest / (min(_RUN, rows) * width))
 
 
 class _Slice(Block):
     def __init__(self, source: SparseSource, rows: slice, columns: slice | None) -> None:
-        self.source, self.rows, self.columns = source, rows, columns
+        self.source = source
+        self.rows = rows
+        self.columns = columns
         self.size = rows.stop - rows.start if columns is None else columns.stop - columns.start
 
     def __reduce__(self) -> tuple[type[LoadedBlock], tuple[Batch, int]]:
@@ -97,10 +106,6 @@ class Compressed(NamedTuple):
     indptr: Any
 
 
-class StoredCompressed(Protocol):
-    def open(self) -> AbstractContextManager[Compressed]: ...
-
-
 def checked_sides(shape: Any, name: str) -> tuple[int, int]:
     sides = tuple(map(int, shape))
     checked_shape(sides, name)
@@ -113,7 +118,7 @@ def checked_sides(shape: Any, name: str) -> tuple[int, int]:
 
 
 def checked_pointers(vectors: Compressed, lines: int) -> Iterator[tuple[int, Array]]:
-    """Pieces of `indptr` that share their ends, each after its first line. SciPy would trust it, and crash."""
+    """Yield pieces of `indptr` that share their ends, each after its first line. SciPy would trust it, and crash."""
     data, indices, indptr = vectors
     if indptr.shape != (lines + 1,) or indices.shape != data.shape or indptr[lines:][0] > data.shape[0]:
         raise ValueError("the lengths of its data, indices and indptr do not fit its shape")
@@ -131,51 +136,47 @@ def checked_indices(indices: Array, length: int) -> Array:
 
 
 def value_dtype(stored: DType, name: str) -> DType:
-    """SciPy has no sparse float16."""
+    """Return the type in which entries are read. SciPy has no sparse float16."""
     dtype = checked_dtype(stored, name)
     return SINGLE if dtype == np.float16 else dtype
 
 
 class CsrSource(Source):
-    def __init__(self, stored: StoredCompressed, shape: tuple[int, int], name: str) -> None:
+    def __init__(self, stored: Stored, shape: tuple[int, int], name: str) -> None:
         self.stored = stored
-        self.shape = shape
-        entries = densest = 0
         with reading(name), stored.open() as vectors:
-            dtype = value_dtype(vectors.data.dtype, name)
-            for _, pointers in checked_pointers(vectors, shape[0]):
-                edges = [*pointers[:-1:_RUN].tolist(), entries := int(pointers[-1])]
-                densest = max(densest, *(stop - start for start, stop in pairwise(edges)))
-        density = entries / max(1, shape[0] * shape[1])
-        peak = densest / (max(1, min(_RUN, shape[0])) * shape[1])
-        super().__init__(Schema(name, dtype, shape[1:], shape[0], density=density, peak_density=peak), Access())
+            schema = Schema.of_array(name, shape, value_dtype(vectors.data.dtype, name))
+            schema = _with_density(schema, (pointers for _, pointers in checked_pointers(vectors, shape[0])))
+        super().__init__(schema, Access())
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
-        for rows in lazy_spans(self.shape[0], max_rows):
-            yield _StoredRows(self.stored, rows, self.shape[1], self.dtype, self.name)
+        return (_StoredRows(self, rows) for rows in lazy_spans(self.estimated_rows, max_rows))
 
 
 class _StoredRows(Block):
-    def __init__(self, stored: StoredCompressed, rows: slice, width: int, dtype: DType, name: str) -> None:
-        self.stored, self.rows, self.width, self.dtype, self.name = stored, rows, width, dtype, name
+    def __init__(self, source: CsrSource, rows: slice) -> None:
+        self.stored = source.stored
+        self.schema = replace(source.schema, feature_names=None)  # which would go to a worker with each task
+        self.rows = rows
         self.size = rows.stop - rows.start
 
     def read(self) -> Batch:
         from scipy.sparse import csr_matrix
 
-        with reading(self.name), self.stored.open() as (data, indices, indptr):
+        (width,) = self.schema.sample_shape
+        dtype = self.schema.dtype
+        with reading(self.schema.name), self.stored.open() as (data, indices, indptr):
             pointers = indptr[self.rows.start : self.rows.stop + 1]
             entries = slice(int(pointers[0]), int(pointers[-1]))
             # Repeated entries are summed as SciPy does it, for which True + True is True.
-            values = data[entries].astype(bool if data.dtype == bool else self.dtype, copy=False)
-            columns = indices[entries]
-            vectors = values, checked_indices(columns, self.width), pointers - pointers[0]
-            matrix = csr_matrix(vectors, (self.size, self.width))
+            values = data[entries].astype(bool if data.dtype == bool else dtype, copy=False)
+            vectors = values, checked_indices(indices[entries], width), pointers - pointers[0]
+            matrix = csr_matrix(vectors, (self.size, width))
         matrix.sum_duplicates()
-        return Batch(matrix.astype(self.dtype, copy=False))
+        return Batch(matrix.astype(dtype, copy=False))
 
     def locate(self, row: int) -> str:
-        return row_name(self.rows.start + row, self.name)
+        return row_name(self.rows.start + row, self.schema.name)
 
 
 class ScratchVector:
@@ -183,7 +184,9 @@ class ScratchVector:
 
     def __init__(self, dtype: DType, pieces: Iterable[Array] = ()) -> None:
         removal = ExitStack()
-        self.path, self.dtype, self.shape = removal.enter_context(temporary(scratch_path())), dtype, (0,)
+        self.path = removal.enter_context(temporary(scratch_path()))
+        self.dtype = dtype
+        self.shape = (0,)
         weakref.finalize(self, removal.close)
         self.path.touch(0o600)
         for piece in pieces:
@@ -199,16 +202,9 @@ class ScratchVector:
         return np.fromfile(self.path, self.dtype, stop - start, offset=start * self.dtype.itemsize)
 
 
-class _Held(NamedTuple):
-    vectors: Compressed
-
-    def open(self) -> AbstractContextManager[Compressed]:
-        return nullcontext(self.vectors)
-
-
 class ScratchCsrSource(CsrSource):
     def __init__(self, vectors: Compressed, shape: tuple[int, int], path: Location, name: str) -> None:
-        super().__init__(_Held(vectors), shape, name)
+        super().__init__(Held(vectors), shape, name)
         self.amend(files=(path,), sequential=True)  # a cluster's workers cannot see the scratch files
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
@@ -216,7 +212,7 @@ class ScratchCsrSource(CsrSource):
 
 
 def entries_by_column(vectors: Compressed, n_columns: int) -> Iterator[Entries]:
-    """Those of CSC."""
+    """Yield the entries of a CSC matrix, in pieces."""
     for first, pointers in checked_pointers(vectors, n_columns):
         for start in range(pointers[0], pointers[-1], PIECE):
             part = slice(start, min(start + PIECE, pointers[-1]))
@@ -227,7 +223,7 @@ def entries_by_column(vectors: Compressed, n_columns: int) -> Iterator[Entries]:
 def sorted_source(
     entries: Iterable[Entries], shape: tuple[int, int], dtype: DType, path: Location, name: str
 ) -> ScratchCsrSource:
-    """An external sort: each piece is written in the order of its rows, and then the pieces are merged."""
+    """Sort entries on disk: each piece is written in the order of its rows, and then the pieces are merged."""
     dtype = dtype if dtype.kind == "b" else value_dtype(dtype, name)
     with reading(name):
         runs = _Runs(dtype)
@@ -252,12 +248,13 @@ class _Runs:
         self.runs: list[tuple[int, int, Array]] = []  # the start, the stop, and the row of every _STRIDE-th entry
 
     def add(self, rows: Array, columns: Array, values: Array) -> None:
-        records, start = _by_row(np.rec.fromarrays([rows, columns, values], self.records.dtype)), self.records.shape[0]
+        records = _by_row(np.rec.fromarrays([rows, columns, values], self.records.dtype))
+        start = self.records.shape[0]
         self.records.append(records)
         self.runs.append((start, start + len(records), records["row"][::_STRIDE].copy()))
 
     def bands(self, n_rows: int) -> Iterator[slice]:
-        """Consecutive rows whose entries, and whose pointers, fit in memory."""
+        """Yield consecutive rows whose entries, and whose pointers, fit in memory."""
         marks = np.sort(np.concatenate([[0], *(marks for _, _, marks in self.runs)]))
         starts = np.unique(marks[:: _MERGED_ENTRIES // _STRIDE]).tolist()
         for start, stop in zip(starts, [*starts[1:], n_rows], strict=True):

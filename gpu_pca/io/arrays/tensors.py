@@ -34,7 +34,7 @@ _SAFETENSORS_TYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
 
 
 def open_safetensors(path: Location, name: str, dataset: str | None) -> Source:
-    """The file is the length of a JSON header, that header, and the values."""
+    """Open a tensor of a file that is the length of a JSON header, that header, and the values."""
     with reading(name), path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > MAX_HEADER_BYTES:
@@ -44,8 +44,10 @@ def open_safetensors(path: Location, name: str, dataset: str | None) -> Source:
         tensors = {key: one for key, one in json.loads(header).items() if key != "__metadata__"}
         kinds = {key: _SAFETENSORS_TYPES.get(one["dtype"], one["dtype"]) for key, one in tensors.items()}
         key = _choose({key: (one["shape"], kinds[key]) for key, one in tensors.items()}, dataset, name)
-        name, (start, stop) = f"{name}:{key}", tensors[key]["data_offsets"]
-        shape, dtype = possible_shape(tuple(tensors[key]["shape"])), _stored_dtype(kinds[key], name)
+        name = f"{name}:{key}"
+        start, stop = tensors[key]["data_offsets"]
+        shape = possible_shape(tuple(tensors[key]["shape"]))
+        dtype = _stored_dtype(kinds[key], name)
         if start < 0 or stop - start != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"its header gives {key} the shape {shape} and {stop - start:,} bytes")
         return _open_tensor(Layout(path, 8 + length + start, shape, dtype), kinds[key], name)
@@ -60,7 +62,8 @@ def open_torch(path: Location, name: str, dataset: str | None) -> Source:
         tensors = dict(_tensors_in(torch, _load_without_values(torch, file, name), ()))
         kinds = {key: str(one.dtype).removeprefix("torch.") for key, one in tensors.items()}
         key = _choose({key: (one.shape, kinds[key]) for key, one in tensors.items()}, dataset, name)
-        tensor, name = tensors[key], name if key == "tensor" else f"{name}:{key}"
+        tensor = tensors[key]
+        name = name if key == "tensor" else f"{name}:{key}"
         if tensor.layout != torch.strided or tensor.is_neg():
             raise InputError(f"{name} is sparse or a negated view. Save tensor.to_dense().clone(), or SciPy's .npz.")
         dtype = _stored_dtype(kinds[key], name)
@@ -78,7 +81,7 @@ def open_torch(path: Location, name: str, dataset: str | None) -> Source:
 
 
 def _storage_sizes(file: IO[bytes], path: Location, name: str) -> dict[int, int]:
-    """The size of each run of values that lies uncompressed in the zip file, by its offset."""
+    """Return the size of each run of values that lies uncompressed in the zip file, by its offset."""
     if file.read(1) == pickle.PROTO:
         raise _not_as_saved(name, "is a plain pickle, or in the format of PyTorch before 1.6")
     members = zips.members_of(path, name)
@@ -115,7 +118,7 @@ def _not_as_saved(name: str, fault: str) -> InputError:
 def _tensors_in(
     torch: Any, item: Any, keys: tuple[str, ...], seen: set[int] | None = None
 ) -> Iterator[tuple[str, Any]]:
-    """Each under the keys that lead to it, as in "train/features"."""
+    """Yield each tensor under the keys that lead to it, as in "train/features"."""
     seen = set() if seen is None else seen
     if isinstance(item, torch.Tensor):
         yield "/".join(keys) or "tensor", item
@@ -126,7 +129,7 @@ def _tensors_in(
 
 
 def _choose(tensors: Mapping[str, tuple[Any, str]], dataset: str | None, name: str) -> str:
-    """A tensor of a type that NumPy lacks is listed as what it is read as, or would have to be converted to."""
+    """Choose a tensor. One of a type that NumPy lacks is listed as float32, which it is or must be turned into."""
     listed = {
         key: (tuple(shape), np.dtype(kind) if _NUMPY_TYPE.fullmatch(kind) else SINGLE)
         for key, (shape, kind) in tensors.items()

@@ -4,8 +4,6 @@ import math
 import os
 import posixpath
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -13,7 +11,7 @@ from typing import Any
 
 from gpu_pca.errors import require
 from gpu_pca.io.arrays import anndata
-from gpu_pca.io.arrays.chunked import ChunkedSource
+from gpu_pca.io.arrays.chunked import ChunkedSource, Held
 from gpu_pca.io.arrays.containers import absence_notes, choose, without_auxiliaries
 from gpu_pca.io.arrays.encoding import Encoding, fill_markers, storage_fills, with_coordinates, with_encoding
 from gpu_pca.io.fetch.errors import reading
@@ -27,18 +25,6 @@ _MOST_CHUNKS_TO_COUNT = 10_000
 
 def _zarr() -> Any:
     return require("zarr", "zarr", "Reading zarr")
-
-
-@dataclass(frozen=True)
-class _Array:
-    array: Any  # pickles as its store's address and its metadata
-
-    @property
-    def key(self) -> str:
-        return str(self.array.path)
-
-    def open(self) -> AbstractContextManager[Any]:
-        return nullcontext(self.array)
 
 
 class _ZarrSource(ChunkedSource):
@@ -63,12 +49,13 @@ def open_zarr(path: Location, name: str, dataset: str | None) -> Source:
 
 
 def from_zarr(item: Any, dataset: str | None, name: str | None = None, url: Url | None = None) -> Source:
-    """An array, or a group to choose one from. `url` is that of its store, if that can be listed.
+    """Open an array, or one that is chosen from a group. `url` is that of its store, if that can be listed.
 
     Both are opened afresh, since consolidated metadata is a copy that is not updated when the arrays change.
     """
     zarr = _zarr()
-    store, version = item.store, item.metadata.zarr_format
+    store = item.store
+    version = item.metadata.zarr_format
     root = store.root if isinstance(store, zarr.storage.LocalStore) else None
     name = name or (str(root / item.path) if root else "the zarr array")
     if root:  # workers may have another current folder
@@ -83,13 +70,14 @@ def from_zarr(item: Any, dataset: str | None, name: str | None = None, url: Url 
             item = zarr.open_group(place, mode="r", zarr_format=version, use_consolidated=False)
         annotated = anndata.matrix_key(item, dataset, name)
         key = annotated or _choose_array(item, dataset, name)
-        member, name = item[key], f"{name}:{key}"
+        member = item[key]
+        name = f"{name}:{key}"
         if isinstance(member, zarr.Array):
             member = _open_array(store, member.path, version)
         if not annotated:
             return _open_source(member, name, top)
         source = anndata.open_matrix(
-            _Array(item), key, name, partial(_open_source, member, name, top), _files(member, top)
+            Held(item), key, name, partial(_open_source, member, name, top), _files(member, top)
         )
         return source.amend(identifiable=isinstance(member, zarr.Array))  # a folder's time says nothing of its chunks
 
@@ -102,7 +90,7 @@ def _files(item: Any, top: Location | None) -> tuple[Location, ...]:
 
 def _open_source(array: Any, name: str, top: Location | None) -> Source:
     """Open an array. `top` is the folder of its store, if that can be listed."""
-    source = _ZarrSource(_Array(array), array, array.chunks, name)
+    source = _ZarrSource(Held(array, array.path), array, array.chunks, name)
     is_costly = source.access.costly or bool(array.compressors) or not isinstance(top, Path)
     source.amend(costly=is_costly, files=_files(array, top))
     if top:
@@ -113,8 +101,9 @@ def _open_source(array: Any, name: str, top: Location | None) -> Source:
 
 
 def _array_beside(array: Any, key: str) -> Any:
-    """The array of that name in the same group, or None."""
-    zarr, store = _zarr(), array.store
+    """Open the array of that name in the same group, if there is one."""
+    zarr = _zarr()
+    store = array.store
     if not array.path and isinstance(store, zarr.storage.LocalStore):  # the user gave the array's own folder
         store = zarr.storage.LocalStore(store.root.parent, read_only=True)
     try:
@@ -147,7 +136,7 @@ def _choose_array(group: Any, wanted: str | None, name: str) -> str:
 
 
 def _absence_notes(array: Any, folder: Location, name: str) -> tuple[str, ...]:
-    """The files are counted here, because before 3.1.2 zarr sets a count of shards against one of chunks."""
+    """Count the absent files. Before 3.1.2, zarr's own count sets a count of shards against one of chunks."""
     chunks = (file for file in _files_under(folder) if os.path.basename(str(file))[0] in "c0123456789")
     stored = sum(1 for _ in islice(chunks, _MOST_CHUNKS_TO_COUNT + 1))
     if stored > _MOST_CHUNKS_TO_COUNT:
