@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -90,6 +91,11 @@ def run_cli(*arguments, **settings):
     """`gpu-pca` in a process of its own."""
     command = [sys.executable, "-m", "gpu_pca", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **{"cwd": ROOT, "timeout": 240, **settings})
+
+
+def has_plots():
+    """Tell whether a report can be drawn. A machine that is lent for its card may lack the packages."""
+    return all(map(find_spec, ("bokeh", "jinja2", "matplotlib")))
 
 
 def gpu_is_present():

@@ -1,10 +1,11 @@
-"""Test the CUDA path on this machine's GPU, then benchmark it. Needs no network, and ends within 8 minutes.
+"""Test the CUDA path on this machine's GPU, then benchmark it. Needs no network, and ends within 10 minutes.
 
-The exit status is 1 if a test fails or is skipped, a result is wrong, or time runs out. A missed speed target is
-reported, and is not a failure.
+The exit status is 1 if a test fails or is skipped, a result is wrong, or time runs out; and 2 if a package is
+lacking. A missed speed target is reported, and is not a failure.
 """
 
 import argparse
+import importlib
 import os
 import signal
 import subprocess
@@ -15,16 +16,20 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+if sys.version_info < (3, 11):  # noqa: UP036
+    sys.exit(f"{sys.executable} is older than Python 3.11, which gpu-pca needs. Name another with PYTHON=.")
+
+from setting import ROOT, advice, record, unmet, useful
+
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
-TOTAL_SECONDS, TEST_SECONDS = 470, 220
-NEEDED = ("click", "cupy", "dask", "fsspec", "filelock", "numpy", "psutil", "rich", "scipy", "sklearn", "threadpoolctl")
+TOTAL_SECONDS = 590
+TEST_SECONDS = 220
 
 
 def main():
     deadline = time.monotonic() + TOTAL_SECONDS
     parser = argparse.ArgumentParser("scripts/gpu-check", description=__doc__)
-    parser.add_argument("folder", type=Path, help="where results are written as they come")
+    parser.add_argument("folder", type=Path, help="where gpu-check.json is written, as the results come")
     parser.add_argument("--wheels", type=Path, help="a folder of wheels for missing packages (default: wheels/)")
     parser.add_argument(
         "--only", action="append", metavar="STEP", help='"tests", a part or a workload; may be repeated'
@@ -43,15 +48,16 @@ def main():
         wheels = sorted((options.wheels or ROOT / "wheels").glob("*.whl"))
         if options.wheels and not wheels:
             parser.error(f"there is no wheel in {options.wheels}")
-        if wheels:
+        with_tests = "tests" in (options.only or ["tests"])
+        if wheels := useful(wheels, unmet(with_tests)):
             offline = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--disable-pip-version-check"]
             if subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, *wheels]).returncode:
                 parser.error("the wheels could not be installed")
         paths = [str(ROOT), site]
         sys.path[:0] = paths
-        needed = [*NEEDED, *["pytest"] * ("tests" in (options.only or ["tests"]))]
-        if missing := [name for name in needed if not find_spec(name)]:
-            parser.error(f"{sys.executable} lacks {', '.join(missing)}. Set PYTHON, or bring wheels: see docs/gpu.md")
+        importlib.invalidate_caches()
+        if lacking := unmet(with_tests):
+            parser.exit(2, f"{advice(lacking)}\n")
 
         from parts import PARTS
         from workloads import WORKLOADS
@@ -59,23 +65,30 @@ def main():
         known = ["tests", *PARTS, *(workload.name for workload in WORKLOADS)]
         if unknown := set(options.only or ()) - set(known):
             parser.error(f"there is no step {min(unknown)!r}. Choose from {', '.join(known)}")
-        folder = options.folder.resolve()
-        folder.mkdir(parents=True, exist_ok=True)
+        results = options.folder.resolve() / f"{'emulated-' * options.rehearse}gpu-check.json"
+        results.parent.mkdir(parents=True, exist_ok=True)
+        if not options.only:  # chosen steps are added to those of an earlier run
+            results.unlink(missing_ok=True)
         os.environ.update(
             PYTHONPATH=os.pathsep.join(filter(None, [*paths, str(HERE), os.environ.get("PYTHONPATH")])),
             PYTHONUNBUFFERED="1",
             CUPY_TF32="0",
             GPU_PCA_REQUIRE_GPU="1",
-            GPU_CHECK_RESULTS=str(folder),
+            GPU_CHECK_RESULTS=str(results),
             GPU_CHECK_REHEARSAL="1" * options.rehearse,
         )
-        return check(options.only or known, folder, options.rehearse, deadline)
+        return check(options.only or known, results, options.rehearse, deadline)
 
 
-def check(steps, folder, rehearsal, deadline):
+def check(steps, results, rehearsal, deadline):
     if rehearsal:
         print("A rehearsal on the CPU. Its times say nothing about a GPU.", flush=True)
-    passed = run("doctor", ["-m", "gpu_pca", "doctor"], 60)
+    with tempfile.TemporaryFile("w+") as printed:
+        passed = run("doctor", ["-m", "gpu_pca", "doctor"], 60, printed)
+        printed.seek(0)
+        findings = [line for line in printed.read().splitlines() if not line.startswith("Optional")]
+    print(*findings, sep="\n", flush=True)
+    record("doctor", findings)
     if not run("finding a GPU", ["-c", "import cupy, sys; sys.exit(not cupy.cuda.is_available())"], 30):
         print("There is no usable GPU here. To try this script without one, add --rehearse.", file=sys.stderr)
         return 2
@@ -88,17 +101,18 @@ def check(steps, folder, rehearsal, deadline):
         threads = {"OPENBLAS_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"} if parallel else {}
         passed &= run("tests", ["-m", "pytest", "tests", *options, *parallel], seconds, **threads)
     if names := [step for step in steps if step != "tests"]:
-        arguments = [HERE / "measure.py", folder, *names]
+        arguments = [HERE / "measure.py", *names]
         passed &= run("benchmarks", arguments, deadline - time.monotonic())
-    print(f"{'Passed' if passed else 'FAILED'}. The results are in {folder}.")
+    record("passed", passed)
+    print(f"{'Passed' if passed else 'FAILED'}. The results are in {results}.")
     return int(not passed)
 
 
-def run(title, arguments, seconds, **environment):
+def run(title, arguments, seconds, output=None, **environment):
     """In a process group of its own, so that a step that is out of time can be stopped with its children."""
     print(f"== {title}", flush=True)
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, cwd=ROOT, env={**os.environ, **environment}, process_group=0) as step:
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=output, process_group=0) as step:
         try:
             return step.wait(max(1, seconds)) == 0
         except subprocess.TimeoutExpired:

@@ -1,12 +1,11 @@
-"""Times whole fits on the current GPU. Run by check.py, as `measure.py FOLDER NAME...`."""
+"""Times whole fits on the current GPU. Run by check.py, as `measure.py NAME...`."""
 
-import json
 import os
 import sys
 import traceback
 from contextlib import ExitStack
 from dataclasses import asdict
-from pathlib import Path
+from functools import partial
 from statistics import median
 from unittest.mock import patch
 
@@ -14,7 +13,8 @@ import cupy
 import numpy as np
 import psutil
 from parts import PARTS
-from references import baselines, card_rates, errors, timed
+from references import PROMISED_ERROR, baselines, card_rates, errors, timed
+from setting import record
 from workloads import WORKLOADS
 
 from gpu_pca import PCA
@@ -24,7 +24,6 @@ from gpu_pca.backends.cuda.libraries import largest_order
 from gpu_pca.core.finalize import versions
 from gpu_pca.solvers import mixed
 
-PROMISED_ERROR = 1e-5
 ARITHMETIC = {"exact": "int8", "single": "float32", "double": "float64", "mixed": "float16"}
 # A fit that takes longer than this is not repeated, except to have one warm time of the default.
 SLOW_SECONDS = 8
@@ -52,7 +51,7 @@ VARIANTS = {
 }
 
 
-def main(folder, rehearsal, names):
+def main(rehearsal, names):
     rates = card_rates(64 if rehearsal else 8192)
     runtime = cupy.cuda.runtime.runtimeGetVersion()
     setting = {
@@ -63,40 +62,34 @@ def main(folder, rehearsal, names):
         "rates": rates,
         "largest_eigh": largest_order(),
     }
+    record("setting", setting)
+    steps = {name: partial(part_findings, part, rehearsal) for name, part in PARTS.items()}
+    for workload in (workload.tiny() if rehearsal else workload for workload in WORKLOADS):
+        repeats = 0 if rehearsal else 1 if workload.nbytes > 4e10 else 3
+        steps[workload.name] = partial(findings, workload, rates, repeats)
     right = True
-    for name in (name for name in PARTS if name in names):
+    for name in (name for name in steps if name in names):
+        release()
+        result = {"finished": False}
         try:
-            seconds, found = PARTS[name](rehearsal)
-        except Exception:
-            seconds, found = {}, {"right": False, "failure": traceback.format_exc()}
-        write(folder / f"{'emulated-' * rehearsal}{name}.json", {**setting, "seconds": seconds, **found})
-        right &= found["right"]
-        lines = [*(f"{label}: {value:.4f} s" for label, value in seconds.items()), json.dumps(found)]
-        print(f"{name} on {setting['card']}", *lines, sep="\n  ", flush=True)
-    for workload in (workload for workload in WORKLOADS if workload.name in names):
-        workload = workload.tiny() if rehearsal else workload
-        result = {**setting, "workload": asdict(workload), "finished": False}
-        path = folder / f"{'emulated-' * rehearsal}{workload.name}.json"
-        try:
-            for found in findings(workload, rates, 0 if rehearsal else 1 if workload.nbytes > 4e10 else 3):
+            for found in steps[name]():
                 result.update(found)
-                write(path, result)
-        except Exception:  # the other workloads are still worth their time
-            result["failure"] = traceback.format_exc()
-        write(path, {**result, "finished": True})
-        right &= "failure" not in result and all(fit["right"] for fit in result.get("fits", {}).values())
-        print(*summary(result), sep="\n", flush=True)
+                record(name, result)
+        except Exception:  # the other steps are still worth their time
+            result.update(failure=traceback.format_exc(), right=False)
+        record(name, {**result, "finished": True})
+        right &= result.get("right", True)
+        print(f"{name} on {setting['card']}", *summary(result, rehearsal), sep="\n  ", flush=True)
     return right
 
 
-def write(path, result):
-    path.with_suffix(".part").write_text(json.dumps(result, indent=1) + "\n")
-    path.with_suffix(".part").replace(path)
+def part_findings(part, rehearsal):
+    return ({"seconds": seconds, **found} for seconds, found in part(rehearsal))
 
 
 def findings(workload, rates, repeats):
     """Yields parts of the result as they become known."""
-    release()
+    yield {"workload": asdict(workload)}
     free = cupy.cuda.Device().mem_info[0] if workload.on_card else psutil.virtual_memory().available
     if 1.2 * workload.nbytes > free:
         yield {"left_out": f"the data takes {workload.nbytes / 1e9:.0f} GB, and {free / 1e9:.0f} GB is free"}
@@ -104,7 +97,7 @@ def findings(workload, rates, repeats):
     data, fits, others = workload.generate(), {}, {}
     for variant in workload.variants:
         fits[variant] = measure_fit(workload, data, variant, rates, repeats)
-        yield {"fits": fits}
+        yield {"fits": fits, "right": all(fit["right"] for fit in fits.values())}
     for label, baseline in baselines().items() if workload.on_card else ():
         others[label] = measure_baseline(baseline, data, workload.components, repeats)
         yield {"baselines": others}
@@ -113,6 +106,8 @@ def findings(workload, rates, repeats):
 
 def release():
     cupy.get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 def measure_fit(workload, data, variant, rates, repeats):
@@ -154,7 +149,7 @@ def measure_baseline(baseline, data, count, repeats):
     release()
     try:
         runs = [timed(lambda: baseline(data, count)) for _ in range(1 + min(repeats, 1))]
-    except (MemoryError, RuntimeError) as error:
+    except (AssertionError, MemoryError, RuntimeError) as error:  # the first is that of a PyTorch without CUDA
         return {"failure": str(error)}
     release()
     return {"seconds": min(seconds for seconds, _ in runs), **errors(data, *runs[-1][1])}
@@ -164,7 +159,8 @@ def verdicts(workload, fit, others):
     found = {}
     if workload.target_seconds:
         found["seconds"] = (fit["seconds"], workload.target_seconds, fit["seconds"] <= workload.target_seconds)
-    if workload.target_speedup and (times := [other["seconds"] for other in others.values() if "seconds" in other]):
+    times = [other["seconds"] for label, other in others.items() if "seconds" in other and label.startswith("cuML")]
+    if workload.target_speedup and times:
         speedup = min(times) / fit["seconds"]
         found["speedup"] = (speedup, workload.target_speedup, speedup >= workload.target_speedup)
     if workload.target_share:
@@ -173,16 +169,18 @@ def verdicts(workload, fit, others):
     return {name: dict(zip(("measured", "target", "met"), row, strict=True)) for name, row in found.items()}
 
 
-def summary(result):
-    yield f"{result['workload']['name']} on {result['card']}"
+def summary(result, rehearsal):
+    yield from (f"{label}: {seconds:.4f} s" for label, seconds in result.get("seconds", {}).items())
     for name, run in {**result.get("fits", {}), **result.get("baselines", {})}.items():
         method = f", {run['solver']}, {run['precision']}, {run['passes']} passes" if "solver" in run else ""
         outcome = run.get("failure") or f"{run['seconds']:.3f} s, error {run['error']:.1e}{method}"
-        yield f"  {name}: {outcome}{'' if run.get('right', True) else ' WRONG'}"
-    for name, row in ({} if result["rehearsal"] else result.get("targets", {})).items():
-        yield f"  target for {name}: {row['measured']:.3g} against {row['target']}, {'met' if row['met'] else 'MISSED'}"
-    yield from (f"  {name}: {result[name]}" for name in ("left_out", "failure") if name in result)
+        yield f"{name}: {outcome}"
+    for name, row in ({} if rehearsal else result.get("targets", {})).items():
+        yield f"target for {name}: {row['measured']:.3g} against {row['target']}, {'met' if row['met'] else 'MISSED'}"
+    yield from (f"{name}: {result[name]}" for name in ("left_out", "failure") if name in result)
+    if not result.get("right", True):
+        yield "WRONG"
 
 
 if __name__ == "__main__":
-    sys.exit(not main(Path(sys.argv[1]), "EMULATED_GPU" in os.environ, sys.argv[2:]))
+    sys.exit(not main("EMULATED_GPU" in os.environ, sys.argv[1:]))

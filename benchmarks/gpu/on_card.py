@@ -1,13 +1,18 @@
-"""A pytest plugin for check.py: it keeps the tests that use a GPU, and fails the run if one is skipped."""
+"""A pytest plugin for check.py: it keeps the tests that use a GPU, and fails the run if one is skipped.
 
-import json
+A test that needs an optional package which is not installed is left out, and listed under that package.
+"""
+
 import os
 import re
-from pathlib import Path
+from importlib.util import find_spec
 
 import pytest
+from setting import is_optional, record
 
-outcomes = {"finished": False, "passed": 0, "failed": [], "skipped": [], "too_large_for_this_card": []}
+LEFT_OUT = "it needs the optional package "
+
+outcomes = {"finished": False, "passed": 0, "failed": [], "skipped": [], "too_large_for_this_card": [], "left_out": {}}
 
 
 def pytest_ignore_collect(collection_path):
@@ -32,16 +37,37 @@ def _is_large(item):
     return item.path.name == "test_cuda_large.py"
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(collector):
+    return _left_out_if_lacking((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item):
+    return _left_out_if_lacking((yield))
+
+
+def _left_out_if_lacking(report):
+    """The text is searched, since the import may have failed in a command that the test ran."""
+    for module in () if report.passed else re.findall(r"No module named \W+(\w+)", report.longreprtext):
+        if is_optional(module) and not find_spec(module):
+            report.outcome, report.longrepr = "skipped", (report.nodeid, 0, LEFT_OUT + module)
+    return report
+
+
 def pytest_collectreport(report):
-    if report.failed:
-        outcomes["failed"].append(report.nodeid)
+    if not report.passed:
+        pytest_runtest_logreport(report)
 
 
 def pytest_runtest_logreport(report):
     if report.skipped:
         reason = str(report.longrepr[-1] if isinstance(report.longrepr, tuple) else report.longrepr)
-        kind = "too_large_for_this_card" if reason.endswith("of GPU memory") else "skipped"
-        outcomes[kind].append(f"{report.nodeid}: {reason}")
+        if reason.startswith(LEFT_OUT):
+            outcomes["left_out"].setdefault(reason.removeprefix(LEFT_OUT), []).append(report.nodeid)
+        else:
+            kind = "too_large_for_this_card" if reason.endswith("of GPU memory") else "skipped"
+            outcomes[kind].append(f"{report.nodeid}: {reason}")
     elif report.failed:
         outcomes["failed"].append(report.nodeid)
     elif report.when == "call":
@@ -58,4 +84,4 @@ def pytest_sessionfinish(session):
 
 def _write():
     if "PYTEST_XDIST_WORKER" not in os.environ:
-        Path(os.environ["GPU_CHECK_RESULTS"], "tests.json").write_text(json.dumps(outcomes, indent=1) + "\n")
+        record("tests", outcomes)

@@ -1,9 +1,10 @@
-"""Steps of the check that time a part of a job, and not a warm fit. Each returns seconds by label, and its findings."""
+"""Steps of the check other than a warm fit of dense data. Each yields seconds by label, and its findings so far."""
 
 import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -34,10 +35,10 @@ def start(rehearsal):
     seconds = {"first on this machine": runs[0][0], "first in a process": runs[1][0], "warm": runs[1][1]}
     expected = driver.LOADING_SECONDS + driver.KERNEL_SECONDS * driver.FIRST_FIT_KERNELS
     found = {"modules": modules, "planned_seconds": expected, "right": True}
-    return {label: float(value) for label, value in seconds.items()}, found
+    yield {label: float(value) for label, value in seconds.items()}, found
 
 
-def sparse(rehearsal):
+def sparse_kernels(rehearsal):
     """Our kernels for a CSR block, beside CuPy's own routines."""
     import cupyx.scipy.sparse
     from references import fastest
@@ -55,7 +56,33 @@ def sparse(rehearsal):
         seconds[f"dense rows, {label}"] = fastest(way.dense, matrix, some)
         right &= np.array_equal(way.column_sums(matrix, None, 0)[1].get(), np.ravel(host.sum(axis=0)))
         right &= np.array_equal(way.dense(matrix, some).get(), host[some].toarray())
-    return seconds, {"right": right}
+    yield seconds, {"right": right}
 
 
-PARTS = {"start": start, "sparse": sparse}
+def sparse(rehearsal):
+    """Fit counts of words, in documents of many topics, on the card and on the CPU."""
+    from references import PROMISED_ERROR, errors, timed
+
+    from gpu_pca import PCA
+
+    rows, width, words, k = (200, 150, 20, 3) if rehearsal else (100_000, 30_000, 300, 50)
+    rng = np.random.default_rng(0)
+    topics = (4 * k * rng.random((rows, 1)) ** 2).astype(np.int64)
+    columns = (7 * topics + width * rng.random((rows, words)) ** 6).astype(np.int32) % width
+    places = np.arange(rows, dtype=np.int32).repeat(words), columns.ravel()
+    counts = scipy.sparse.csr_matrix((np.ones(columns.size, np.float32), places), (rows, width))
+    seconds, fits = {}, {}
+    for device in ("cuda", "cpu"):
+        pca = PCA(k, device=device)
+        seconds[f"fit on {device}"] = min(timed(partial(pca.fit, counts))[0] for _ in range(1 + (device == "cuda")))
+        fits[device] = {"plan": pca.report_.plan, **errors(counts, pca.explained_variance_, pca.components_, pca.mean_)}
+        yield seconds, {"runs": fits, "right": all(fit["error"] <= PROMISED_ERROR for fit in fits.values())}
+
+
+def photos(rehearsal):
+    from photos import photos
+
+    return photos(rehearsal)
+
+
+PARTS = {"photos": photos, "start": start, "sparse": sparse, "sparse-kernels": sparse_kernels}

@@ -1,16 +1,19 @@
 """What a fit is judged against: the card's own rates, the baseline, and residuals in float64."""
 
+import os
 import time
 from importlib.util import find_spec
 
 import cupy
 import cupyx
 import numpy as np
+from scipy.sparse import issparse
 
 from gpu_pca.arrays import spans
 from gpu_pca.backends.cuda.checks import checked_paths
 
 CHUNK_VALUES = 1 << 27
+PROMISED_ERROR = 1e-5
 
 
 def timed(work):
@@ -50,6 +53,8 @@ def baselines():
     found = {"cuML's recipe, written in CuPy": cuml_recipe}
     if find_spec("cuml"):
         found["cuML"] = cuml_itself
+    if find_spec("torch"):
+        found["torch.pca_lowrank"] = torch_lowrank
     return found
 
 
@@ -71,6 +76,17 @@ def cuml_itself(data, count):
     return pca.explained_variance_, pca.components_, pca.mean_
 
 
+def torch_lowrank(data, count):
+    """An approximation, here with ten spare vectors and its default of two iterations."""
+    import torch
+
+    rows = torch.from_numpy(data.get()) if "EMULATED_GPU" in os.environ else torch.from_dlpack(data)
+    rows = rows.float()
+    _, singular, vectors = torch.pca_lowrank(rows, q=count + 10)
+    results = singular[:count] ** 2 / (len(rows) - 1), vectors.T[:count], rows.mean(dim=0)
+    return tuple(result.cpu().numpy() for result in results)
+
+
 def errors(data, variances, components, mean):
     """From one read of the data in plain CuPy and float64, which shares no code with the product.
 
@@ -81,11 +97,12 @@ def errors(data, variances, components, mean):
     vectors = cupy.asarray(components / np.linalg.norm(components, axis=1, keepdims=True))
     origin = cupy.asarray(mean.astype(float))
     images, sums = cupy.zeros(vectors.shape), cupy.zeros(len(origin))
-    for rows in spans(len(data), CHUNK_VALUES // data.shape[1]):
-        shifted = cupy.asarray(data[rows]) - origin
+    n, d = data.shape
+    for rows in spans(n, CHUNK_VALUES // d):
+        shifted = cupy.asarray(data[rows].toarray() if issparse(data) else data[rows]) - origin
         sums += shifted.sum(axis=0)
         images += (vectors @ shifted.T) @ shifted
-    images = (images - (vectors @ sums)[:, None] * sums / len(data)) / (len(data) - 1)
+    images = (images - (vectors @ sums)[:, None] * sums / n) / (n - 1)
     quotients = (images * vectors).sum(axis=1)
     lengths = cupy.sqrt(((images - quotients[:, None] * vectors) ** 2).sum(axis=1)).get()
     quotients = quotients.get()

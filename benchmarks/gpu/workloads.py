@@ -73,6 +73,7 @@ def _touched(shape, dtype):
 # Small ones first, so that a run that is cut short has something to show.
 WORKLOADS = [
     Workload("small-bytes", 50_000, 3072, "uint8"),
+    Workload("small-wide", 10_000, 150_528, "uint8"),
     Workload("small-halves", 200_000, 4096, "float16", variants=FLOAT_VARIANTS),
     Workload("narrow-floats", 1_000_000, 768, "float32", on_card=False, variants=FLOAT_VARIANTS),
     Workload("bytes", 500_000, 12_288, "uint8", variants=BYTE_VARIANTS, target_seconds=0.15, target_speedup=25),

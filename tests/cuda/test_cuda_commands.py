@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 from click.testing import CliRunner
-from oracle import planted, planted_bytes
+from oracle import has_plots, planted, planted_bytes
 from PIL import Image
 
 from gpu_pca.cli import main
@@ -30,7 +30,7 @@ def inputs(tmp_path_factory):
 def outputs(data, flags, device, folder):
     folder.mkdir()
     model, scores, again, restored = (folder / name for name in ("m.npz", "s.npy", "t.npy", "r.npy"))
-    pages = ["--report", folder / "r.html", "--diagnostics", folder / "d.csv"]
+    pages = ["--diagnostics", folder / "d.csv", *(["--report", folder / "r.html"] if has_plots() else [])]
     for command in (
         ["fit", data, "-k", 3, *flags.split(), "-o", model, "--scores", scores, *pages],
         ["transform", model, data, "-o", again],

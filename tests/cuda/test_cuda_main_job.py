@@ -7,7 +7,7 @@ from importlib.resources import files
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from oracle import assert_matches, run_cli, svd_pca
+from oracle import assert_matches, has_plots, run_cli, svd_pca
 from PIL import Image
 
 from gpu_pca import load
@@ -43,7 +43,7 @@ def succeed(*arguments):
 def test_photos_become_a_model_scores_and_a_report(cupy, photos, tmp_path, flags):
     folder, pixels = photos
     model, scores, report = (tmp_path / name for name in ("model.npz", "scores.csv", "report.html"))
-    outputs = ["-o", model, "--scores", scores, "--report", report]
+    outputs = ["-o", model, "--scores", scores, *(["--report", report] if has_plots() else [])]
     printed = succeed("fit", folder, "-k", COMPONENTS, "--device", "cuda", *outputs, *flags)
 
     X = np.stack(list(pixels.values()))
@@ -63,5 +63,5 @@ def test_photos_become_a_model_scores_and_a_report(cupy, photos, tmp_path, flags
 
     is_emulated = "EMULATED_GPU" in os.environ
     assert pca.report_.emulated == is_emulated
-    for text in (printed, succeed("show", model), report.read_text(encoding="utf-8")):
+    for text in (printed, succeed("show", model), *(page.read_text("utf-8") for page in tmp_path.glob("*.html"))):
         assert ("emulated, not a GPU" in text) == is_emulated
