@@ -118,7 +118,10 @@ def test_transform_reads_images_as_the_fit_did(X):
     assert invoke("fit photos -k 3 --resize 10x8 --gray -o m.npz --scores a.csv").exit_code == 0
     assert invoke("transform m.npz photos -o b.csv").exit_code == 0
     assert load("m.npz").sample_shape_ == (8, 10)
-    assert Path("a.csv").read_text() == Path("b.csv").read_text()
+    # The fit's own scores come from its eigenvectors, so their last digits differ.
+    own, again = (np.loadtxt(name, str, delimiter=",") for name in ("a.csv", "b.csv"))
+    assert (own[0] == again[0]).all() and (own[:, 0] == again[:, 0]).all()
+    np.testing.assert_allclose(own[1:, 1:].astype(float), again[1:, 1:].astype(float), rtol=0, atol=1e-11)
 
 
 def test_a_fit_imports_neither_scikit_learn_nor_dask_arrays(X):

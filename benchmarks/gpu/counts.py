@@ -31,7 +31,7 @@ def product_seconds(counts, rates):
     for product in products(counts):
         size = np.dtype(product.dtype).itemsize
         operands = product.k * (product.m + (product.n if product.name == "gemm" else 0))
-        traffic = size * operands + max(4, size) * product.m * product.n
+        traffic = product.batch * (size * operands + max(4, size) * product.m * product.n)
         seconds += max(2 * product.multiplications / rates[product.dtype], traffic / rates["memory"])
     return seconds
 

@@ -7,7 +7,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -18,6 +18,8 @@ from gpu_pca.io.source import Batch, Block
 # A GPU adds the terms of a float32 product one after another. On data with few distinct values they all round the
 # same way: in a simulation, by up to 4e-6 over 256 terms and 3e-5 over 2,048. So a symmetric sum takes this many.
 GPU_SINGLE_TERMS = 256
+# Up to this order, one such product cannot fill a card or pay for its launch, so many are made in one call.
+LARGEST_STACKED_ORDER = 1024
 
 
 @dataclass(frozen=True)
@@ -45,11 +47,19 @@ class Hardware:
     emulated: bool = False
     # Operations a second in products with the stored values of a CSR block, as a share of the dense rate.
     sparse_share: float = 1 / 12
+    unified: bool = False  # the GPU has no memory of its own, so `memory` comes out of the host's
     kernels: str = ""  # what does a CPU's arithmetic, for the plan
 
     @property
     def is_gpu(self) -> bool:
         return self.device != "cpu"
+
+    def sharing(self, free: int) -> tuple["Hardware", int]:
+        """Divide the host's free memory. Returns the device with its part, and what is left for the host."""
+        if not self.unified:
+            return self, free
+        own = min(self.memory or 0, 3 * free // 4)
+        return replace(self, memory=own), free - own
 
 
 @dataclass(frozen=True)

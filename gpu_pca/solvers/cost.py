@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from gpu_pca.arrays import DType
-from gpu_pca.backends.base import GPU_SINGLE_TERMS, Hardware
+from gpu_pca.backends.base import GPU_SINGLE_TERMS, LARGEST_STACKED_ORDER, Hardware
 
 # What the host takes to launch a product on a GPU.
 LAUNCH_SECONDS = 25e-6
@@ -82,7 +82,9 @@ def symmetric_seconds(problem: Problem, hardware: Hardware, order: int, exact: b
     if exact:  # the values are packed, and read again
         return seconds + values * (order + 64) / hardware.exact_rate + problem.traffic_seconds(hardware, 3)
     seconds += values * (order + 64) / rate(hardware, double) + problem.statistics_seconds(hardware)
-    if hardware.is_gpu and not double:  # each short product reads and writes the whole triangle
+    if hardware.is_gpu and not double and order <= LARGEST_STACKED_ORDER:  # both triangles are computed
+        seconds += values * order / hardware.single_rate
+    elif hardware.is_gpu and not double:  # each short product reads and writes the whole triangle
         seconds += values / order / GPU_SINGLE_TERMS * max(LAUNCH_SECONDS, 4 * order**2 / hardware.bandwidth)
     # They are read for their means, shifted, and read again.
     return seconds + problem.traffic_seconds(hardware, 2 * problem.dtype.itemsize + (16 if double else 8))

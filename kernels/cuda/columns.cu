@@ -7,6 +7,9 @@
 #define TOTAL float64  // int64 for 8-bit values, which spares cards with slow float64
 #endif
 
+// A thread issues this many loads before it uses the first, or it would wait for memory at each.
+constexpr int LOADS = 8;
+
 struct Share {
     int64 column, lane;
 };
@@ -30,13 +33,21 @@ extern "C" __global__ void column_sums(const STORED* __restrict__ values, int64 
     const STORED* column = values + share.column * column_stride;
     const TOTAL origin = convert<TOTAL>(column[origin_row * row_stride]);
     TOTAL sum = 0, squares = 0;
-#pragma unroll 8
-    for (int64 row = share.lane; row < rows; row += lanes) {
-        const TOTAL deviation = convert<TOTAL>(column[row * row_stride]) - origin;
+    const auto add = [&](STORED value, int64 row) {
+        const TOTAL deviation = convert<TOTAL>(value) - origin;
         const TOTAL term = weights ? deviation * (TOTAL)weights[row] : deviation;
         sum += term;
         squares += term * deviation;
+    };
+    int64 row = share.lane;
+    for (; row + (LOADS - 1) * lanes < rows; row += LOADS * lanes) {
+        STORED loaded[LOADS];
+#pragma unroll
+        for (int load = 0; load < LOADS; ++load) loaded[load] = column[(row + load * lanes) * row_stride];
+#pragma unroll
+        for (int load = 0; load < LOADS; ++load) add(loaded[load], row + load * lanes);
     }
+    for (; row < rows; row += lanes) add(column[row * row_stride], row);
     if (share.lane == 0) origins[share.column] = (float64)origin;
     partial[2 * share.lane * columns + share.column] = (float64)sum;
     partial[(2 * share.lane + 1) * columns + share.column] = (float64)squares;

@@ -1,5 +1,7 @@
 """Every kernel compiles on its own for old, current and new cards. NVRTC needs no driver."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -46,6 +48,12 @@ def test_the_variants_for_each_dtype_compile(stored):
 def test_subnormal_floats_are_widened_and_not_flushed():
     ptx, _ = compiled(kernel_source("columns.cu"), "-arch=sm_90")
     assert "cvt.f64.f32" in ptx and "cvt.ftz.f64.f32" not in ptx
+
+
+def test_column_sums_have_many_loads_in_flight():
+    ptx, _ = compiled(kernel_source("columns.cu"), "-arch=sm_90")
+    between_uses = re.split(r"cvt\.f64\.f32|\bbra\b", ptx)
+    assert max(len(re.findall(r"ld\.global\S*\.[bf]32", code)) for code in between_uses) >= 8
 
 
 def test_a_faulty_source_is_noticed():

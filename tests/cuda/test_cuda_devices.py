@@ -91,6 +91,22 @@ def test_no_method_starts_card_0(cupy, first_is_busy, emulator, kind, home, devi
     assert cupy.cuda.get_device_id() == 0
 
 
+class Tensor:
+    """Another library's array on a card, as PyTorch exports one."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_another_librarys_array_on_card_1_does_not_start_card_0(cupy, first_is_busy):
+    with on_gpu(1):
+        data = Tensor(cupy.asarray(DATA))
+    pca = PCA(3)
+    assert gpu_of(pca.fit_transform(data)) == gpu_of(pca.transform(data)) == 1
+    assert_allclose(pca.explained_variance_, VARIANCES)
+    assert pca.report_.device == "cuda:1" and not first_is_busy
+
+
 def test_the_callers_card_is_restored_also_after_an_error(cupy, emulator):
     emulator.install(count=3)
     with on_gpu(2):

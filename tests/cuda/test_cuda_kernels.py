@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpu_pca.backends.base import exact_in
 from gpu_pca.backends.cuda.driver import kernel_source
 
-SHAPES = [(1, 1), (1, 300), (300, 1), (17, 3), (129, 257), (400, 130)]
+SHAPES = [(1, 1), (1, 300), (300, 1), (17, 3), (129, 257), (400, 132)]
 LAYOUTS = {
     "rows": lambda a: a,
     "columns": lambda a: a.T.copy().T,

@@ -1,8 +1,11 @@
 """Device memory and pinned memory: the limits hold, and the caller's pools and settings are left alone."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import scipy.sparse
 from numpy.testing import assert_array_equal
@@ -46,6 +49,55 @@ def test_a_fit_leaves_the_callers_pool_and_allocator_alone(cupy, unchecked):
         PCA(3, device="cuda", device_memory_limit="64MB").fit_transform(data)
         assert cupy.cuda.get_allocator() is allocator
     assert not requests and (pool.total_bytes(), pool.get_limit()) == before
+
+
+def test_small_arrays_share_pages_that_go_back_to_the_driver(cupy, emulator, working):
+    with working():
+        pass
+    before = emulator.cards[0].allocated
+    with working():
+        emulator.reset_counts()
+        arrays = [cupy.full(1000 + number, number) for number in range(100)]
+        assert emulator.counts.mallocs == 1
+        assert all((array.get() == number).all() for number, array in enumerate(arrays))
+        del arrays
+    assert emulator.cards[0].allocated == before
+
+
+def test_unified_memory_is_budgeted_once(emulator, cuda, monkeypatch):
+    """CUDA says that little is free, because the file cache holds the rest."""
+    pool, card = 8000 * MIB, emulator.cards[0]
+    card.integrated, card.capacity = True, card.allocated + 100 * MIB
+    real = psutil.virtual_memory()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: real._replace(available=pool))
+    for limit, least in [(None, pool // 3), (pool, pool // 2)]:
+        hardware = cuda("backend").CudaBackend(0, limit).hardware
+        device, host = hardware.sharing(pool)
+        assert least < device.memory and pool // 5 < host == pool - device.memory
+
+
+def test_a_shortage_under_wsl_is_a_shortage(cupy, working, monkeypatch):
+    def not_ready(size):
+        raise cupy.cuda.runtime.CUDARuntimeError(600)
+
+    with working(), monkeypatch.context() as patches, pytest.raises(MemoryError):
+        patches.setattr(cupy.cuda, "Memory", not_ready)
+        cupy.empty(MIB)
+
+
+def test_memory_that_pytorch_has_cached_can_be_used(cupy, emulator, working, monkeypatch):
+    with working():
+        pass
+    emulator.cards[0].capacity = emulator.cards[0].allocated + 100 * MIB
+    cached = [cupy.cuda.Memory(90 * MIB)]
+    sizes = {"reserved_bytes.all.current": 90 * MIB, "active_bytes.all.current": 0}
+    torch_cuda = SimpleNamespace(is_initialized=lambda: True, memory_stats=lambda _: sizes, empty_cache=cached.clear)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=torch_cuda))
+    with working():
+        cupy.empty(MIB, np.uint8)
+        assert cached
+        cupy.empty(60 * MIB, np.uint8)
+    assert not cached
 
 
 def send(cuda, threads, arrays):

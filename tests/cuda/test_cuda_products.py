@@ -17,6 +17,7 @@ def small_tiles(cupy, cuda, monkeypatch):
     for name, size in {**sizes, "LARGEST_DOUBLE_ORDER": 0}.items():
         monkeypatch.setattr(cuda("sums"), name, size)
     monkeypatch.setattr(cuda("libraries"), "LARGEST_GEMM_ORDER", 20)
+    monkeypatch.setattr(cuda("sums"), "LARGEST_STACKED_ORDER", 0)
 
 
 def byte_sums(backend, blocks, gram):
@@ -75,6 +76,21 @@ def test_float_sums(cupy, small_tiles, cuda, working, dtype, tolerance, order, p
         found = total.result().get()
     assert_array_equal(found, found.T)
     assert relative_error(found, terms) < tolerance
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("rows", [512, 700, 256 * 7 + 3])
+def test_shallow_products_are_made_many_at_a_call(cupy, emulator, cuda, working, monkeypatch, rows, order):
+    monkeypatch.setattr(cuda("sums"), "MOST_LAYERS", 3)
+    monkeypatch.setattr(cuda("sums"), "SINGLE_RUNS", 2)
+    terms = np.random.default_rng(0).standard_normal((rows, 40)).astype(SINGLE, order)
+    with working() as backend:
+        total, on_card = backend.symmetric_sum(40), cupy.asarray(terms)
+        emulator.reset_counts()
+        total.add(on_card)
+        assert relative_error(total.result().get(), terms) < 2e-6
+    products = emulator.counts.operations
+    assert max(call.k for call in products) == 256 and len(products) <= -(-rows // 768) + 1
 
 
 @pytest.mark.parametrize("order", [4, 600])

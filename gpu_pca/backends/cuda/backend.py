@@ -12,13 +12,14 @@ from dataclasses import replace
 import cupy
 import cupy.cublas
 import cupyx
+import psutil
 
 from gpu_pca.arrays import Array, DType, is_sparse, spans
 from gpu_pca.backends.base import Allowance, ByteMultiplier, Hardware, StripBackend, exact_in
 from gpu_pca.backends.cuda import libraries
 from gpu_pca.backends.cuda.checks import checked_paths
 from gpu_pca.backends.cuda.feed import Feed, mark, on_current_gpu
-from gpu_pca.backends.cuda.memory import DeviceMemory, carve_like, round_up
+from gpu_pca.backends.cuda.memory import DeviceMemory, carve_like, idle_in_pools, round_up
 from gpu_pca.backends.cuda.paths import Paths, PlainSparse
 from gpu_pca.backends.cuda.sums import ALIGNMENT, TriangleSum
 from gpu_pca.errors import NonFiniteError
@@ -33,6 +34,7 @@ DOT_TERMS = 1 << 30  # cuBLAS counts them in an int32
 # `isfinite(x).all()` would need a temporary, and a CUB reduction that takes seconds to compile.
 _flag_non_finite = cupy.ElementwiseKernel("T x", "raw int32 flag", "if (!isfinite(x)) flag[0] = 1;", "flag_non_finite")
 
+INTEGRATED = 18  # cudaDevAttrIntegrated
 TYPICAL_CLOCK = 1.5e9
 # Compute capabilities with 64 float32 units in a multiprocessor; the others have 128.
 HALF_WIDTH = ("60", "70", "72", "75", "80")
@@ -62,10 +64,12 @@ class CudaBackend(StripBackend):
             # The self-checks have memory of their own, so that they leave nothing in the caller's pool.
             with cupy.cuda.using_allocator(DeviceMemory(device, cupy.cuda.runtime.memGetInfo()[1]).allocate):
                 self.paths = checked_paths(device)
-            usable = usable_memory(device)
-            self.memory = DeviceMemory(device, min(usable, memory_limit or usable))
+            usable, is_unified = usable_memory(device), _is_unified(device)
+            self.memory = DeviceMemory(device, min(usable, memory_limit or (usable // 2 if is_unified else usable)))
             hardware = card_hardware(device, self.paths, self.memory.limit)
-            self.hardware = replace(hardware, largest_eigh=libraries.largest_order(), emulated=is_emulated(device))
+            self.hardware = replace(
+                hardware, largest_eigh=libraries.largest_order(), emulated=is_emulated(device), unified=is_unified
+            )
         self.allowance = Allowance(tasks=1, threads=1, read_ahead=0, work_bytes=self.hardware.block_bytes)
         self.notes = []
         self._note_faults()
@@ -200,10 +204,16 @@ def is_emulated(device: int) -> bool:
     return bool(cupy.cuda.runtime.getDeviceProperties(device)["name"].startswith(b"Emulated"))
 
 
+def _is_unified(device: int) -> bool:
+    return bool(cupy.cuda.runtime.deviceGetAttribute(INTEGRATED, device))
+
+
 def usable_memory(device: int) -> int:
-    """What is free or idle in CuPy's pool, less a margin for kernels and libraries that load later."""
+    """Return what is free or idle in a pool, less a margin for kernels and libraries that load later."""
     with cupy.cuda.Device(device) as card:
-        free = card.mem_info[0] + cupy.get_default_memory_pool().free_bytes()
+        # Where memory is unified, CUDA counts the file cache as used, although Linux gives it up on demand.
+        free = psutil.virtual_memory().available if _is_unified(device) else card.mem_info[0]
+        free += idle_in_pools(device)
     return int(free - min(free // 8, 1024 * MIB))
 
 

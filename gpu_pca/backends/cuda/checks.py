@@ -65,7 +65,8 @@ def check_kernels(kernels: PlainKernels) -> None:
     _expect("sums of bytes", line_sums, shifted.sum(axis=0))
 
     total = cupy.zeros((70, 70), DOUBLE)
-    kernels.widen(cupy.asarray(packed.get()[:, :80].astype(np.int32)), total, 0, 0)
+    tile = packed.get()[:, :80].astype(np.int32)
+    kernels.widen(cupy.asarray(np.stack([3 * tile, -2 * tile])), total, 0, 0)
     kernels.mirror(total)
     _expect("widening", total, np.tril(shifted.T[:, :70]) + np.tril(shifted.T[:, :70], -1).T)
 
@@ -97,6 +98,9 @@ def check_float_products(products: PlainProducts) -> None:
         products.gemm(terms.T, cupy.asarray(host[:, ::-1].astype(dtype, order="C")), out, 0)
         products.syrk(terms, out, 1, -1)
         _expect(f"a {dtype} product", np.tril(out.get()), np.tril(host.T @ (host[:, ::-1] - host)))
+    runs, stack = host[:, :40].reshape(2, 16, 40), cupy.zeros((2, 40, 40), SINGLE)
+    products.add_stacked(cupy.asarray(host[:, :40].astype(SINGLE)), stack)
+    _expect("a stack of products", stack, runs.transpose(0, 2, 1) @ runs)
 
 
 def check_byte_products(products: PlainProducts) -> None:

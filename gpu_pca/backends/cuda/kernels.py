@@ -59,8 +59,9 @@ class FusedKernels(PlainKernels):
 
     def widen(self, tile: Array, total: Array, top: int, left: int, units: Array = None) -> None:
         order = len(total)
-        tile = tile[: order - top, : order - left]
-        arguments = (tile, *tile.shape, strides(tile)[0], total, order, top, left, units)
+        layers, layer_stride = (len(tile), strides(tile)[0]) if tile.ndim == 3 else (1, 0)
+        tile = (tile[0] if tile.ndim == 3 else tile)[: order - top, : order - left]
+        arguments = (tile, *tile.shape, strides(tile)[0], layers, layer_stride, total, order, top, left, units)
         _kernel("widen", "widen", NARROW=tile.dtype.name)(_grid(tile.shape, 8, THREADS), (THREADS,), arguments)
 
     def mirror(self, matrix: Array) -> None:

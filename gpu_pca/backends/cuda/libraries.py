@@ -73,6 +73,19 @@ class CublasProducts(PlainProducts):
                 *(_pointer(beta, out), out.data.ptr, _leading(out)),
             )
 
+    def add_stacked(self, terms: Array, out: Array) -> None:
+        terms, op, leading = _operand(terms)
+        count, order, _ = out.shape
+        depth = len(terms) // count
+        kind, _, compute = TYPES[terms.dtype]
+        operand = (terms.data.ptr, kind, leading, depth * (leading if op == OP_N else 1))
+        with self._lock:
+            cublas.gemmStridedBatchedEx(
+                *(self._handle, op, OP_T if op == OP_N else OP_N, order, order, depth),
+                *(_pointer(1, out), *operand, *operand),
+                *(_pointer(1, out), out.data.ptr, kind, order, order * order, count, compute, DEFAULT_ALGORITHM),
+            )
+
 
 def _leading(matrix: Array) -> int | None:
     """The leading dimension of a matrix with contiguous rows; None for any other."""

@@ -20,7 +20,12 @@ from gpu_pca.gpus import on_gpu
 from gpu_pca.io.source import Batch
 from gpu_pca.sizes import MIB, format_size
 
-ALLOCATION_FAILED = 2  # cudaErrorMemoryAllocation
+# cudaErrorMemoryAllocation; and cudaErrorNotReady, which is how a shortage can show under WSL.
+SHORTAGES = (2, 600)
+# Small arrays are cut from pages of the driver's own size, since each call to allocate or free takes its time.
+PAGE_BYTES = 2 * MIB
+LARGEST_PIECE = PAGE_BYTES // 4
+LEAST_PAGED_LIMIT = 128 * PAGE_BYTES
 
 
 class NoRoomError(OutOfMemoryError):  # type: ignore[misc]
@@ -47,6 +52,8 @@ class DeviceMemory:
         self._keeps_spares = self._collected = False
         self._resident: dict[Hashable, tuple[Batch, int]] = {}
         self._resident_room = 0
+        self._page: Any = None
+        self._page_room = 0
 
     def open(self, resident_bytes: int) -> None:
         self._keeps_spares, self._collected, self._resident_room = True, False, resident_bytes
@@ -56,6 +63,7 @@ class DeviceMemory:
         with self._lock, on_gpu(self.device):
             self._resident.clear()
             self._keeps_spares, self._resident_room = False, 0
+            self._page, self._page_room = None, 0
             self._release_spares(self.held)
 
     @property
@@ -98,13 +106,21 @@ class DeviceMemory:
             return self._spare[size].pop()
         if self.held + size > self.limit:
             return None
-        if (memory := _from_driver(size)) is None:  # the card is full, perhaps with blocks that lie idle in CuPy's pool
-            cupy.get_default_memory_pool().free_all_blocks()
-            memory = _from_driver(size)
+        is_piece = self._keeps_spares and size <= LARGEST_PIECE and self.limit >= LEAST_PAGED_LIMIT
+        memory = self._piece(size) if is_piece else _from_card(size)
         if memory is not None:
             self.held += size
             self.peak = max(self.peak, self.held)
         return memory
+
+    def _piece(self, size: int) -> Any:
+        """Cut memory from the current page, which goes back to the driver with its last piece."""
+        if self._page_room < size:
+            if (page := _from_card(PAGE_BYTES)) is None:
+                return None
+            self._page, self._page_room = page, PAGE_BYTES
+        self._page_room -= size
+        return cupy.cuda.UnownedMemory(self._page.ptr + self._page_room, size, self._page, self.device)
 
     def take_back(self, lease: "_Lease") -> None:
         size = lease.memory.size
@@ -150,11 +166,36 @@ class _Lease:
             self.owner.take_back(self)
 
 
+def idle_in_pools(device: int) -> int:
+    """Return the bytes that CuPy and PyTorch hold unused on the current card. CUDA counts them as used."""
+    idle = int(cupy.get_default_memory_pool().free_bytes())
+    if torch := _started_torch():
+        sizes = torch.cuda.memory_stats(device)
+        idle += sizes.get("reserved_bytes.all.current", 0)
+        idle -= sizes.get("active_bytes.all.current", 0) + sizes.get("inactive_split_bytes.all.current", 0)
+    return idle
+
+
+def _started_torch() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if torch and torch.cuda.is_initialized() else None
+
+
+def _from_card(size: int) -> Any:
+    """Allocate, or return None. Other libraries' idle memory is released only if the card is full."""
+    if (memory := _from_driver(size)) is not None:
+        return memory
+    cupy.get_default_memory_pool().free_all_blocks()
+    if torch := _started_torch():
+        torch.cuda.empty_cache()
+    return _from_driver(size)
+
+
 def _from_driver(size: int) -> Any:
     try:
         return cupy.cuda.Memory(size)
     except cupy.cuda.runtime.CUDARuntimeError as error:
-        if error.status != ALLOCATION_FAILED:
+        if error.status not in SHORTAGES:
             raise
         return None
 

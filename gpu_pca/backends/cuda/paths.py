@@ -72,8 +72,10 @@ class PlainKernels:
     def widen(self, tile: Array, total: Array, top: int, left: int, units: Array = None) -> None:
         """Add a tile to the lower triangle of `total`, times units[i]·units[j] if there are units.
 
-        What reaches past the edge of `total` is padding. The upper triangle may be left in any state.
+        A tile with three axes is a stack, whose layers are all added. What reaches past the edge of `total` is padding.
+        The upper triangle may be left in any state.
         """
+        tile = tile.sum(axis=0, dtype=DOUBLE) if tile.ndim == 3 else tile
         target = total[top : top + tile.shape[0], left : left + tile.shape[1]]
         for rows in strips(target):
             terms = tile[rows, : target.shape[1]].astype(DOUBLE)
@@ -128,6 +130,11 @@ class PlainProducts:
     def syrk(self, terms: Array, out: Array, beta: int, alpha: int = 1) -> None:
         """At least the lower triangle of termsᵀ @ terms."""
         self.gemm(terms.T, terms, out, beta, alpha)
+
+    def add_stacked(self, terms: Array, out: Array) -> None:
+        """Cut the rows into equal runs R, one for each layer of the contiguous `out`, and add RᵀR to that layer."""
+        for run, layer in zip(spans(len(terms), len(terms) // len(out)), out, strict=True):
+            self.gemm(terms[run].T, terms[run], layer, 1)
 
 
 @dataclass

@@ -8,9 +8,10 @@ import cupy
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, HALF, SINGLE, Array, DType, even_spans, spans
-from gpu_pca.backends.base import GPU_SINGLE_TERMS, byte_shift
+from gpu_pca.backends.base import GPU_SINGLE_TERMS, LARGEST_STACKED_ORDER, byte_shift
 from gpu_pca.backends.cuda.memory import DeviceMemory, carve, round_up, scratch
 from gpu_pca.backends.cuda.paths import Paths
+from gpu_pca.sizes import MIB
 
 INT8, INT32 = np.dtype(np.int8), np.dtype(np.int32)
 # Tensor cores want every size and address of a product to be a multiple of this.
@@ -23,8 +24,11 @@ INT8_TILE_HEIGHT = 2048
 INT8_TILE_WIDTH = 32_768
 FLOAT_TILE_HEIGHT = 4096
 SINGLE_RUNS = 16  # of GPU_SINGLE_TERMS, summed in float32 before they are widened
-# Up to this order such short products cost more to launch than float64 does to compute.
-LARGEST_DOUBLE_ORDER = 128
+# Up to this order a product has too few entries for float32 to gain anything on float64.
+LARGEST_DOUBLE_ORDER = 32
+# Such short products are added to a stack of sums, which stays in the card's cache.
+STACK_BYTES = 32 * MIB
+MOST_LAYERS = 256
 # Tensor cores cut each partial sum toward zero, so a sum shrinks in proportion to its length: squares by some 5e-5
 # over this many terms. Runs are added to each other with proper rounding.
 HALF_TERMS = 4096
@@ -52,6 +56,8 @@ class TriangleSum:
             return
         if terms.dtype == DOUBLE or negate or self.order <= LARGEST_DOUBLE_ORDER:
             self._add_double(terms, -1 if negate else 1)
+        elif (layers := self._layers(len(terms))) > 1:
+            self._add_stacked(terms, layers)
         else:
             self._add_single(terms)
 
@@ -102,6 +108,26 @@ class TriangleSum:
             wide = terms[run].astype(DOUBLE, copy=False)
             for rows in even_spans(self.order, FLOAT_TILE_HEIGHT):
                 self._float_panel(wide, rows, self.total[rows, : rows.stop], 1, sign)
+
+    def _layers(self, terms: int) -> int:
+        """Return how many short products to make in one call."""
+        if self.order > LARGEST_STACKED_ORDER:
+            return 1
+        room = min(STACK_BYTES, self.memory.room // 8) // (SINGLE.itemsize * self.order**2)
+        return min(MOST_LAYERS, room, terms // GPU_SINGLE_TERMS)
+
+    def _add_stacked(self, terms: Array, layers: int) -> None:
+        stack, step = cupy.empty((layers, self.order, self.order), SINGLE), layers * GPU_SINGLE_TERMS
+        for group in spans(len(terms), step * SINGLE_RUNS):
+            stack.fill(0)
+            for call in spans(group.stop - group.start, step):
+                part = terms[group][call]
+                runs, rest = divmod(len(part), GPU_SINGLE_TERMS)
+                if runs:
+                    self.paths.floats.add_stacked(part[: len(part) - rest], stack[:runs])
+                if rest:
+                    self.paths.floats.add_stacked(part[-rest:], stack[runs : runs + 1])
+            self.paths.kernels.widen(stack, self.total, 0, 0)
 
     def _add_single(self, terms: Array) -> None:
         buffer, height = scratch(self._scratch_height(FLOAT_TILE_HEIGHT, self.order), self.order, SINGLE)

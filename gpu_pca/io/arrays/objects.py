@@ -12,6 +12,7 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, is_instance, is_on_gpu, is_sparse, to_host
 from gpu_pca.errors import InputError, require
+from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays import anndata
 from gpu_pca.io.arrays.containers import choose
 from gpu_pca.io.arrays.encoding import (
@@ -197,10 +198,14 @@ def _share(data: Any) -> Array | None:
         data = data.detach()  # a tensor that records gradients refuses to be exported
     try:
         if hasattr(data, "__dlpack_device__"):
-            device = data.__dlpack_device__()[0]
-            if device not in _HOST + _CUDA:
+            kind, number = data.__dlpack_device__()
+            if kind in _HOST:
+                return np.from_dlpack(data)
+            if kind not in _CUDA:
                 raise BufferError("it is neither in host memory nor on a CUDA device")
-            return (np if device in _HOST else _cupy()).from_dlpack(data)
+            cupy = _cupy()
+            with on_gpu(number):  # CuPy selects that card and then the one before, which would start card 0
+                return cupy.from_dlpack(data)
         return _cupy().asarray(data) if hasattr(data, "__cuda_array_interface__") else None
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         held = f" of {data.dtype}" if hasattr(data, "dtype") else ""

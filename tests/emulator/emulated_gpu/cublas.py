@@ -8,6 +8,7 @@ from emulated_gpu import build
 from emulated_gpu.calls import DTYPES, Failure, Int, entry_point, for_floats, objects, put, without_effect
 from emulated_gpu.contexts import current_card
 from emulated_gpu.handles import has_handles, scalar, update
+from emulated_gpu.hardware import machine
 
 INVALID_VALUE, NOT_SUPPORTED = 7, 15
 OP_N, OP_T = 0, 1
@@ -74,11 +75,14 @@ def cublasGemmStridedBatchedEx(
     handle, transa: Int, transb: Int, m: Int, n: Int, k: Int, alpha, A, Atype: Int, lda: Int, strideA,
     B, Btype: Int, ldb: Int, strideB, beta, C, Ctype: Int, ldc: Int, strideC, batchCount: Int, computeType: Int,
 ):  # fmt: skip
+    operations = machine.counts.operations
+    before = len(operations)
     for batch in range(batchCount):
         left = A + batch * strideA * DTYPES[Atype].itemsize, Atype, lda
         right = B + batch * strideB * DTYPES[Btype].itemsize, Btype, ldb
         out = C + batch * strideC * DTYPES[Ctype].itemsize, Ctype, ldc
         cublasGemmEx(handle, transa, transb, m, n, k, alpha, *left, *right, beta, *out, computeType)
+    operations[before:] = [operations[before]._replace(batch=batchCount)]
 
 
 @entry_point

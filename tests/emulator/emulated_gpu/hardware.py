@@ -42,6 +42,7 @@ class Card:
     peak: int = 0
     busy: bool = False  # another process has it in exclusive mode, so no context can be made
     has_context: bool = False
+    integrated: bool = False  # it says that it shares the host's memory
 
 
 class Operation(NamedTuple):
@@ -52,11 +53,12 @@ class Operation(NamedTuple):
     m: int
     n: int
     k: int = 0
+    batch: int = 1  # the products in this one call
 
     @property
     def multiplications(self):
         """Of a product."""
-        terms = self.m * self.n * self.k
+        terms = self.batch * self.m * self.n * self.k
         return terms // 2 if self.name == "syrk" else terms
 
 

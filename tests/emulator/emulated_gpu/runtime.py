@@ -78,6 +78,7 @@ def cudaDeviceGetAttribute(value, attribute: Int, device: Int):
         8: 48 << 10,  # shared memory of a block
         10: 32,  # threads in a warp
         16: card.model.multiprocessors,
+        18: card.integrated,
         20: 3 if card.busy else 0,  # the compute mode: exclusive to a process, or the default
         33: card.index,  # its PCI bus
         36: card.model.memory_kilohertz,
