@@ -61,7 +61,8 @@ def dry_fit(workload, card, thin_passes=1, method="fit", cards=1, **options):
     machine.install(card, cards)
     PCA(1, device="cuda").fit(np.eye(3))
     for number in range(cards):
-        CudaBackend(number).paths.check_all()  # a dry run would fail them
+        with cupy.cuda.Device(number):
+            CudaBackend(number).paths.check_all()  # a dry run would fail them
     fit, shape = DryFit(), (workload.rows, workload.columns)
     with machine.dry(), ExitStack() as stack:
         if workload.on_card:

@@ -194,7 +194,7 @@ class Planner:
         if source.access.costly and cache == "none":  # it is decoded in every pass
             seconds += (cost.passes - 1) * 20 * problem.feed_seconds(hardware)
         if (own := self.machine.cards) > 1:  # they share the passes, and each sends its sums over the bus
-            merging = cost.passes * (own - 1) * cost.sum_bytes / hardware.feed_rate
+            merging = (cost.passes if solver.iterative else 1) * (own - 1) * cost.sum_bytes / hardware.feed_rate
             seconds = cost.solve_seconds + max(0.0, seconds - cost.solve_seconds) / own + merging
         return Plan(
             solver=solver,

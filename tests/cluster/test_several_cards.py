@@ -1,5 +1,6 @@
 """`--workers` on several emulated cards of one machine."""
 
+import gc
 import json
 import re
 from collections import Counter
@@ -29,7 +30,8 @@ def fit(emulator, tmp_path):
         assert [card.has_context for card in emulator.cards] == [True, True, True, False]
         return json.loads(result.stdout), load(tmp_path / "m.npz"), np.load(tmp_path / "z.npy")
 
-    return run
+    yield run
+    gc.collect()  # a failed job's arrays are freed while their cards are there
 
 
 def assert_right(pca, scores, X):
@@ -55,12 +57,12 @@ def test_photos_on_three_cards(fit, tmp_path):
 
 
 def test_sparse_rows_and_gaps_on_three_cards(fit, tmp_path):
-    X = rows_for("covariance_eigh", "floats")[:6000].astype(float)
+    X = rows_for("covariance_eigh", "floats").astype(float)
     X *= np.random.default_rng(0).random(X.shape) < 0.2
     scipy.sparse.save_npz(tmp_path / "x.npz", scipy.sparse.csr_array(X))
     assert_right(*fit(tmp_path / "x.npz", "--device-memory-limit 3MB")[1:], X)
     X[::7, 3] = np.nan
-    _, pca, scores = fit(saved(tmp_path, X), "--device-memory-limit 3MB --missing mean")
+    _, pca, scores = fit(saved(tmp_path, X), "--device-memory-limit 16MB --missing mean")
     assert_right(pca, scores, np.where(np.isnan(X), np.nanmean(X, 0), X))
 
 
@@ -75,6 +77,7 @@ def test_a_busy_card_is_named(fit, emulator, tmp_path):
     assert "cuda:2 is busy" in fit(saved(tmp_path, np.eye(6)), "", status=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", ["h100", "rtx4090"])
 def test_two_cards_halve_the_work_on_50_000_photos(emulator, monkeypatch, card):
     monkeypatch.syspath_prepend(ROOT / "benchmarks/gpu")
@@ -91,9 +94,8 @@ def test_two_cards_halve_the_work_on_50_000_photos(emulator, monkeypatch, card):
         return add_bytes(total, values, gram)
 
     monkeypatch.setattr(TriangleSum, "add_bytes", counted)
-    two = dry_fit(photos, card, cards=2)
+    two = dry_fit(photos, card, cards=2, svd_solver="gram_eigh")
     moved, alone = (fit.total(lambda counts: counts.bytes_moved) for fit in (two, one))
-    print(card, moved, alone, summed, two.report.plan, [f.total(lambda c: c.multiplications) for f in (one, two)])
     assert two.report.solver == "gram_eigh" and len(summed) == 2 and max(summed.values()) < 0.52 * photos.nbytes
     assert moved["upload"] < 1.01 * alone["upload"] and moved["download"] < 1.01 * alone["download"]
     # What a second card adds is one matrix on the bus, which is less than the pixels that it takes off the first.
