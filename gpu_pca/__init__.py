@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from gpu_pca.api.estimator import PCA, load
     from gpu_pca.api.merging import merge
     from gpu_pca.api.powers import ScorePowers
-    from gpu_pca.io.opening import open_data
+    from gpu_pca.io.opened import open_data
 
 __all__ = [
     "PCA",
@@ -33,7 +33,7 @@ _HOMES = {
     "load": "gpu_pca.api.estimator",
     "mean_and_covariance": "gpu_pca.api.covariances",
     "merge": "gpu_pca.api.merging",
-    "open_data": "gpu_pca.io.opening",
+    "open_data": "gpu_pca.io.opened",
 }
 
 register_old_modules()

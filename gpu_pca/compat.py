@@ -19,7 +19,7 @@ _MOVED: dict[str, dict[str, str]] = {
     "passes.moments": {"Moments": "compat:_Moments"},
     "record": {"FitReport": "core.fit_report:FitReport"},
     "sources": {},
-    "sources.base": {"ReadOptions": "io.source:ReadOptions"},
+    "sources.base": {"ReadOptions": "io.options:ReadOptions"},
     "sources.chunked": {"ChunkedSource": _SOURCE},
     "sources.dask_arrays": {"DaskSource": _SOURCE},
     "sources.hdf5": {"_Dataset": _FIELDS},
@@ -76,7 +76,7 @@ def register_old_modules() -> None:
 
 def restore_source(version: int, state: dict[str, Any]) -> Any:
     """Every pickle of an `open_data` result names this function, so it stays here when the code moves."""
-    return find_class("io.opening:OpenedData").restored(version, state)
+    return find_class("io.opened:OpenedData").restored(version, state)
 
 
 class _Moments(tuple[Any, ...]):

@@ -11,6 +11,7 @@ READ_KEYWORDS = (
     *("resize", "gray", "skip_bad", "columns", "exclude", "dataset"),
     *("delimiter", "decimal", "header", "skip_rows", "encoding"),
     *("resize_mode", "feature_axis", "transpose", "patches", "patch_stride"),
+    *("sample_dim", "exclude_rows", "files_from", "keep_totals"),
 )
 
 

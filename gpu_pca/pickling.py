@@ -16,7 +16,7 @@ _CLASSES = {
     "running components": "core.incremental:RunningComponents",
     "scatter": "reductions.scatter:ScatterStatistics",
     "moments": "reductions.moments:Moments",
-    "read options": "io.source:ReadOptions",
+    "read options": "io.options:ReadOptions",
     "labelled axis": "io.feature_labels:LabelledAxis",
 }
 _STORED_NAMES = {home.partition(":")[2]: name for name, home in _CLASSES.items()}

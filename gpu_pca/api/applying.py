@@ -22,9 +22,10 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import aligned
 from gpu_pca.io.fetch.urls import locate
 from gpu_pca.io.opening import as_source
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.outputs.recognition import list_column_of
 from gpu_pca.io.positions import GridTracker
-from gpu_pca.io.source import ReadOptions, Source
+from gpu_pca.io.source import Source
 from gpu_pca.reductions.base import dense
 from gpu_pca.reductions.scores import Scored
 from gpu_pca.runtime.progress import Progress

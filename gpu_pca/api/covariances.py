@@ -11,7 +11,7 @@ from gpu_pca.core.summing import scatter_of
 from gpu_pca.errors import InputError, complete_rows_only
 from gpu_pca.io.aligned import aligned_to_rows
 from gpu_pca.io.opening import as_source
-from gpu_pca.io.source import ReadOptions
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.runtime.progress import make_progress
 from gpu_pca.solvers.columns import DOUBLE_SMALLEST_VARIANCE
 

@@ -25,7 +25,7 @@ from gpu_pca.errors import InputError, complete_rows_only
 from gpu_pca.io.aligned import aligned_to_rows
 from gpu_pca.io.fetch.urls import locate
 from gpu_pca.io.opening import as_source
-from gpu_pca.io.source import ReadOptions
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.runtime.progress import make_progress
 
 # The arguments that `set_params` changes without a new fit.

@@ -7,7 +7,7 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, Array, result_dtype
 from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
-from gpu_pca.io.source import ReadOptions
+from gpu_pca.io.options import ReadOptions
 
 # The most values of the rows and of the components, which are both copied to float64, and the most multiplications.
 MOST_VALUES, MOST_COMPONENT_VALUES, MOST_PRODUCTS = 1 << 17, 1 << 20, 1 << 23

@@ -12,6 +12,7 @@ from gpu_pca.cli.flags import (
     cluster_flags,
     colour_flag,
     diagnostics_flags,
+    given_inputs,
     list_column_flag,
     machine_flags,
     read_flags,
@@ -41,7 +42,7 @@ def count_or_share(context: click.Context, flag: click.Parameter, text: str | No
 
 
 @click.command()
-@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@click.argument("inputs", nargs=-1, metavar="INPUT...")
 @click.option(
     "-k",
     "--n-components",
@@ -105,16 +106,17 @@ def fit(
     from gpu_pca.core.options import AtMost
     from gpu_pca.core.transform import write_scores
     from gpu_pca.io.fetch.urls import locate, shown
-    from gpu_pca.io.opening import open_data
+    from gpu_pca.io.opening import open_inputs
+    from gpu_pca.io.options import ReadOptions
     from gpu_pca.io.origins import LocatedSource
     from gpu_pca.io.outputs.atomic import check_outputs
     from gpu_pca.io.outputs.rows import check_list_column, check_rows_path
-    from gpu_pca.io.source import ReadOptions
     from gpu_pca.report import check_report
     from gpu_pca.runtime.journal import check_apart
     from gpu_pca.runtime.progress import make_progress
 
     reading, options = split_flags(flags)
+    given = given_inputs(inputs, reading)
     for path in filter(None, (scores, diagnostics)):
         check_rows_path(path)
     check_list_column(list_column, scores)
@@ -130,9 +132,9 @@ def fit(
     if earlier := load_model(update, with_sums=True) if update else None:
         stated = [name for name in ("center", "ddof", "missing") if flags[name] is not None]
         options = options_for_update(earlier, options, stated)
-        source = open_like(earlier.with_missing(options.missing), list(inputs), **reading)
+        source = open_like(earlier.with_missing(options.missing), given, **reading)
     else:
-        source = open_data(*inputs, **reading).source_for(ReadOptions(gaps=options.missing != "error"))
+        source = open_inputs(given, ReadOptions(gaps=options.missing != "error").overridden(reading))
     check_outputs([output, scores, report, diagnostics], [*source.access.files, *filter(None, [update])])
     if report:
         colour_feature(source, colour_by)  # refuses a wrong name before the fit

@@ -1,14 +1,13 @@
 """Flags that several commands share, and the options that they stand for."""
 
-import csv
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from gpu_pca.errors import READ_KEYWORDS, InputError
+from gpu_pca.errors import InputError
+from gpu_pca.io.options import READ_OPTIONS
 from gpu_pca.option import Option
 
 if TYPE_CHECKING:
@@ -69,49 +68,13 @@ def flag_of(option: Option) -> Callable[[Any], Any]:
     )
 
 
-def _size(context: click.Context, flag: click.Parameter, text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
-    if not (match := re.fullmatch(r"\s*([1-9][0-9]*)\s*[xX×]\s*([1-9][0-9]*)\s*", text)):
-        raise click.BadParameter(f"{text!r} is not a width and a height, such as 640x480.")
-    return int(match[1]), int(match[2])
-
-
-def _names(context: click.Context, flag: click.Parameter, lists: tuple[str, ...]) -> tuple[str, ...] | None:
-    return tuple(name.strip() for row in csv.reader(lists, skipinitialspace=True) for name in row) or None
-
-
 read_flags = _combined(
     click.option(
         "--missing",
         type=click.Choice(["error", "drop-rows", "drop-columns", "mean", "impute"]),
         help="What to do about missing values. Default: error, or what the model does.",
     ),
-    click.option("--resize", metavar="WxH", callback=_size, help="Bring every image to this size."),
-    click.option(
-        "--resize-mode",
-        type=click.Choice(["stretch", "crop", "pad"]),
-        help="Stretch (the default), cover the size and keep the centre, or fit within it on black.",
-    ),
-    click.option(
-        "--feature-axis",
-        type=int,
-        metavar="N",
-        help="This axis holds the features, and each position on the others is a row: -1 for tokens or pixels.",
-    ),
-    click.option("--transpose", is_flag=True, default=None, help="A table's columns are the samples."),
-    click.option("--patches", metavar="WxH", help="Each patch of each image is a row."),
-    click.option("--patch-stride", metavar="WxH", help="From one patch to the next. Default: their size."),
-    click.option("--gray", is_flag=True, default=None, help="Read images as grey."),
-    click.option("--skip-bad", is_flag=True, default=None, help="Skip and list damaged images."),
-    click.option("--columns", metavar="A,B", multiple=True, callback=_names, help="Use only these columns."),
-    click.option("--exclude", metavar="A,B", multiple=True, callback=_names, help="Leave out these columns."),
-    click.option("--dataset", metavar="NAME", help="The array in a file of several, a sheet, or a WebDataset member."),
-    click.option("--delimiter", metavar="CHAR", help="A text table's separator."),
-    click.option("--decimal", metavar="CHAR", help="A text table's decimal mark: . or ,"),
-    click.option("--header/--no-header", default=None, help="Whether a table's first row names the columns."),
-    click.option("--skip-rows", type=click.IntRange(min=0), metavar="N", help="Lines above a table to pass over."),
-    click.option("--encoding", metavar="NAME", help="A text table's encoding, such as cp1252."),
+    *map(flag_of, READ_OPTIONS.values()),
 )
 
 machine_flags = _combined(
@@ -177,13 +140,19 @@ colour_flag = click.option(
 )
 
 
+def given_inputs(inputs: tuple[str, ...], reading: dict[str, Any]) -> list[str]:
+    if not inputs and "files_from" not in reading:
+        raise click.UsageError("Missing argument 'INPUT...'. Name the data, or a list of it with --files-from.")
+    return list(inputs)
+
+
 def split_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], "Options"]:
     """Of the flags that were given: the keywords for `open_data`, and the job's options."""
     from gpu_pca.core.options import Options
     from gpu_pca.runtime.cluster.clients import LocalWorkers
 
     given = {name: value for name, value in flags.items() if value is not None}
-    reading = {name: given.pop(name) for name in READ_KEYWORDS if name in given}
+    reading = {name: given.pop(name) for name in READ_OPTIONS if name in given}
     if given.pop("zca", False):
         given["whiten"] = "zca"
     if "whiten_epsilon" in given and not given.get("whiten"):

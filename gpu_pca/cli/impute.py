@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("model_path", metavar="MODEL", type=FILE)
-@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@click.argument("inputs", nargs=-1, metavar="INPUT...")
 @click.option("-o", "--output", type=FILE, required=True, metavar="FILE", help=".npy, .csv or .parquet.")
 @read_flags
 @machine_flags

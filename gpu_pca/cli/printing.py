@@ -77,11 +77,12 @@ def print_axis_hint(source: Source) -> None:
     is_plain = (
         source.dtype.kind == "f" and len(shape) > 1 and not source.schema.is_image and not source.schema.options.cuts
     )
-    if is_plain and source.n_features >= max(MIN_WIDE_ROW, WIDE_ROWS * rows):
+    # The dimensions of maps in time, for one, have names, and their order is meant.
+    if is_plain and not source.schema.feature_axes and source.n_features >= max(MIN_WIDE_ROW, WIDE_ROWS * rows):
         say(
             f"Hint: each of the {rows:,} rows is a whole sample of {'×'.join(map(str, shape))} values. If these are "
             f"tokens, pixels or spectra, add --feature-axis -1, for {rows * source.n_features // shape[-1]:,} rows of "
-            f"{shape[-1]:,} features; for channels first, add --feature-axis 1."
+            f"{shape[-1]:,} features; for channels first, add --feature-axis 1. Maps or frames in time need neither."
         )
 
 

@@ -17,7 +17,7 @@ _ROW_SUFFIXES = (".npy", ".csv", ".parquet")
 
 @click.command()
 @click.argument("model_path", metavar="MODEL", type=FILE)
-@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@click.argument("inputs", nargs=-1, metavar="INPUT...")
 @click.option(
     "-o", "--output", type=FILE, required=True, metavar="PATH", help="A new folder for images, or .npy, .csv, .parquet."
 )

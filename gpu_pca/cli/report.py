@@ -35,14 +35,15 @@ def report(
     from gpu_pca.io.outputs.atomic import check_output
     from gpu_pca.report import check_report
 
-    if colour_by is not None and not inputs:
+    has_inputs = bool(inputs or flags["files_from"])
+    if colour_by is not None and not has_inputs:
         raise click.UsageError("--color-by colours the rows of an INPUT, and none is given. Name the data too.")
     check_report(output)
     check_output(output, [model_path])
     from gpu_pca.report.page import write_report
     from gpu_pca.report.row_summary import summarize_rows
 
-    if inputs:
+    if has_inputs:
         with open_model_and_inputs(model_path, inputs, flags, located=None) as (model, job):
             check_output(output, job.source.access.files)
             summary = summarize_rows(job, model, None, alpha, colour_by)

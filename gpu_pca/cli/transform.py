@@ -11,6 +11,7 @@ from gpu_pca.cli.flags import (
     FILE,
     cluster_flags,
     diagnostics_flags,
+    given_inputs,
     list_column_flag,
     machine_flags,
     read_flags,
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @click.argument("model_path", metavar="MODEL", type=FILE)
-@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@click.argument("inputs", nargs=-1, metavar="INPUT...")
 @click.option("-o", "--output", type=FILE, metavar="FILE", help=".npy, .csv or .parquet.")
 @list_column_flag
 @diagnostics_flags
@@ -95,7 +96,7 @@ def open_model_and_inputs(
     model = load_model(model_path)
     model = model.with_missing(options.missing) if flags["missing"] else model
     model = for_imputing(model) if imputes else model
-    source = open_like(model, list(inputs), whole_images, **reading)
+    source = open_like(model, given_inputs(inputs, reading), whole_images, **reading)
     progress.say(printable(f"Reading {source.describe()}"))
     located = source.schema.grid is None if located is None else located
     with open_scoring(model, LocatedSource(source) if located else source, options, progress) as job:

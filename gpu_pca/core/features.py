@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import is_instance
 from gpu_pca.core.model import Model
 from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import ReorderedSource, aligned, column_labels
 from gpu_pca.io.feature_labels import Label, as_written
 from gpu_pca.io.opening import as_source
-from gpu_pca.io.options import check_complete, checked_options
-from gpu_pca.io.source import ReadOptions, Source
+from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.source import Source
 
 
 def open_like(model: Model, data: Any, whole_images: bool = False, **reading: Any) -> Source:
@@ -21,14 +20,14 @@ def open_like(model: Model, data: Any, whole_images: bool = False, **reading: An
 
     `reading` holds keywords of `open_data` that replace those of the fit.
     """
-    source = as_source(_with_features_last(data, model), _read_options(model, reading, whole_images))
+    source = as_source(data, _read_options(model, reading, whole_images))
+    source = aligned(source, model, "the model", may_pick=True)
     if source.n_features != model.n_features:
         raise InputError(
             f"X has {source.n_features} features, but PCA is expecting {model.n_features} features as input: "
             f"{source.name} has samples of shape {source.sample_shape}, the model {model.sample_shape}. "
-            + (_image_remedy(source, model) or _column_remedy(source, model))
+            + (_image_remedy(source, model) or "Pass the features that it was fitted on.")
         )
-    source = aligned(source, model, "the model")
     if min(len(source.sample_shape), len(model.sample_shape)) > 1 and _long_axes(source) != _long_axes(model):
         raise InputError(
             f"{source.name} has samples of shape {source.sample_shape}, but the model was fitted on "
@@ -38,7 +37,7 @@ def open_like(model: Model, data: Any, whole_images: bool = False, **reading: An
 
 
 def in_component_order(scores: Source, model: Model) -> Source:
-    """Scores whose columns are labelled as components, in the model's order. Other labels are taken as they come."""
+    """Put scores whose columns are labelled as components in the model's order. Others are taken as they come."""
     labels = column_labels(scores.schema)
     if labels is None or scores.n_features != model.n_components:
         return scores
@@ -59,30 +58,28 @@ def in_component_order(scores: Source, model: Model) -> Source:
 
 
 def _read_options(model: Model, reading: dict[str, Any], whole_images: bool) -> ReadOptions:
-    given = checked_options(**reading)
-    if needed := [name for name in given.exclude or () if name in (model.feature_names or ())]:
+    options = model.read_options.as_stored().overridden(reading)
+    if reading.get("exclude") and (
+        needed := [one for one in options.exclude or () if one in (model.feature_names or ())]
+    ):
         raise InputError(
             f"The model was fitted with the column {needed[0]!r}, and needs it. To do without it, fit again with "
             "--exclude."
         )
     options = replace(
-        model.read_options,
+        options,
+        model_dims=tuple(", ".join(axis.names) for axis in model.feature_axes or () if axis.names),
         model_size=_image_size(model),
         model_type=model.stored_dtype,
         unpacked=model.read_options.unpacked or not _may_be_of_the_first_release(model),
         whole_images=whole_images,
         gaps=model.missing != "error",
     )
-    if given.cuts:
-        options = replace(options, feature_axis=given.feature_axis, patches=given.patches)
-    if given.columns or given.exclude:
-        options = replace(options, columns=None, exclude=None)
+    if reading.get("columns"):
+        return options
     # Transposed, a table's columns are samples, and new data has others.
     is_transposed = options.feature_axis in (0, -2)
-    options = replace(options, columns=None if is_transposed else model.feature_names or options.columns)
-    options = replace(options, **{name: getattr(given, name) for name in reading if name != "transpose"})
-    check_complete(options, reading)
-    return options
+    return replace(options, columns=None if is_transposed else model.feature_names or options.columns)
 
 
 def _may_be_of_the_first_release(model: Model) -> bool:
@@ -90,27 +87,8 @@ def _may_be_of_the_first_release(model: Model) -> bool:
     return model.column_variances is None and model.report.versions.get("gpu-pca") == "0.1.0"
 
 
-def _column_remedy(source: Source, model: Model) -> str:
-    if model.feature_names and set(model.feature_names) < set(source.schema.feature_names or ()):
-        return "Choose the model's own columns with --columns (columns=pca.feature_names_in_)."
-    return "Pass the features that it was fitted on."
-
-
-def _with_features_last(data: Any, model: Model) -> Any:
-    """An xarray's rows lie along the dimension that the model does not have, wherever that is."""
-    if not model.feature_axes or not is_instance(data, "xarray", "DataArray"):
-        return data
-    names = [name for axis in model.feature_axes for name in axis.names]
-    if (axis := model.read_options.feature_axis) is not None:
-        order = [dimension for dimension in data.dims if str(dimension) not in names]
-        order.insert(axis % data.ndim, ...)
-        return data.transpose(*order) if len(order) == data.ndim else data
-    rows = [dimension for dimension in data.dims if str(dimension) not in names]
-    return data.transpose(rows[0], ...) if len(rows) == 1 and data.ndim == len(names) + 1 else data
-
-
 def _image_size(model: Model) -> tuple[int, int] | None:
-    """(width, height), if the model's samples have the shape of grey or colour images."""
+    """Return (width, height), if the model's samples have the shape of grey or colour images."""
     shape = model.sample_shape
     return (shape[1], shape[0]) if len(shape) > 1 and shape[2:] in ((), (1,), (3,)) else None
 
@@ -129,5 +107,5 @@ def _image_remedy(source: Source, model: Model) -> str:
 
 
 def _long_axes(shaped: Source | Model) -> list[int]:
-    """The shape without its axes of length 1."""
+    """Return the shape without its axes of length 1."""
     return [length for length in shaped.sample_shape if length > 1]

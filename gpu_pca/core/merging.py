@@ -25,7 +25,7 @@ from gpu_pca.runtime.progress import Progress
 from gpu_pca.solvers.columns import check_count
 
 # Reading options that say how a file is laid out, and not what its rows mean. Columns are compared by their names.
-_OF_THE_FILE = ("skip_bad", "dataset", "delimiter", "decimal", "header", "skip_rows", "encoding", "model_size")
+_OF_THE_FILE = ("skip_bad", "dataset", "delimiter", "decimal", "header", "skip_rows", "encoding", "keep_totals")
 # Only an image source fills these in.
 _OF_IMAGES = ("channels", "pixel_type")
 
@@ -165,8 +165,8 @@ def _comparisons(first: Model, other: Model) -> Iterable[tuple[str, object, obje
     for option, value in shared_settings(first).items():
         yield f"the option '{option}'", value, theirs[option], alike
     is_named = first.feature_names and other.feature_names
-    for option, value in asdict(first.read_options).items():
-        given = getattr(other.read_options, option)
+    for option, value in asdict(first.read_options.as_stored()).items():
+        given = getattr(other.read_options.as_stored(), option)
         is_settled = option in _OF_THE_FILE or (is_named and option in ("columns", "exclude"))
         if not is_settled and not (option in _OF_IMAGES and None in (value, given)):
             yield f"the reading option '{option}'", value, given, alike

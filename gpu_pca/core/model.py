@@ -10,7 +10,7 @@ from gpu_pca.arrays import EPS_DOUBLE, EPS_SINGLE, Array, beside, module_of, res
 from gpu_pca.core.fit_report import FitReport
 from gpu_pca.errors import InputError
 from gpu_pca.io.feature_labels import FeatureAxes
-from gpu_pca.io.source import ReadOptions
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.pickling import StablePickle
 from gpu_pca.reductions.scatter import ScatterStatistics
 

@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,8 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.checked_npz import DamagedError, as_damage, read_arrays, typed, typed_fields
 from gpu_pca.io.feature_labels import Label, LabelledAxis
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.options import RESIZE_MODES
+from gpu_pca.io.options import RESIZE_MODES, ReadOptions
 from gpu_pca.io.outputs.atomic import atomic_path
-from gpu_pca.io.source import ReadOptions
 from gpu_pca.reductions.scatter import ScatterStatistics
 from gpu_pca.solvers.settings import Settings
 
@@ -65,9 +64,7 @@ def describe_model(model: Model) -> dict[str, Any]:
 
 
 def _stored_read_options(options: ReadOptions) -> dict[str, Any]:
-    unset = asdict(ReadOptions())
-    given = asdict(replace(options, model_size=None, model_type=None, whole_images=False, gaps=False))
-    return {name: value for name, value in given.items() if name in _FIRST_READ_OPTIONS or value != unset[name]}
+    return {name: getattr(options, name) for name in _FIRST_READ_OPTIONS} | options.stored()
 
 
 def _suits_version_1(model: Model, reading: dict[str, Any]) -> bool:
@@ -184,7 +181,12 @@ def _numbers(arrays: dict[str, Array], name: str) -> Array:
 
 def _axis(stored: dict[str, Any]) -> LabelledAxis:
     labels = typed(stored["labels"], list[Any] | None, "labels")
-    return LabelledAxis(typed(stored["names"], tuple[str, ...], "names"), labels and tuple(map(_label, labels)))
+    return LabelledAxis(
+        typed(stored["names"], tuple[str, ...], "names"),
+        labels and tuple(map(_label, labels)),
+        typed(stored.get("dtype"), str | None, "dtype"),
+        typed(stored.get("place"), tuple[float, float, float, float, float, float] | None, "place"),
+    )
 
 
 def _label(stored: Any) -> Label:

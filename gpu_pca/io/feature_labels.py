@@ -57,7 +57,7 @@ def as_label(value: Any) -> Label:
 
 
 def as_written(label: Label) -> Label:
-    """The form in which a label and its text in a file's header are equal, as "400.0" and 400 are."""
+    """Return the form in which a label and its text in a file's header are equal, as "400.0" and 400 are."""
     if isinstance(label, Real):
         return label
     text = str(label)
@@ -68,7 +68,7 @@ def as_written(label: Label) -> Label:
 
 
 def index_axis(index: Any) -> LabelledAxis:
-    """Of a pandas index."""
+    """Label an axis by a pandas index."""
     values = index.to_numpy() if index.dtype.kind == "f" else index  # iterating an index would widen float32
     levels = index.names if index.nlevels > 1 and None not in index.names else ()
     return labelled_axis(tuple(map(str, levels)), values)
@@ -82,7 +82,7 @@ def labelled_axis(names: tuple[str, ...], values: Any) -> LabelledAxis:
 
 
 def dimension_axis(array: Any, dimension: Any) -> LabelledAxis:
-    """Of an xarray's dimension: its index or, without one, its only coordinate."""
+    """Label an xarray's dimension by its index or, without one, by its only coordinate."""
     along = [coordinate for coordinate in array.coords.values() if coordinate.dims == (dimension,)]
     if dimension not in array.indexes and len(along) != 1:
         return LabelledAxis((str(dimension),), None)
@@ -91,7 +91,7 @@ def dimension_axis(array: Any, dimension: Any) -> LabelledAxis:
 
 
 def feature_axes_of(data: Any) -> FeatureAxes | None:
-    """Of an xarray, or of a list of samples that are each labelled."""
+    """Return the axes of an xarray's samples, or of those in a list that are each labelled."""
     if is_instance(data, "xarray", "DataArray"):
         return tuple(dimension_axis(data, dimension) for dimension in data.dims[1:])
     if not isinstance(data, list | tuple) or not data or _sample_axes(data[0]) is None:
@@ -117,7 +117,7 @@ def _sample_axes(sample: Any) -> FeatureAxes | None:
 
 
 def is_numbering(labels: Sequence[Label]) -> bool:
-    """Whether these are 0, 1, 2, …, which pandas gives to what has no labels."""
+    """Tell whether these are 0, 1, 2, …, which pandas gives to what has no labels."""
     return all(label == position for position, label in enumerate(labels))
 
 
@@ -126,23 +126,33 @@ class MismatchError(Exception):
 
 
 def feature_order(given: FeatureAxes, shape: Sequence[int], wanted: FeatureAxes, wanted_shape: Sequence[int]) -> Array:
-    """The position of each wanted feature in a flattened sample that has the given axes."""
+    """Return the position of each wanted feature in a flattened sample that has the given axes."""
     positions = np.arange(math.prod(shape))
     if len(given) != len(wanted):
         given, wanted = (_flattened(given),), (_flattened(wanted),)
-        shape = wanted_shape = positions.shape
+        shape, wanted_shape = positions.shape, (math.prod(wanted_shape),)
     axes = _axis_order(given, wanted)
     positions = positions.reshape(shape).transpose(axes)
-    if positions.shape != tuple(wanted_shape):
-        raise MismatchError(f"its samples have shape {positions.shape}, not {tuple(wanted_shape)}")
+    wrong_shape = MismatchError(f"its samples have shape {positions.shape}, not {tuple(wanted_shape)}")
+    if np.less(positions.shape, wanted_shape).any():
+        raise wrong_shape
     for number, (axis, wanted_axis) in enumerate(zip(axes, wanted, strict=True)):
         if (order := _label_order(given[axis], wanted_axis)) is not None:
             positions = positions.take(order, number)
+    if positions.shape != tuple(wanted_shape):
+        raise wrong_shape
     return positions.ravel()
 
 
+def can_pick(given: FeatureAxes, wanted: FeatureAxes) -> bool:
+    """Tell whether labels can say which of too many features are wanted. Mere numbering, as of voxels, cannot."""
+    wanted_labels = [axis.labels for axis in wanted]
+    longer = [axis for axis in given if axis.labels not in wanted_labels]
+    return bool(longer) and not any(axis.place or not axis.labels or is_numbering(axis.labels) for axis in longer)
+
+
 def _flattened(axes: FeatureAxes) -> LabelledAxis:
-    """As xarray's `stack` would label it."""
+    """Label flattened axes as xarray's `stack` would."""
     if len(axes) == 1:
         return axes[0]
     labels = [axis.labels for axis in axes if axis.labels is not None]
@@ -155,20 +165,20 @@ def _axis_order(given: FeatureAxes, wanted: FeatureAxes) -> list[int]:
     if len(set(have)) == len(have) and set(have) == set(want):
         return [have.index(names) for names in want]
     if len(have) > 1 and _were_chosen(have) and _were_chosen(want):
-        found, needed = (_listed([", ".join(names) for names in side]) for side in (have, want))
+        found, needed = (listed([", ".join(names) for names in side]) for side in (have, want))
         raise MismatchError(f"its dimensions are {found}, not {needed}")
     return list(range(len(have)))
 
 
 def _were_chosen(dimensions: list[tuple[str, ...]]) -> bool:
-    """As opposed to xarray's own names for dimensions that were given none."""
+    """Tell whether any name is more than xarray's own for a dimension that was given none."""
     return any(not re.fullmatch(r"dim_\d+", name) for names in dimensions for name in names)
 
 
 def _label_order(given: LabelledAxis, wanted: LabelledAxis) -> list[int] | None:
-    """None if the positions are to be kept."""
+    """Return the position of each wanted label, or None if the positions are to be kept."""
     if given.names != wanted.names and sorted(given.names) == sorted(wanted.names):
-        raise MismatchError(f"its levels are in the order {_listed(given.names)}, not {_listed(wanted.names)}")
+        raise MismatchError(f"its levels are in the order {listed(given.names)}, not {listed(wanted.names)}")
     if not given.lies_like(wanted):
         raise MismatchError("its voxels lie on another grid. Resample it, as with nibabel.processing.resample_from_to")
     if given.labels is None or wanted.labels is None or given.labels == wanted.labels:
@@ -180,14 +190,15 @@ def _label_order(given: LabelledAxis, wanted: LabelledAxis) -> list[int] | None:
     missing = [label for label, key in zip(wanted.labels, want, strict=True) if key not in places]
     if have == want or (len(missing) == len(want) and (is_numbering(have) or is_numbering(want))):
         return None
-    along = f" along {_listed(wanted.names)}" if wanted.names else ""
+    along = f" along {listed(wanted.names)}" if wanted.names else ""
     if missing:
-        raise MismatchError(f"it lacks {_listed(missing)}{along}")
-    if len(places) < len(have) or len(set(want)) < len(want):
+        raise MismatchError(f"it lacks {listed(missing)}{along}")
+    needed = set(want)
+    if len(needed) < len(want) or sum(label in needed for label in have) > len(want):
         raise MismatchError(f"its labels{along} are in another order, and some of them are repeated")
     return [places[label] for label in want]
 
 
-def _listed(labels: Sequence[Label]) -> str:
+def listed(labels: Sequence[Label]) -> str:
     shown = ", ".join(map(repr, islice(labels, _LABELS_LISTED)))
     return shown if len(labels) <= _LABELS_LISTED else f"{shown} and {len(labels) - _LABELS_LISTED:,} more"

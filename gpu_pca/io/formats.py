@@ -5,32 +5,47 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays import netcdf3
-from gpu_pca.io.arrays.files import container_reader, plain_reader
 from gpu_pca.io.arrays.hdf5 import open_hdf5
 from gpu_pca.io.arrays.idx import idx_layout, open_idx
 from gpu_pca.io.arrays.matlab import open_matlab
 from gpu_pca.io.arrays.matrix_market import open_matrix_market
 from gpu_pca.io.arrays.nifti import open_nifti
 from gpu_pca.io.arrays.npy import npy_layout, open_npz
-from gpu_pca.io.arrays.raw import open_layout
+from gpu_pca.io.arrays.raw import Layout, RawSource, open_layout
 from gpu_pca.io.arrays.tensors import open_safetensors, open_torch
 from gpu_pca.io.arrays.zarr import open_zarr
+from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.listing import Listing
-from gpu_pca.io.fetch.paths import suffix_of
+from gpu_pca.io.fetch.paths import suffix_of, tally
 from gpu_pca.io.fetch.streams import COMPRESSIONS, open_bytes, open_decompressed
-from gpu_pca.io.fetch.urls import Url, as_location, joined
+from gpu_pca.io.fetch.urls import Location, Url, as_location, joined
 from gpu_pca.io.images import formats as images
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.outputs import recognition
-from gpu_pca.io.source import ReadOptions, Source
-from gpu_pca.io.stacked import joint_name
+from gpu_pca.io.source import Source
+from gpu_pca.io.stacked import joint_name, leaves
 from gpu_pca.io.tables import formats as tables
 from gpu_pca.io.tables import open_tables
 
+
+class Parts(NamedTuple):
+    """What a reader made of an input, such as the shards in a folder. Opening takes them through the later stages."""
+
+    sources: list[Source]
+    name: str | None = None
+    notes: tuple[str, ...] = ()
+    # The stages that the reader has seen to itself.
+    is_decoded: bool = False
+    is_cut: bool = False
+    is_chosen: bool = False  # by `columns` and `exclude`
+
+
 # Neighbouring inputs that have the same reader are handed to it together, so that one rule can cover them all.
-Reader = Callable[[Sequence[Listing], ReadOptions], list[Source]]
+Reader = Callable[[Sequence[Listing], ReadOptions], list[Parts]]
 
 _SNIFFED_BYTES = 4096
 
@@ -53,30 +68,85 @@ class Format:
     is_companion: bool = False
 
 
-def _read_images(listings: Sequence[Listing], options: ReadOptions, column: str | None = None) -> list[Source]:
+def container_reader(open_file: Callable[[Location, str, str | None], Source]) -> Reader:
+    """Make the reader of a format whose every file is a source. `open_file` takes a path, its name and `dataset`."""
+
+    def read(listing: Listing, options: ReadOptions) -> Parts:
+        opened = side_by_side(lambda file: open_file(*file, options.dataset), listing.located(), listing.is_remote)
+        return _shards(list(opened), listing)
+
+    return _for_each(read)
+
+
+def plain_reader(layout_of: Callable[[Location, str], Layout], open_layout: Callable[[Layout, str], Source]) -> Reader:
+    """Make the reader of a format whose files are a header and one array."""
+
+    def read(listing: Listing, options: ReadOptions) -> Parts:
+        layouts = list(side_by_side(lambda file: (layout_of(*file), file[1]), listing.located(), listing.is_remote))
+        # Labels are often kept beside the samples, in the same format.
+        vectors = [layout.path.name for layout, _ in layouts if len(layout.shape) < 2]
+        if len(vectors) == len(layouts) > 1:
+            raise InputError(
+                f"{listing.name} holds only one-dimensional arrays, which may be rows or columns. "
+                "Save them as one array, with a row for each sample (numpy.stack)."
+            )
+        notes = []
+        if 0 < len(vectors) < len(layouts):
+            layouts = [(layout, name) for layout, name in layouts if len(layout.shape) > 1]
+            notes.append(f"{listing.name}: passed over one-dimensional arrays: {tally(vectors)}.")
+        shards = [open_layout(layout, name) for layout, name in layouts]
+        # Saving twice to one open file leaves a second array after the first.
+        notes += [
+            f"{one.name}: the {surplus:,} bytes after the {one.n_rows:,} rows that its header calls for are not read."
+            for one in shards
+            if isinstance(one, RawSource) and (surplus := one.surplus_bytes)
+        ]
+        return _shards(shards, listing, *notes)
+
+    return _for_each(read)
+
+
+def _for_each(read: Callable[[Listing, ReadOptions], Parts]) -> Reader:
+    def read_all(listings: Sequence[Listing], options: ReadOptions) -> list[Parts]:
+        are_remote_files = all(one.is_remote and one.is_file for one in listings)
+        return list(side_by_side(lambda one: read(one, options), listings, are_remote_files))
+
+    return read_all
+
+
+def _shards(sources: list[Source], listing: Listing, *notes: str) -> Parts:
+    # Sub-folders may hold different things of one shape, such as embeddings of images and of their captions.
+    if len(folders := list(dict.fromkeys(os.path.dirname(file.rstrip("/")) or "." for file in listing.files))) > 1:
+        notes += (f"{listing.name}: stacked the arrays of {len(folders):,} folders, {folders[0]} to {folders[-1]}.",)
+    return Parts(sources, listing.name, listing.notes + notes)
+
+
+def _read_images(listings: Sequence[Listing], options: ReadOptions, column: str | None = None) -> list[Parts]:
     from gpu_pca.io.images.source import ImageSource
 
-    return [ImageSource(listings, options, column)]
+    return [Parts([ImageSource(listings, options, column)], is_decoded=True, is_chosen=True)]
 
 
 def image_column(listing: Listing, options: ReadOptions) -> str | None:
-    """Of Parquet files."""
+    """Return the column of a Parquet table that holds its images, if those are its data."""
     from gpu_pca.io.images import parquet
 
     return parquet.image_column(replace(listing, files=listing.files[:1]).located()[0][0], options)
 
 
-def _read_tables(listings: Sequence[Listing], options: ReadOptions) -> list[Source]:
+def _read_tables(listings: Sequence[Listing], options: ReadOptions) -> list[Parts]:
+    is_transposed = options.feature_axis in (0, -2)
+    if is_transposed and len(listings) > 1:  # each table holds other samples, and so has a header of its own
+        return [parts for listing in listings for parts in _read_tables([listing], options)]
     paths = [path for listing in listings for path, _ in listing.located()]
     if all(tables.format_of(path) == "parquet" for path in paths) and (column := image_column(listings[0], options)):
         return _read_images(listings, options, column)
     source = open_tables(paths, options)
-    if len(paths) > 1:
-        source.amend(name=joint_name([listing.name for listing in listings]))
-    source.amend(
-        notes=tuple(note for listing in listings for note in listing.notes) + source.schema.notes, options=options
-    )
-    return [source]
+    name = joint_name([listing.name for listing in listings]) if len(paths) > 1 else source.name
+    notes = tuple(note for listing in listings for note in listing.notes)
+    # Lists of tokens may differ in length from file to file, until they are cut.
+    sources = leaves(source) if options.cuts and not is_transposed else [source.amend(name=name)]
+    return [Parts(sources, name, notes, is_decoded=True, is_chosen=True)]
 
 
 def _has_underscore(file: str) -> bool:
@@ -94,7 +164,8 @@ def _also_compressed(*suffixes: str) -> list[str]:
 
 IMAGE_OPTIONS = ("resize", "resize_mode", "gray", "skip_bad")
 _TABLE_OPTIONS = ("columns", "exclude", "decimal")
-_TEXT_OPTIONS = (*_TABLE_OPTIONS, "header", "skip_rows", "delimiter", "encoding")
+_SHEET_OPTIONS = (*_TABLE_OPTIONS, "header", "skip_rows", "keep_totals")
+_TEXT_OPTIONS = (*_SHEET_OPTIONS, "delimiter", "encoding")
 _ANY_TEXT = re.compile(
     rb"""
     \xff\xfe | \xfe\xff                                           # UTF-16
@@ -160,9 +231,7 @@ FORMATS = (
         options=_TEXT_OPTIONS,
         own_output=recognition.in_csv,
     ),
-    Format(
-        "workbooks", _read_tables, tables.WORKBOOK_SUFFIXES, options=(*_TABLE_OPTIONS, "header", "skip_rows", "dataset")
-    ),
+    Format("workbooks", _read_tables, tables.WORKBOOK_SUFFIXES, options=(*_SHEET_OPTIONS, "dataset")),
     Format("videos", _read_images, images.VIDEO_SUFFIXES, options=IMAGE_OPTIONS, is_companion=True),
     # After the tables, since these may be the weights of a model that lies beside its data.
     Format(
@@ -205,7 +274,7 @@ _BY_SUFFIX = {suffix: format for format in FORMATS for suffix in format.suffixes
 
 
 def format_of(root: str | Url, file: str) -> Format | None:
-    """By name where that settles it, since a folder may hold millions of files; otherwise by content."""
+    """Find a file's format by name where that settles it, since a folder may hold millions, and else by content."""
     suffix = suffix_of(file)
     if suffix in COMPRESSIONS and (double := suffix_of(file[: -len(suffix)]) + suffix) in _BY_SUFFIX:
         return _BY_SUFFIX[double]

@@ -1,16 +1,17 @@
-"""From what a user passes to a source: list the files, hand each format to its reader, and stack the results."""
+"""From what a user passes to a source, in one order: list, read, decode, cut, choose features, stack, choose rows."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, fields, replace
-from functools import cached_property
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from gpu_pca.arrays import is_instance
-from gpu_pca.compat import restore_source
-from gpu_pca.errors import InputError, MissingValueError
-from gpu_pca.io.arrays.batches import BatchSource, is_one_shot, is_stream, outline
+from gpu_pca.errors import InputError
+from gpu_pca.io.aligned import axes_of, chosen_features
+from gpu_pca.io.arrays.batches import BatchSource, is_stream, outline
 from gpu_pca.io.arrays.encoding import decoded
 from gpu_pca.io.arrays.objects import as_array, is_container, open_object, unpacked_series
 from gpu_pca.io.feature_labels import dimension_axis, feature_axes_of
@@ -18,175 +19,61 @@ from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.listing import Listing, list_input
 from gpu_pca.io.fetch.urls import is_url, shown
-from gpu_pca.io.formats import FORMATS, HDF5, IMAGE_OPTIONS, PARQUET, Format, Reader, image_column
+from gpu_pca.io.formats import FORMATS, HDF5, IMAGE_OPTIONS, IMAGES, PARQUET, Format, Parts, Reader, image_column
+from gpu_pca.io.grids.dimensions import dimension_order, rows_first
 from gpu_pca.io.grids.rows import make_rows
-from gpu_pca.io.options import check_complete, checked_options
+from gpu_pca.io.options import READ_OPTIONS, ReadOptions, read_list
 from gpu_pca.io.selection import check_named, listed_format, mixture_notes, select, without_strays
-from gpu_pca.io.source import Block, ReadOptions, Source
-from gpu_pca.io.stacked import stack
-from gpu_pca.io.stored_inputs import StoredInput, picklable, restored_input, stored_input
+from gpu_pca.io.source import Source
+from gpu_pca.io.stacked import file_versions, stack
+from gpu_pca.io.subsets import spellings, without_rows
 from gpu_pca.io.tables import is_frame, open_frame
 
-PICKLE_VERSION = 1
 
+class Opened(ABC):
+    """Data that has reading options of its own."""
 
-class OpenedData:
-    """What `open_data` returns. It stands for its `source`, whose attributes it has, but pickles as its inputs.
+    read_options: ReadOptions
 
-    So a pickle does not depend on the readers' classes. It is opened again when it is first used. Blocks refer to
-    the source itself, so that a worker opens nothing again.
-    """
-
-    def __init__(
-        self, inputs: list[StoredInput], options: ReadOptions, name: str | None, notes: Sequence[str] = ()
-    ) -> None:
-        vars(self).update(stored_inputs=inputs, read_options=options, stored_name=name, stored_notes=tuple(notes))
-
-    @cached_property
-    def source(self) -> Source:
-        source = _open([restored_input(one, self.read_options) for one in self.stored_inputs], self.read_options)
-        source.amend(
-            name=self.stored_name or source.name, notes=tuple(dict.fromkeys(self.stored_notes + source.schema.notes))
-        )
-        return source
-
+    @abstractmethod
     def source_for(self, options: ReadOptions) -> Source:
-        """It keeps its own options, but gaps are the caller's affair, and a model of packed numbers must get those."""
-        has_stream = any(is_stream(one["value"]) for one in self.stored_inputs if "value" in one)
-        if options.gaps != self.read_options.gaps and not has_stream:
-            reading = replace(self.read_options, gaps=options.gaps)
-            return OpenedData(self.stored_inputs, reading, self.stored_name, self.stored_notes).source_for(options)
-        is_spent = self.source.access.once and self.source.access.once.is_spent
-        if is_spent and not any(is_one_shot(one.get("value")) for one in self.stored_inputs):
-            del vars(self)["source"]  # a loader can be gone through again
-        if not self.source.schema.options.unpacked or not options.model_type or options.unpacked:
-            return self.source
-        return OpenedData(self.stored_inputs, replace(self.read_options, model_type=options.model_type), None).source
-
-    def blocks(self, max_rows: int) -> Iterator[Block]:
-        """As a fit with default settings reads them, so a gap is refused."""
-        return self.source_for(ReadOptions()).blocks(max_rows)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "source":
-            raise AttributeError(name)
-        source = self.source
-        return getattr(next((one for one in (source.schema, source.access) if hasattr(one, name)), source), name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        inputs = [picklable(one) for one in self.stored_inputs]
-        options = {name: value for name, value in asdict(self.read_options).items() if value is not None}
-        state = {"inputs": inputs, "options": options, "name": self.stored_name, "notes": self.stored_notes}
-        return restore_source, (PICKLE_VERSION, state)
-
-    @classmethod
-    def restored(cls, version: int, state: dict[str, Any]) -> "OpenedData":
-        if version > PICKLE_VERSION:
-            raise InputError("This open_data result was pickled by a newer gpu-pca. Upgrade, or call open_data again.")
-        return cls(state["inputs"], ReadOptions(**state["options"]), state["name"], state["notes"])
-
-
-def open_data(
-    *inputs: Any,
-    resize: tuple[int, int] | None = None,
-    gray: bool = False,
-    skip_bad: bool = False,
-    columns: Iterable[str] | None = None,
-    exclude: Iterable[str] | None = None,
-    dataset: str | None = None,
-    delimiter: str | None = None,
-    decimal: str | None = None,
-    header: bool | None = None,
-    skip_rows: int | None = None,
-    encoding: str | None = None,
-    resize_mode: str | None = None,
-    feature_axis: int | None = None,
-    transpose: bool = False,
-    patches: int | tuple[int, int] | None = None,
-    patch_stride: int | tuple[int, int] | None = None,
-) -> OpenedData:
-    """Describe data for `PCA.fit`, without loading it. The model then reads new files in the same way.
-
-    Parameters
-    ----------
-    inputs : paths, folders, globs, lists of them, arrays, data frames, iterables of batches or data sets
-        Stacked by rows in the order given.
-    resize : (width, height)
-        Bring every image to this size.
-    gray : bool
-        Read images in grey.
-    skip_bad : bool
-        Leave out, and list, images that cannot be read.
-    columns, exclude : names
-        The columns of a table to use, in this order, or those to leave out.
-    dataset : str
-        The array to read from a file that holds several, the sheet of a workbook, the member of WebDataset samples,
-        or the key of a batch.
-    delimiter, decimal, header, skip_rows, encoding
-        Settle what a text table leaves ambiguous.
-    resize_mode : "stretch", "crop" or "pad"
-        How `resize` treats other proportions. "crop" covers the size and keeps the centre; "pad" adds black.
-    feature_axis : int
-        This axis holds the features, and each position on the others is a row: -1 for tokens, pixels and spectra.
-    transpose : bool
-        `feature_axis=0`: a table's columns are the samples, and its header names them.
-    patches, patch_stride : (width, height)
-        Each patch of each image is a row. By default, patches lie edge to edge.
-    """
-    options = checked_options(
-        resize=resize,
-        gray=gray,
-        skip_bad=skip_bad,
-        columns=columns,
-        exclude=exclude,
-        dataset=dataset,
-        delimiter=delimiter,
-        decimal=decimal,
-        header=header,
-        skip_rows=skip_rows,
-        encoding=encoding,
-        resize_mode=resize_mode,
-        feature_axis=feature_axis,
-        transpose=transpose,
-        patches=patches,
-        patch_stride=patch_stride,
-    )
-    check_complete(options, {"resize_mode": resize_mode, "patch_stride": patch_stride})
-    items = _chosen(inputs, options)
-    if not items:
-        raise InputError("open_data needs at least one input: a path, an array or a data frame.")
-    _refuse_unused(options, items)
-    # Whether gaps are allowed is up to a later fit, which opens the data again if need be. A stream rules that out.
-    options = replace(options, gaps=any(not isinstance(item, Listing) and is_stream(item) for item in items))
-    try:
-        source = _open(items, options)
-    except MissingValueError:
-        if options.gaps:
-            raise
-        source = _open(items, options := replace(options, gaps=True))
-    data = OpenedData([stored_input(item, options) for item in items], options, source.name, source.schema.notes)
-    vars(data)["source"] = source
-    return data
+        """Return the source. Of `options`, only what a call sets, such as `gaps`, applies."""
 
 
 def as_source(data: Any, options: ReadOptions) -> Source:
-    """Open anything that `fit` takes, ignoring options that are not for it. A source keeps its own."""
-    return _open(_chosen([data], options), options)
+    """Open anything that `fit` takes, ignoring options that are not for it. Data that is open keeps its own."""
+    if not isinstance(data, str | os.PathLike | list | tuple) and not options.exclude_rows:
+        return _watched(_rows(_read_object(data, options), options))
+    are_listed = options.files_from is not None and isinstance(data, list)
+    items, options = listed_inputs(data if are_listed else [data], options)
+    return assembled(read_inputs(items, options), items, options)
 
 
-def _chosen(inputs: Sequence[Any], options: ReadOptions) -> list[Any]:
-    """The objects among the inputs, and for each path a listing of its data."""
-    items = _listed(inputs)
+def open_inputs(inputs: Sequence[Any], options: ReadOptions) -> Source:
+    """Open inputs with a user's options, each of which must be for one of them."""
+    items, options = listed_inputs(inputs, options)
+    refuse_unused(options, items)
+    return check_chosen(assembled(read_inputs(items, options), items, options), items, options)
+
+
+def listed_inputs(inputs: Sequence[Any], options: ReadOptions) -> tuple[list[Any], ReadOptions]:
+    """Return the objects among the inputs and a listing for each path, and the options that are left to apply."""
+    items = _listed(inputs) if options.files_from is None else _with_listed_files(inputs, options.files_from)
+    if not items:
+        raise InputError("There is no input. Give a path, an array, a data frame or --files-from.")
     if len(items) > 1 and all(isinstance(item, Listing) for item in items):
         (first, *rest), notes = without_strays(items)
         items = [replace(first, notes=first.notes + notes + mixture_notes([first, *rest])), *rest]
+    names = options.exclude_rows
+    if names:
+        items, names = _without_images(items, names)
     listings = [item for item in items if isinstance(item, Listing)]
     list(side_by_side(lambda one: check_named(one, options.dataset), listings, any(one.is_remote for one in listings)))
-    return items
+    return items, replace(options, files_from=None, exclude_rows=names or None)
 
 
 def _listed(inputs: Sequence[Any]) -> list[Any]:
-    """Lists of inputs flattened, and each path replaced by its listing."""
+    """Flatten lists of inputs, and replace each path by its listing."""
     return [item for items in side_by_side(_listed_one, inputs, any(map(is_url, inputs))) for item in items]
 
 
@@ -194,48 +81,130 @@ def _listed_one(item: Any) -> list[Any]:
     if isinstance(item, str | os.PathLike):
         with reading(shown(item)):
             return [select(list_input(item))]
-    return _listed(item) if isinstance(item, list | tuple) and _holds_inputs(item) else [item]
+    # A list of arrays is one array, as it is for NumPy.
+    is_list = isinstance(item, list | tuple)
+    holds_inputs = is_list and any(isinstance(one, str | os.PathLike | Source | Opened) for one in item)
+    return _listed(item) if holds_inputs else [item]
 
 
-def _holds_inputs(items: Sequence[Any]) -> bool:
-    """As opposed to rows: a list of arrays is one array, as it is for NumPy."""
-    return any(isinstance(item, str | os.PathLike | Source | OpenedData) for item in items)
+def _with_listed_files(inputs: Sequence[Any], path: str) -> list[Any]:
+    """Add the inputs that a file lists or, if the one other input is a folder that holds any, choose its files."""
+    if not (lines := read_list(path)):
+        raise InputError(f"The list {path} is empty. Put an input on each line.")
+    if len(inputs) == 1 and isinstance(inputs[0], str | os.PathLike):
+        with reading(shown(inputs[0])):
+            folder = list_input(inputs[0])
+        files = _find(lines, set() if folder.is_file else set(folder.files), [str(folder.root)])
+        if any(files):
+            if absent := _unmatched(lines, files):
+                raise InputError(f"{path} lists {absent[0]!r}, which is no file of {folder.name}. Remove that line.")
+            chosen = select(replace(folder, files=list(dict.fromkeys(filter(None, files)))))
+            return [replace(chosen, notes=(*chosen.notes, f"{folder.name}: read only the files that {path} lists."))]
+    try:
+        return _listed([*inputs, *(_listed_path(line, os.path.dirname(path)) for line in lines)])
+    except InputError as error:
+        raise InputError(f"{error} For names within a folder in {path}, give that folder as the input.") from error
+
+
+def _find(names: Sequence[str], present: set[str], folders: list[str]) -> list[str | None]:
+    meanings = ([name] if name in present else spellings(name, folders) for name in names)
+    return [next((one for one in each if one in present), None) for each in meanings]
+
+
+def _unmatched(names: Sequence[str], files: list[str | None]) -> tuple[str, ...]:
+    """Return the names for which no file was found, but for the heading of a column that was copied from scores."""
+    start = int("file" in spellings(names[0]))
+    return tuple(name for name, file in zip(names[start:], files[start:], strict=True) if not file)
+
+
+def _listed_path(line: str, beside: str) -> str:
+    """Return the path that a line means: from the current folder, or else from that of its list."""
+    if os.path.exists(line) or is_url(line.strip()):
+        return line if os.path.exists(line) else line.strip()
+    paths = (os.path.join(folder, one) for folder in ("", beside) for one in spellings(line))
+    return next(filter(os.path.exists, paths), line.strip())
+
+
+def _folders(items: Sequence[Any]) -> list[str]:
+    """Return the folder that the names of the files' rows start from, if there are local files."""
+    roots = {item.root for item in items if isinstance(item, Listing) and isinstance(item.root, str)}
+    return [os.path.commonpath(list(roots))] if roots else []
+
+
+def _without_images(items: list[Any], names: tuple[str, ...]) -> tuple[list[Any], tuple[str, ...]]:
+    """Take image files of these names out of the listings, since they may be damaged. Returns the other names too."""
+    folders = _folders(items)
+    prefixes = {
+        number: _prefix(item, folders)
+        for number, item in enumerate(items)
+        if isinstance(item, Listing) and listed_format(item) is IMAGES and (folders or len(items) == 1)
+    }
+    present = {prefix + file for number, prefix in prefixes.items() for file in items[number].files}
+    files = _find(names, present, folders)
+    if not (excluded := set(filter(None, files))):
+        return items, names
+    items = list(items)
+    for number, prefix in prefixes.items():
+        items[number] = replace(
+            items[number], files=[one for one in items[number].files if prefix + one not in excluded]
+        )
+    items = [item for item in items if not isinstance(item, Listing) or item.files]
+    if not items:
+        raise InputError("--exclude-rows names every image. List only those to leave out.")
+    if first := next((number + 1 for number, item in enumerate(items) if isinstance(item, Listing)), None):
+        note = f"Left out {len(excluded):,} of {len(present):,} image files, by name."
+        items[first - 1] = replace(items[first - 1], notes=(*items[first - 1].notes, note))
+    return items, _unmatched(names, files)
+
+
+def _prefix(listing: Listing, folders: list[str]) -> str:
+    if not isinstance(listing.root, str) or listing.root == folders[0]:
+        return ""
+    return os.path.relpath(listing.root, folders[0]).replace(os.sep, "/") + "/"
+
+
+def is_streamed(item: Any) -> bool:
+    return not isinstance(item, Listing | Opened | Parts) and is_stream(item)
 
 
 def _format_of(item: Any) -> Format | None:
-    """An object takes the options of the files that it resembles."""
+    """Return the format of a listing. An object takes the options of the files that it resembles."""
     if isinstance(item, Listing):
         return listed_format(item)
     if is_frame(item):
         return PARQUET
     if is_container(item) or is_instance(item, "anndata", "AnnData"):
         return HDF5
-    return replace(PARQUET, options=(*PARQUET.options, "dataset")) if is_stream(item) else None
+    return replace(PARQUET, options=(*PARQUET.options, "dataset")) if is_streamed(item) else None
 
 
-def _refuse_unused(options: ReadOptions, items: list[Any]) -> None:
+def refuse_unused(options: ReadOptions, items: list[Any]) -> None:
+    """Refuse an option that only some formats take, unless an input is of one."""
     taken = {name for format in map(_format_of, items) if format for name in format.options}
-    taken |= {"feature_axis", "patches", "patch_stride"}
+    taken |= {"columns", "exclude"}  # `check_chosen` tells, once the labels are known
     tables = (item for item in items if isinstance(item, Listing) and listed_format(item) is PARQUET)
     if any(getattr(options, name) for name in IMAGE_OPTIONS) and any(image_column(one, options) for one in tables):
         taken |= set(IMAGE_OPTIONS)
-    for option in fields(options):
-        if getattr(options, option.name) != option.default and option.name not in taken:
-            flag = "--" + option.name.replace("_", "-")
-            takers = ", ".join(format.name for format in FORMATS if option.name in format.options)
-            raise InputError(f"{flag} ({option.name}=) is for {takers}, and no input is one. Leave it out.")
+    for name in options.changed():
+        if name not in taken and (takers := [format.name for format in FORMATS if name in format.options]):
+            raise _unused(name, ", ".join(takers))
 
 
-def _open(items: list[Any], options: ReadOptions) -> Source:
-    parts: list[Source] = []
-    for read, group in groupby(items, _reader_of):
-        alike = list(group)
-        # Transposed, each table holds other samples, and so has a header of its own.
-        are_apart = read is PARQUET.read and options.feature_axis in (0, -2)
-        for inputs in [[item] for item in alike] if are_apart else [alike]:
-            found = read(inputs, options)
-            parts += found if read is _read_objects else [make_rows(part, options) for part in found]
-    return stack(parts)
+def check_chosen(source: Source, items: list[Any], options: ReadOptions) -> Source:
+    """Refuse `columns` and `exclude` where no input has names to choose by."""
+    tables = (format for format in map(_format_of, items) if format and "columns" in format.options)
+    if (options.columns or options.exclude) and not axes_of(source.schema) and not any(tables):
+        raise _unused("columns" if options.columns else "exclude", "tables and arrays with labelled features")
+    return source
+
+
+def _unused(name: str, takers: str) -> InputError:
+    return InputError(f"{READ_OPTIONS[name].flag} ({name}=) is for {takers}, and no input is one. Leave it out.")
+
+
+def read_inputs(items: list[Any], options: ReadOptions) -> list[Parts]:
+    """Hand each run of inputs of one kind to its reader."""
+    return [parts for read, alike in groupby(items, _reader_of) for parts in read(list(alike), options)]
 
 
 def _reader_of(item: Any) -> Reader:
@@ -243,36 +212,68 @@ def _reader_of(item: Any) -> Reader:
     return format.read if format else _read_objects
 
 
-def _read_objects(objects: Sequence[Any], options: ReadOptions) -> list[Source]:
+def _read_objects(objects: Sequence[Any], options: ReadOptions) -> list[Parts]:
     return [_read_object(item, options) for item in objects]
 
 
-def _read_object(item: Any, options: ReadOptions) -> Source:
-    if isinstance(item, OpenedData):
-        item = item.source_for(options)
-    if isinstance(item, Source):
-        if item.schema.is_image and options.pixel_type not in (None, item.dtype.name):
+def _read_object(item: Any, options: ReadOptions) -> Parts:
+    if isinstance(item, Parts):
+        return item
+    if isinstance(item, Opened | Source):
+        source = item if isinstance(item, Source) else item.source_for(options)
+        if source.schema.is_image and options.pixel_type not in (None, source.schema.options.pixel_type):
             raise InputError(
-                f"{item.name} has {item.dtype} pixels, but the model was fitted on {options.pixel_type} "
-                "pixels, on another scale. Convert the images to that depth."
+                f"{source.name} has {source.schema.options.pixel_type} pixels, but the model was fitted on "
+                f"{options.pixel_type} pixels, on another scale. Convert the images to that depth."
             )
-        return item if item.schema.options.cuts else make_rows(item, options)
+        own = source.schema.options if isinstance(item, Source) else item.read_options
+        return Parts([source], is_decoded=True, is_cut=own.says_rows, is_chosen=options.for_model)
     item = unpacked_series(item)
     if options.cuts and isinstance(item, list | tuple) and len(set(map(outline, item))) > 1:
-        return stack([_read_object(as_array(one)[None], options) for one in item], "the list")
-    first_axis = (
-        dimension_axis(item, item.dims[0]) if options.cuts and is_instance(item, "xarray", "DataArray") else None
-    )
-    return make_rows(_read_samples(item, options), options, first_axis)
-
-
-def _read_samples(item: Any, options: ReadOptions) -> Source:
-    source: Source
+        return Parts([open_object(as_array(one)[None], None) for one in item], "the list")
+    if is_stream(item):
+        return Parts([BatchSource(item, options, _open_batch)], is_decoded=True, is_chosen=True)
     if is_frame(item):
-        source = open_frame(item, options)
-    elif is_stream(item):
-        source = BatchSource(item, options, _read_samples)
+        return Parts([open_frame(item, options)], is_decoded=True, is_chosen=True)
+    if is_instance(item, "xarray", "DataArray") and item.ndim:
+        order = dimension_order(list(map(str, item.dims)), options, "the array")
+        item = item.transpose(*(item.dims[axis] for axis in order))
+        source = open_object(item, None).amend(row_axis=partial(dimension_axis, item, item.dims[0]))
     else:
         source = open_object(item, options.dataset)
-    source.amend(feature_axes=source.schema.feature_axes or feature_axes_of(item))
-    return decoded(source, options)
+    if not source.schema.feature_axes and (axes := feature_axes_of(item)):
+        source.amend(feature_axes=axes)
+    return Parts([source])
+
+
+def _open_batch(batch: Any, options: ReadOptions) -> Source:
+    """Open a batch of a stream, which is cut only as a whole."""
+    return _rows(_read_object(batch, options)._replace(is_cut=True), options)
+
+
+def assembled(read: Sequence[Parts], items: list[Any], options: ReadOptions) -> Source:
+    """Make one source of what the readers found."""
+    source = stack([_rows(parts, options) for parts in read])
+    if options.exclude_rows:
+        source = without_rows(source, options.exclude_rows, _folders(items))
+        source.amend(options=replace(source.schema.options, exclude_rows=None))
+    return _watched(source)
+
+
+def _rows(parts: Parts, options: ReadOptions) -> Source:
+    sources = parts.sources
+    if not parts.is_decoded:  # each file may be packed in its own way
+        sources = [decoded(rows_first(one, options), options) for one in sources]
+    if not parts.is_cut:
+        sources = [make_rows(one, options) for one in sources]
+    if not parts.is_chosen:
+        sources = [chosen_features(one, options) for one in sources]
+    source = stack(sources, parts.name)
+    return source.amend(notes=parts.notes + source.schema.notes) if parts.notes else source
+
+
+def _watched(source: Source) -> Source:
+    """Note the versions of its files, by which a job knows that they have not changed under it."""
+    if source.access.files and source.access.versions is None:
+        source.amend(versions=file_versions(source))
+    return source

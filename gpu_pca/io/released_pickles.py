@@ -6,9 +6,8 @@ from enum import Enum
 from importlib import import_module
 from typing import Any
 
-from gpu_pca.io.opening import OpenedData
-from gpu_pca.io.source import ReadOptions
-from gpu_pca.io.stored_inputs import StoredInput, stored_files, stored_object, stored_window
+from gpu_pca.io.opened import OpenedData, StoredInput, stored_files, stored_object, stored_window
+from gpu_pca.io.options import ReadOptions
 
 Kind = Enum("Kind", "NUMBER TEXT FLAG EMPTY ROW_NAMES VECTOR OTHER")
 

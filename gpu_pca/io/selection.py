@@ -26,6 +26,7 @@ def select(listing: Listing) -> Listing:
     """Of a folder or a glob, the files of one format, in natural order, with notes on the rest."""
     if listing.is_file:
         return listing
+    _refuse_10x(listing)
     groups: _Groups = defaultdict(list)
     unknown: list[str] = []
     formats = side_by_side(partial(format_of, listing.root), listing.files, listing.is_remote)
@@ -45,6 +46,17 @@ def select(listing: Listing) -> Listing:
     if own:
         notes.append(f"{listing.name}: passed over what gpu-pca itself wrote: {tally(own)}.")
     return replace(listing, files=sorted(kept, key=natural_key), notes=tuple(notes))
+
+
+def _refuse_10x(listing: Listing) -> None:
+    """Its tables of names would be taken for the data, and its matrix has the cells as columns."""
+    matrices = [file for file in listing.files if file.removesuffix(".gz").endswith("matrix.mtx")]
+    if matrices and any(file.removesuffix(".gz").endswith("barcodes.tsv") for file in listing.files):
+        _, name = replace(listing, files=matrices[:1]).located()[0]
+        raise InputError(
+            f"{listing.name} is a 10x Genomics folder, whose matrix has a column for each cell. Give {name} with "
+            "--transpose. To keep the names of genes and cells, save it as .h5ad, from scanpy.read_10x_mtx."
+        )
 
 
 def _choose(root: str | Url, groups: _Groups) -> tuple[Format, list[str], list[str]]:

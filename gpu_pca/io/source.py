@@ -20,53 +20,9 @@ from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.paths import version_of
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.label_types import LabelTypes
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.positions import joined_labels
-from gpu_pca.pickling import StablePickle
-
-
-@dataclass(frozen=True)
-class ReadOptions(StablePickle):
-    """How files become rows. A model stores these, so that `transform` reads as the fit did."""
-
-    resize: tuple[int, int] | None = None  # width, height
-    gray: bool = False
-    skip_bad: bool = False
-    columns: tuple[str, ...] | None = None  # also gives their order
-    exclude: tuple[str, ...] | None = None
-    dataset: str | None = None  # an array in a container, or a workbook's sheet
-    # Filled in by an image source, so that new images are read as a model's own were.
-    channels: int | None = None
-    pixel_type: str | None = None
-    model_size: tuple[int, int] | None = None  # while a model is applied, the size to advise; never stored
-    # Filled in where packed values were unpacked, and while a model is applied that is known to be one of values.
-    unpacked: bool = False
-    model_type: str | None = None  # while a model is applied, the dtype that it was fitted on; never stored
-    # These settle what a table leaves ambiguous.
-    delimiter: str | None = None
-    decimal: str | None = None
-    header: bool | None = None
-    skip_rows: int | None = None
-    encoding: str | None = None
-    resize_mode: str | None = None  # "crop" or "pad"; None stretches
-    # What a row is, where it is not a stored sample. Pairs are width and height.
-    feature_axis: int | None = None
-    patches: tuple[int, int] | None = None
-    patch_stride: tuple[int, int] | None = None
-    whole_images: bool = False  # patches must cover every pixel, since the images are to be rebuilt; never stored
-    gaps: bool = False  # a missing value is read as NaN, and is not refused; never stored
-
-    @property
-    def for_model(self) -> bool:
-        return self.model_type is not None
-
-    @property
-    def cuts(self) -> bool:
-        return self.feature_axis is not None or self.patches is not None
-
-    @property
-    def any_size(self) -> bool:
-        """Whether images may differ in size."""
-        return not self.resize and (self.patches is not None or self.feature_axis in (-1, 3))
+from gpu_pca.sizes import MIB
 
 
 @dataclass(frozen=True)
@@ -164,6 +120,7 @@ class Schema:
 
     feature_names: tuple[str, ...] | None = None
     feature_axes: FeatureAxes | None = None  # labels that `feature_names` cannot hold
+    features_are_files: bool = False  # they are named by files, such as bands, whose names differ from scene to scene
     label_names: tuple[str, ...] = ()  # the keys of each batch's labels; the row's own name comes first
     label_types: LabelTypes = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what the user should be told, such as columns that were set aside
@@ -198,6 +155,9 @@ class Access:
     window: str | None = None
     # An unchanged `fingerprint` means unchanged values. That of a Dask graph, for one, says nothing of its data.
     identifiable: bool = True
+    # What `stacked.file_versions` gave at opening, so that a job can tell that no file changed under it.
+    versions: dict[str, str] | None = None
+    is_growing: bool = False  # a writer may add rows, of which none is read
     # Reading takes far longer than copying, so a job that reads twice keeps the decoded rows.
     costly: bool = False
     # `blocks` does the reading itself, in order, and yields blocks that hold their rows.
@@ -258,6 +218,22 @@ class Source(ABC):
     def shaped_blocks(self, most: Callable[[tuple[int, ...]], int]) -> Iterator[tuple[Block, tuple[int, ...]]]:
         """Yield the blocks, each with the shape of its samples. `most` gives the limit for a shape."""
         return ((block, self.sample_shape) for block in self.blocks(most(self.sample_shape)))
+
+    def row_labels(self) -> dict[str, list[str]]:
+        """Return every label of every row."""
+        labels: dict[str, list[str]] = {name: [] for name in self.schema.label_names}
+        for block in self.blocks(max(1, 4 * MIB // self.row_bytes)) if labels else ():
+            batch = block.read()
+            for name, texts in labels.items():
+                texts.extend(batch.labels[name])
+        return labels
+
+    def with_gaps(self, allowed: bool) -> Source | None:
+        """Return the rows with missing values read as NaN, or refused. None asks for the input to be opened again.
+
+        An array needs none of this: its `schema.encoding` is applied after it is opened.
+        """
+        return self if self.schema.options.gaps == allowed else None
 
     def fingerprint(self) -> dict[str, str]:
         """Return what must be unchanged for a checkpoint to be resumed, under names that a message can quote."""

@@ -1,8 +1,9 @@
 """Several sources, one below the other."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from gpu_pca.arrays import DType, gpu_of, is_sparse, module_of, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.aligned import aligned, axes_of
+from gpu_pca.io.feature_labels import LabelledAxis
 from gpu_pca.io.label_types import common_types
 from gpu_pca.io.positions import Positions
 from gpu_pca.io.source import Access, Batch, Block, Origin, Placement, Schema, Source, concatenate
 from gpu_pca.io.streamed_files import on_workers
-from gpu_pca.io.transforms import MappedBlock
+from gpu_pca.io.transforms import MappedBlock, MappedSource
 
 
 def stack(parts: Sequence[Source], name: str | None = None) -> Source:
@@ -24,6 +26,31 @@ def stack(parts: Sequence[Source], name: str | None = None) -> Source:
 
 def leaves(source: Source) -> list[Source]:
     return [leaf for part in source.parts for leaf in leaves(part)] if isinstance(source, StackedSource) else [source]
+
+
+def file_versions(source: Source) -> dict[str, str]:
+    """Return what changes when a local file of the source is replaced or written to. A store checks its own."""
+    if isinstance(source, StackedSource):
+        return {name: version for part in source.parts for name, version in file_versions(part).items()}
+    if isinstance(source, MappedSource):
+        return file_versions(source.source)
+    files = [path for path in source.access.files if isinstance(path, Path)]
+    if not files or source.access.is_remote:
+        return {}
+    versions = {} if source.access.is_growing else source.fingerprint()
+    # A copy that keeps the time and the size is still another file.
+    return versions | {f"{path} itself": str(path.stat().st_ino) for path in files}
+
+
+def changed_file(source: Source) -> str | None:
+    """Name a file that is not as it was when the source was opened."""
+    if not (then := source.access.versions):
+        return None
+    try:
+        now = file_versions(source)
+    except OSError as error:
+        return str(error.filename)
+    return next((name.removesuffix(" itself") for name in then if then[name] != now.get(name)), None)
 
 
 def joint_name(names: Sequence[str]) -> str:
@@ -45,6 +72,7 @@ class StackedSource(Source):
             )
         self.parts = tuple(parts)
         schemas = [part.schema for part in parts]
+        options = (images[0] if images else first).schema.options
         schema = Schema(
             name or joint_name([part.name for part in parts]),
             np.result_type(*{part.dtype for part in parts}),
@@ -55,12 +83,14 @@ class StackedSource(Source):
             label_names=tuple(dict.fromkeys(label for one in schemas for label in one.label_names)),
             label_types=common_types([(one.label_names, one.label_types) for one in schemas]),
             notes=tuple(dict.fromkeys(note for one in schemas for note in one.notes)),
-            options=(images[0] if images else first).schema.options,
+            options=replace(options, unpacked=any(one.options.unpacked for one in schemas)),
             is_image=len(images) == len(parts),
             density=None if first.schema.density is None else max(one.density or 0.0 for one in schemas),
             peak_density=max(one.peak_density for one in schemas),
         )
         super().__init__(schema, _joint_access(parts))
+        if all(one.row_axis for one in schemas):
+            self.amend(row_axis=partial(_joint_axis, [one.row_axis for one in schemas if one.row_axis]))
         if grids := [one.grid for one in schemas if one.grid is not None]:
             are_alike = len(grids) == len(parts) and len({grid[1:] for grid in grids}) == 1
             self.amend(grid=(sum(grid[0] for grid in grids), *grids[0][1:]) if are_alike else (self.estimated_rows,))
@@ -83,6 +113,12 @@ class StackedSource(Source):
         panels = [self._conformed(part.panel(columns)) for part in self.parts if part.n_rows]
         return _Column(panels, self.estimated_rows)
 
+    def row_labels(self) -> dict[str, list[str]]:
+        if self.schema.grid or not all(part.schema.label_names == self.schema.label_names for part in self.parts):
+            return super().row_labels()
+        each = [part.row_labels() for part in self.parts]
+        return {name: [text for labels in each for text in labels[name]] for name in self.schema.label_names}
+
     def fingerprint(self) -> dict[str, str]:
         return {
             f"input {number}, {name}": value
@@ -92,16 +128,23 @@ class StackedSource(Source):
 
     def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
         parts = [on_workers(part.on_cluster(client, decoder_bytes), decoder_bytes) for part in self.parts]
-        return StackedSource(parts, self.name)
+        return StackedSource(parts, self.name).amend(notes=self.schema.notes, versions=self.access.versions)
 
     def _conformed(self, block: Block, samples: int = 0) -> Block:
         return MappedBlock(block, partial(_conform, self.dtype, self.schema.label_names, self.access.gpu, samples))
+
+
+def _joint_axis(each: Sequence[Callable[[], LabelledAxis]]) -> LabelledAxis:
+    axes = [axis_of() for axis_of in each]
+    are_alike = all(axis.names == axes[0].names and axis.labels is not None for axis in axes)
+    return replace(axes[0], labels=tuple(label for axis in axes for label in axis.labels or ()) if are_alike else None)
 
 
 def _joint_access(parts: Sequence[Source]) -> Access:
     each = [part.access for part in parts]
     return Access(
         files=tuple(path for one in each for path in one.files),
+        window="; ".join(one.window for one in each if one.window) or None,
         identifiable=all(one.identifiable for one in each),
         costly=any(one.costly for one in each),
         sequential=any(one.sequential for one in each),

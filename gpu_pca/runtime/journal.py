@@ -36,6 +36,7 @@ def identify(source: Source, settings: dict[str, Any], sample_weight: Any) -> Id
     settings = settings | {
         name: value for name, value in asdict(source.schema.options).items() if value not in (None, False)
     }
+    settings.pop("model_dims")  # they follow from the model that is updated
     if source.schema.options.header is False:
         settings["header"] = False
     if source.schema.options.feature_axis == 0:

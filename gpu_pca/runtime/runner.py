@@ -12,7 +12,7 @@ from gpu_pca.arrays import Array, to_host
 from gpu_pca.backends.base import Backend
 from gpu_pca.errors import InputError, MissingValueError, NonFiniteError
 from gpu_pca.io.source import Block, Source
-from gpu_pca.io.stacked import leaves
+from gpu_pca.io.stacked import changed_file, leaves
 from gpu_pca.reductions.base import Pass, Reduction, Result, Stored, Summed, dense, map_arrays
 from gpu_pca.reductions.gaps import FilledPass, Filling
 from gpu_pca.runtime.executor import Executor, PassRun
@@ -131,6 +131,10 @@ class Runner:
             except NonFiniteError:
                 clean_rows = 0 if work.by_columns or segmenter.sampled else state.position.done
                 raise explain_non_finite(self.source.original, clean_rows, work.takes_gaps) from None
+        if changed := changed_file(self.source):
+            raise InputError(
+                f"An input changed while it was being read: {changed}. Run the job again when nothing writes to it."
+            )
         stage = title if segmenter.sampled else work.title
         self.log.seconds[stage] = self.log.seconds.get(stage, 0.0) + time.perf_counter() - began
 

@@ -12,8 +12,8 @@ from gpu_pca import InputError, open_data
 from gpu_pca.io.fetch.listing import list_input
 from gpu_pca.io.fetch.paths import natural_key
 from gpu_pca.io.opening import as_source
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.selection import select
-from gpu_pca.io.source import ReadOptions
 
 VALUES = noise(6, 4, dtype=np.float64)
 

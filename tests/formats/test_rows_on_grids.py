@@ -309,9 +309,9 @@ def test_resize_modes_are_pillows(mode, oracle):
         ({"feature_axis": 1, "transpose": True}, "cannot be combined"),
         ({"feature_axis": 1, "patches": 2}, "cannot be combined"),
         ({"patches": (7, 2)}, "holds no patch of 7×2"),
-        ({"patches": (0, 2)}, "not a size"),
+        ({"patches": (0, 2)}, "must be a size"),
         ({"patch_stride": 2}, "no effect without --patches"),
-        ({"resize_mode": "fill"}, '"stretch", "crop" or "pad"'),
+        ({"resize_mode": "fill"}, "one of stretch, crop, pad"),
         ({"resize_mode": "crop"}, "no effect without --resize"),
     ],
 )

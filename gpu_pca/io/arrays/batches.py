@@ -19,7 +19,8 @@ from gpu_pca.io.aligned import aligned
 from gpu_pca.io.arrays.objects import NotNumbersError, as_array, is_array, is_scalar, type_name, values_of
 from gpu_pca.io.arrays.raw import LoadedRows, row_name
 from gpu_pca.io.label_types import NUMBERS
-from gpu_pca.io.source import Access, Batch, Block, ReadOptions, Schema, SingleRead, Source
+from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.source import Access, Batch, Block, Schema, SingleRead, Source
 from gpu_pca.io.tables import is_frame
 from gpu_pca.sizes import MIB
 

@@ -136,6 +136,7 @@ def _open_dataset(item: Any, opened: Path | None, key: str, name: str, held: boo
         )
     source.add_notes(*dict.fromkeys(notes))
     if item.file.swmr_mode:
+        source.amend(is_growing=True)
         source.add_notes(f"{name} is still being written. The {len(item):,} rows that it has now are read.")
     return with_encoding(with_coordinates(source, [_dimension(axis) for axis in item.dims]), encoding)
 

@@ -31,7 +31,8 @@ from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.io.arrays.raw import RawSource, layout_on_disk
 from gpu_pca.io.arrays.sparse import SparseSource
 from gpu_pca.io.arrays.zarr import from_zarr, zarr_encoding
-from gpu_pca.io.source import ReadOptions, Source
+from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.source import Source
 from gpu_pca.io.tables import is_frame, open_frame
 from gpu_pca.io.transforms import Window, with_labels
 

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -52,6 +52,9 @@ class Layout:
     @property
     def steps(self) -> tuple[int, ...]:
         return self.strides or c_strides(self.shape, self.dtype)
+
+    def transposed(self, order: Sequence[int]) -> "Layout":
+        return replace(self, shape=tuple(self.shape[at] for at in order), strides=tuple(self.steps[at] for at in order))
 
     def describe(self) -> str:
         return f"{self.dtype.str} {self.shape} at byte {self.offset}, in steps of {self.steps}"

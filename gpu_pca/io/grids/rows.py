@@ -11,19 +11,21 @@ from gpu_pca.io.grids.boxes import BoxSource, has_boxes
 from gpu_pca.io.grids.cut import CutSource
 from gpu_pca.io.grids.cutters import Cutter, FeatureAxis, Patches
 from gpu_pca.io.grids.transposed import transposed
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.positions import Axis
-from gpu_pca.io.source import ReadOptions, Source
+from gpu_pca.io.source import Source
 
 
-def make_rows(source: Source, options: ReadOptions, first_axis: LabelledAxis | None = None) -> Source:
-    """`first_axis` holds the labels of an xarray's first dimension; the source has those of the others."""
+def make_rows(source: Source, options: ReadOptions) -> Source:
+    """Cut samples into rows, if the options say so."""
     if not options.cuts or source.schema.grid is not None:
         return source
+    first_axis = source.schema.row_axis() if source.schema.row_axis else None
     stored = [first_axis, *(source.schema.feature_axes or [None] * len(source.sample_shape))]
     rows = _patches(source, options) if options.patches else _along_axis(source, options, stored)
     if rows is not source:
         cutting = {name: getattr(options, name) for name in ("feature_axis", "patches", "patch_stride", "whole_images")}
-        rows.amend(options=replace(source.schema.options, **cutting))
+        rows.amend(options=replace(source.schema.options, **cutting), row_axis=None)
     return rows
 
 

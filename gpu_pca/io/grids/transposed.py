@@ -31,10 +31,11 @@ def transposed(source: Source, axes: dict[str, Axis]) -> Source:
     if source.schema.density is not None:
         result = _sparse(source, labels, Labelling(source.name, axes))
     else:
-        result = BoxSource(source if has_boxes(source, 0) else _Copy(source, labels), 0, axes)
+        result = BoxSource(source if has_boxes(source, 0) else ScratchCopy(source, labels), 0, axes)
     telling = (texts for texts in labels.values() if 2 * len(set(texts)) > len(texts))
     names = next(telling, next(iter(labels.values()), []))
-    result.amend(feature_names=distinct_names(names) if any(names) else None)
+    are_files = len(source.sample_shape) > 1 and names is labels.get("file")
+    result.amend(feature_names=distinct_names(names) if any(names) else None, features_are_files=are_files)
     if isinstance(source, FrameSource) and not labels:  # a default index is matched as default columns are
         result.amend(feature_axes=(LabelledAxis((), tuple(range(result.n_features))),))
     return result
@@ -52,10 +53,11 @@ def _no_features(source: Source) -> InputError:
     return InputError(f"{source.name} has no rows, so transposed it has 0 feature(s). Pass data that has some.")
 
 
-class _Copy(RawSource):
+class ScratchCopy(RawSource):
     """A source in a scratch file, since no new row is whole before the last of its own has been read."""
 
-    def __init__(self, source: Source, labels: dict[str, list[str]]) -> None:
+    def __init__(self, source: Source, labels: dict[str, list[str]], order: Sequence[int] | None = None) -> None:
+        """`labels` is filled with those of the rows. `order` is that of the axes, as the copy gives them."""
         self.source, self.scratch = source, ScratchVector(source.dtype)
         try:
             for values in _pieces(source, _PIECE_BYTES // source.row_bytes, labels):
@@ -67,7 +69,8 @@ class _Copy(RawSource):
             ) from error
         if not (rows := self.scratch.shape[0] // source.n_features):
             raise _no_features(source)
-        super().__init__(Layout(self.scratch.path, 0, (rows, *source.sample_shape), source.dtype), source.name)
+        layout = Layout(self.scratch.path, 0, (rows, *source.sample_shape), source.dtype)
+        super().__init__(layout.transposed(order) if order else layout, source.name)
         self.amend(sequential=True)  # a cluster's workers cannot see the copy
         self.amend(
             files=source.access.files,

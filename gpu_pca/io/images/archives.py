@@ -24,7 +24,7 @@ from gpu_pca.io.fetch.streams import open_bytes
 from gpu_pca.io.fetch.urls import Url, as_location
 from gpu_pca.io.images import formats
 from gpu_pca.io.images.files import Extent, FileSet, ImageFile, Peek, spread
-from gpu_pca.io.source import ReadOptions
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.sizes import MIB
 
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh": bz2.open, b"\xfd7z": lzma.open}

@@ -21,7 +21,8 @@ from gpu_pca.io.images.pillow import HeifPicture, PillowPicture
 from gpu_pca.io.images.plain import PlainPicture, plain_picture
 from gpu_pca.io.images.tiff import Tiff
 from gpu_pca.io.images.transforms import Resize, as_array, colours_only, to_grey, turn_upright
-from gpu_pca.io.source import Batch, Block, ReadOptions
+from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.source import Batch, Block
 from gpu_pca.sizes import MIB
 
 # Lists all the images of a set, from the first.
@@ -249,23 +250,13 @@ class ImageBlock(Block):
                         fault = damage_fault(entry.label, error, wanted.source_name)
                         raise refusal(fault, wanted, self.listed) from error
                     skipped[entry.label] = str(error)
-        return Batch(rows[: len(read)], self._labels(read), skipped)
+        return Batch(rows[: len(read)], {**labels_of(read, self.label_names)}, skipped)
 
     def _convert(self, entry: Entry, picture: Picture, image: Array) -> None:
         if fault := self.row_format.mismatch(entry.label, picture.size, picture.header):
             picture.decode()  # first, since a damaged header may claim anything
             raise refusal(fault, self.row_format, self.listed)
         image[...] = self.row_format.pixels_of(picture)
-
-    def _labels(self, entries: list[Entry]) -> dict[str, Sequence[str]]:
-        names = [entry.label for entry in entries]
-        labels: dict[str, Sequence[str]] = {"file": names}
-        for label in self.label_names[1:]:
-            if label == "folder":
-                labels[label] = [name.rpartition("/")[0] for name in names]
-            else:
-                labels[label] = [(entry.file.labels or {}).get(label, "") for entry in entries]
-        return labels
 
     def remote_ranges(self) -> Sequence[ByteRange]:
         if isinstance(self.entries, LooseEntries):  # they are local
@@ -276,6 +267,15 @@ class ImageBlock(Block):
         skips = self.row_format.options.skip_bad
         names = self.read().labels["file"] if skips else [entry.label for entry in self.entries]
         return f"the image {names[row]} in {self.row_format.source_name}"
+
+
+def labels_of(entries: Iterable[Entry], label_names: tuple[str, ...]) -> dict[str, list[str]]:
+    labels: dict[str, list[str]] = {name: [] for name in label_names}
+    for entry in entries:
+        known = {**(entry.file.labels or {}), "file": entry.label, "folder": entry.label.rpartition("/")[0]}
+        for name, texts in labels.items():
+            texts.append(known.get(name, ""))
+    return labels
 
 
 def damage_fault(label: str, error: DamagedImageError, source_name: str) -> Fault:

@@ -19,7 +19,7 @@ from gpu_pca.io.fetch.paths import digest_of_files, suffix_of
 from gpu_pca.io.fetch.urls import Url, as_location
 from gpu_pca.io.images import formats
 from gpu_pca.io.images.archives import Tar, Zip, wanted_members
-from gpu_pca.io.images.blocks import FETCHED_BYTES, ImageBlock
+from gpu_pca.io.images.blocks import FETCHED_BYTES, ImageBlock, labels_of
 from gpu_pca.io.images.files import (
     MOST_READ_WHOLE,
     Entry,
@@ -35,7 +35,8 @@ from gpu_pca.io.images.pictures import Size
 from gpu_pca.io.images.survey import FILES_FOR_COLOUR, PAGES_TO_LIST, Sizes, survey_images
 from gpu_pca.io.images.video import Video
 from gpu_pca.io.label_types import common_types
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, ReadOptions, Schema, Source
+from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
 from gpu_pca.io.stacked import joint_name
 from gpu_pca.io.streamed_files import StreamedFiles
 from gpu_pca.sizes import MIB
@@ -128,6 +129,10 @@ class ImageSource(Source):
             else:
                 for run in _runs(self.index.entries(file_set), step):
                     yield ImageBlock(run, self.row_format, self.schema.label_names, self._entries)
+
+    def row_labels(self) -> dict[str, list[str]]:
+        """List the images without decoding any, so those that will be skipped are among them."""
+        return labels_of(self._entries(), self.schema.label_names)
 
     def shape_counts(self) -> dict[tuple[int, ...], int]:
         if not self.sizes:

@@ -16,7 +16,7 @@ from gpu_pca.io.images.blocks import ImageBlock, Listed, PictureOpener, RowForma
 from gpu_pca.io.images.files import Entry, ImageFile, PageIndex, spread
 from gpu_pca.io.images.pictures import DamagedImageError, Header, Size, damage
 from gpu_pca.io.images.transforms import Resize
-from gpu_pca.io.source import ReadOptions
+from gpu_pca.io.options import ReadOptions
 
 # A colour image settles the channels at once; to call a set grey, many more are looked at.
 FILES_FOR_COLOUR = 10_000

@@ -11,7 +11,7 @@ from PIL import Image
 
 from gpu_pca.arrays import Array, DType
 from gpu_pca.io.images.pictures import BYTE, Pixels, Size
-from gpu_pca.io.source import ReadOptions
+from gpu_pca.io.options import ReadOptions
 
 Stage = Callable[[Pixels], Pixels]
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from gpu_pca.arrays import is_instance
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import ReadOptions, Source
+from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.source import Source
 from gpu_pca.io.tables.formats import format_of
 
 

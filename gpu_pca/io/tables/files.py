@@ -9,7 +9,8 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.grids.rows import make_rows
-from gpu_pca.io.source import Access, Block, ReadOptions, Schema, Source
+from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.source import Access, Block, Schema, Source
 from gpu_pca.io.stacked import stack
 from gpu_pca.io.tables.arrow import TypedSource
 from gpu_pca.io.tables.cells import listed

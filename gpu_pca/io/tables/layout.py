@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import islice
 
 from gpu_pca.errors import InputError
-from gpu_pca.io.source import ReadOptions
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.tables.cells import Kind, kind_of_cell, kind_of_column, listed
 from gpu_pca.io.tables.columns import is_placeholder
 from gpu_pca.io.tables.odd_rows import axis_rows, contrast, rough_values

@@ -19,8 +19,9 @@ from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.label_types import NUMBERS
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.shared_rows import SharedRows
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Placement, ReadOptions
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Placement
 from gpu_pca.io.tables.arrow import Decoder, TypedSource
 from gpu_pca.io.tables.columns import ROWS_WEIGHED, EmptyTableError, rows_of
 from gpu_pca.io.tables.spark import is_spark_vector, list_lengths

@@ -11,7 +11,7 @@ from pyarrow import ArrowInvalid
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.streams import COMPRESSIONS, open_decompressed
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import ReadOptions
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.tables.cells import is_number
 from gpu_pca.io.tables.grid import GridSource
 from gpu_pca.io.tables.lines import Lines

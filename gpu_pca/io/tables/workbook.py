@@ -10,7 +10,7 @@ from typing import IO, Any
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import ReadOptions
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.tables.cells import UNCALCULATED, is_number, listed, quoted
 from gpu_pca.io.tables.grid import GridSource
 from gpu_pca.io.tables.rows import BYTES_PER_CELL, CELLS_AT_ONCE, Record, Rows
