@@ -11,7 +11,7 @@ from gpu_pca.api.frames import names_of_rows, scores_frame
 from gpu_pca.api.likelihood import log_densities
 from gpu_pca.api.notices import tell_omissions
 from gpu_pca.arrays import DOUBLE, Array, DType, beside, is_on_gpu, module_of, result_dtype
-from gpu_pca.core.diagnostics import Diagnostics, Limits, diagnose
+from gpu_pca.core.diagnostics import COLUMNS, Limits, stream_diagnostics
 from gpu_pca.core.features import in_component_order, open_like
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
@@ -77,14 +77,12 @@ def _gather(job: Job, model: Model, quantity: Quantity, note: Callable[[dict[str
 
 
 def diagnostics_frame(job: Job, model: Model, limits: Limits, data: Any) -> Any:
-    names: list[str] = []
-
-    def pick(scored: Scored) -> Array:
-        names.extend(names_of_rows(job.source, scored.labels))
-        return np.column_stack(diagnose(model, limits, scored))
-
-    frame = scores_frame("pandas", collect(job, model, pick, "scaled"), Diagnostics._fields, data, job.source, names)
-    frame["outlier"] = frame["outlier"].astype(bool)
+    parts = list(stream_diagnostics(job, model, limits))
+    if not parts:
+        raise InputError(f"{job.source.name} has 0 sample(s), and a minimum of 1 is required.")
+    columns = {name: np.concatenate([found[name] for found, _ in parts]) for name in COLUMNS}
+    names = [name for _, labels in parts for name in names_of_rows(job.source, labels)]
+    frame = scores_frame("pandas", columns["t2"][:, None], ["t2"], data, job.source, names).assign(**columns)
     frame.attrs.update(t2_limit=limits.t2, q_limit=limits.q, alpha=limits.alpha, n_components=limits.rank)
     return frame
 

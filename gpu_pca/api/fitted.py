@@ -165,8 +165,9 @@ class FittedMethods(ABC):
 
         `t2` is Hotelling's T² within the leading `n_components`, `q` the squared residual outside them, after scaling,
         and `cos2` the share of the row that they hold. `outlier` marks the rows beyond either limit, which about
-        `alpha` of Gaussian rows are. The frame's `attrs` hold the limits. With `out`, the rows stream to that file with
-        their input and line, and the result is as for `transform`.
+        `alpha` of Gaussian rows are. The frame's `attrs` hold the limits. `anomaly` ranks the rows against each other,
+        as the report does: above 1 a row stands out, and `reason` says how. With `out`, the rows stream to that file
+        with their input and line, and the result is as for `transform`.
         """
         limits = Limits.of(self._model, n_components, alpha)
         if limits.warning:

@@ -1,16 +1,19 @@
-"""Rows that do not belong: Hotelling's T² within the components, and the squared residual Q outside them."""
+"""Each row's T² within the components and its squared residual Q outside them, their limits, and its anomaly."""
 
 import math
+import pickle
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from numbers import Real
+from tempfile import SpooledTemporaryFile
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import special
 
-from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, EPS_SINGLE, Array, to_host
+from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, EPS_SINGLE, SINGLE, Array, to_host
+from gpu_pca.core.anomalies import Ranked, Ranking, Traits, reference_count
 from gpu_pca.core.filling import as_if_complete, unexplained
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
@@ -21,8 +24,15 @@ from gpu_pca.io.origins import INPUT, LINE
 from gpu_pca.io.outputs.rows import open_rows
 from gpu_pca.io.source import Source
 from gpu_pca.reductions.scores import Scored
+from gpu_pca.sizes import MIB
 
 DEFAULT_ALPHA = 0.01
+# The ranking uses the components that reach RANKED_SHARE, if the model leaves less than NEGLIGIBLE_SHARE to Q.
+RANKED_SHARE, NEGLIGIBLE_SHARE = 0.9, 1e-9
+# With fewer rows than this for each component, the components fit strays as well as they fit the rest.
+ROWS_PER_COMPONENT = 5
+# Rows are compared with each other by this many scores at most.
+COMPARED_SCORES = 50
 # The values of `missing` under which the gaps of a new row are filled from the components.
 _IMPUTING = ("impute", "drop-columns")
 
@@ -34,6 +44,9 @@ class Diagnostics(NamedTuple):
     q: Array  # the squared distance from the components' span, after scaling
     cos2: Array  # the share of the row's squared distance from the mean that the components hold
     outlier: Array  # T² or Q is beyond its limit
+
+
+COLUMNS = (*Diagnostics._fields, "anomaly", "reason")
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +66,7 @@ class Limits:
 
     @classmethod
     def of(cls, model: Model, n_components: Any = None, alpha: Any = DEFAULT_ALPHA) -> "Limits":
-        """With the leading `n_components`, or all. Those of no variance are arbitrary, and never count."""
+        """Returns the limits for the leading `n_components`, or all. Those of no variance never count."""
         check_alpha(alpha)
         rank = int(np.count_nonzero(model.variances[: model.checked_count(n_components)]))
         n, d = model.n_samples, model.n_used
@@ -86,7 +99,7 @@ class Limits:
         return len(self.variances)
 
     def measure(self, scores: Array, errors: Array, gaps: Array | None = None) -> Diagnostics:
-        """From scores that are not whitened, and the squared, scaled errors that those scores leave."""
+        """Measures rows by scores that are not whitened, and the squared, scaled errors that those leave."""
         squares = np.square(to_host(scores), dtype=DOUBLE)
         kept, errors = squares[:, : self.rank], to_host(errors) + squares[:, self.rank :].sum(axis=1)
         t2, held = (kept / self.variances).sum(axis=1), kept.sum(axis=1)
@@ -113,7 +126,7 @@ def _too_many(rank: int, n: int, how_many: str) -> str:
 
 
 def _rounding(model: Model) -> float:
-    """Of the variance that is left out, which is a difference of sums."""
+    """Returns the rounding of the variance that is left out, which is a difference of sums."""
     is_single = model.report.precision in ("single", "mixed") or model.components.dtype != DOUBLE
     return (4 * EPS_SINGLE if is_single else 1e4 * EPS_DOUBLE) * model.total_variance
 
@@ -166,31 +179,101 @@ def _q_limits(model: Model, rank: int, spare: int, left: float, alpha: float, ex
     return left * growth * (exposed + np.sqrt(exposed * squares) * deviation)
 
 
-def diagnose(model: Model, limits: Limits, scored: Scored) -> Diagnostics:
-    """Of what `stream_scores` gives for `model`, with "scaled" errors and no excerpt."""
-    scores = to_host(scored.scores)
-    return limits.measure(scores * model.spreads, scored.errors, scored.gaps)
+def ranked_components(model: Model) -> int:
+    """Returns how many components the ranking uses: all, or fewer if all of them would let no row stand out."""
+    rank, totals = model.n_components, np.cumsum(model.ratios)
+    if model.ratios.sum() >= 1 - NEGLIGIBLE_SHARE or rank >= model.n_used:
+        rank = int(min(np.searchsorted(totals, RANKED_SHARE) + 1, np.searchsorted(totals, 1 - NEGLIGIBLE_SHARE)))
+    return min(rank, model.n_components, model.n_samples // ROWS_PER_COMPONENT)
 
 
-@contextmanager
-def diagnostics_file(
-    source: Source, path: Location
-) -> Iterator[Callable[[Diagnostics, dict[str, Sequence[str]]], None]]:
-    """Takes the diagnostics and the labels of consecutive rows of a `LocatedSource`."""
-    keys = {name: name for name in source.schema.label_names}
-    for name, key in {
-        "input": INPUT,
-        **({} if source.schema.is_image or source.schema.grid else {"line": LINE}),
-    }.items():
+class Ranker:
+    """Holds the results of a scoring pass, on disk if they are many, since a row is ranked against the whole set."""
+
+    def __init__(self, model: Model, alpha: float) -> None:
+        self.model, self.limits = model, Limits.of(model, ranked_components(model), alpha)
+        self._file = SpooledTemporaryFile(8 * MIB)  # noqa: SIM115 (`replay` closes it)
+        self._sizes: list[int] = []  # of each part, without its dropped rows
+        # The level and the spread of a pixel's value, over all pictures.
+        variance = model.total_variance / model.n_used * (1 if model.scale is None else np.mean(model.scale**2))
+        self._level, self._spread = float(model.mean.mean()), math.sqrt(variance + model.mean.var()) or 1.0
+
+    def add(self, scored: Scored, extra: Any = None) -> None:
+        """Takes what `stream_scores` gives with "scaled" errors. Those must be of as many components as the scores."""
+        arrays = {name: getattr(scored, name) for name in ("scores", "errors", "gaps")}
+        on_host = {name: to_host(array) for name, array in arrays.items() if array is not None}
+        kept = Scored(labels=scored.labels, probe=scored.probe, **on_host)
+        pickle.dump((kept, extra), self._file)
+        self._sizes.append(int(np.count_nonzero(~np.isnan(on_host["errors"]))))
+
+    def replay(self) -> Iterator[tuple[Scored, Ranked, Any]]:
+        """Yields each part again, on the host, with its ranking and its `extra`."""
+        with self._file:
+            if not self._sizes:
+                return
+            limits = self.limits
+            ranking = Ranking(self._references(), sum(self._sizes), limits.alpha, (limits.t2, limits.q))
+            for scored, extra in self._parts():
+                yield scored, ranking.rank(self._traits(scored)), extra
+
+    def _parts(self) -> Iterator[tuple[Scored, Any]]:
+        self._file.seek(0)
+        return (pickle.load(self._file) for _ in self._sizes)
+
+    def _references(self) -> Traits:
+        """Returns rows at random, which are the same however the set was cut into parts."""
+        total, start, found = sum(self._sizes), 0, []
+        chosen = np.random.default_rng(0).choice(total, min(total, reference_count(total)), replace=False)
+        ordered = np.sort(chosen)
+        for size, (scored, _) in zip(self._sizes, self._parts(), strict=True):
+            own = ordered[(start <= ordered) & (ordered < start + size)] - start
+            found.append(self._traits(scored, np.flatnonzero(~np.isnan(scored.errors))[own]))
+            start += size
+        return Traits.joined(found)[np.searchsorted(ordered, chosen)]
+
+    def _traits(self, scored: Scored, rows: Array | slice = slice(None)) -> Traits:
+        assert scored.errors is not None
+        scores, unit = unwhitened(self.model, scored.scores[rows]), self.model.total_variance or 1.0
+        found, compared = self.limits.measure(scores, scored.errors[rows]), min(self.limits.rank, COMPARED_SCORES)
+        rest = found.q + np.square(scores[:, compared : self.limits.rank]).sum(axis=1)
+        traits = Traits(found.t2, found.q, scores[:, :compared] / math.sqrt(unit), rest / unit)
+        if scored.probe is None:
+            return traits
+        pixels = np.nan_to_num((scored.probe[rows] - self._level) / self._spread).clip(-1e6, 1e6)
+        return replace(traits, pixels=pixels.astype(SINGLE))
+
+
+def unwhitened(model: Model, scores: Array) -> Array:
+    """Returns leading scores in the data's own units, on the host."""
+    return to_host(scores) * model.spreads[: scores.shape[1]]
+
+
+def stream_diagnostics(
+    job: Job, model: Model, limits: Limits, consume_scores: Callable[[Scored], None] | None = None
+) -> Iterator[tuple[dict[str, Array], dict[str, Sequence[str]]]]:
+    """Yields the COLUMNS and the labels of consecutive rows, after one pass that also feeds `consume_scores`."""
+    ranker = Ranker(model, limits.alpha)
+
+    def consume(scored: Scored) -> None:
+        ranker.add(scored)
+        if consume_scores:
+            consume_scores(scored)
+
+    stream_scores(job, model, consume, "scaled")
+    for scored, ranked, _ in ranker.replay():
+        found = limits.measure(unwhitened(model, scored.scores), scored.errors, scored.gaps)
+        yield dict(zip(COLUMNS, (*found, ranked.anomaly, ranked.reasons()), strict=True)), scored.labels
+
+
+def _label_keys(source: Source) -> dict[str, str]:
+    """Returns the labels that a file of diagnostics has, each with its key in the batches of a `LocatedSource`."""
+    schema = source.schema
+    keys = {name: name for name in schema.label_names}
+    for name, key in {"input": INPUT, **({} if schema.is_image or schema.grid else {"line": LINE})}.items():
         while name in keys:
             name = f"_{name}"
         keys[name] = key
-    with open_rows(
-        path, Diagnostics._fields, DOUBLE, list(keys), flags=1, label_types=source.schema.label_types
-    ) as writer:
-        yield lambda found, labels: writer.write(
-            np.column_stack(found), {name: labels[key] for name, key in keys.items()}
-        )
+    return {f"{name}_label" if name == "reason" else name: key for name, key in keys.items()}
 
 
 def write_diagnostics(
@@ -201,20 +284,21 @@ def write_diagnostics(
     scores_path: Location | None = None,
     list_column: str | None = None,
 ) -> str:
-    """One pass over a job of a `LocatedSource`, which can write the scores too. Returns a line on the outliers."""
-    rows = outliers = 0
+    """Diagnoses a job of a `LocatedSource` in one pass, which can write the scores too. Returns a summary."""
+    rows = outliers = strays = 0
+    keys, numbers = _label_keys(job.source), ("t2", "q", "cos2", "anomaly", "outlier")
     with (
-        diagnostics_file(job.source, path) as write,
+        open_rows(path, numbers, DOUBLE, [*keys, "reason"], flags=1, label_types=job.source.schema.label_types) as file,
         scores_file(job.source, model, scores_path, list_column) if scores_path else nullcontext() as write_scores,
     ):
-
-        def consume(scored: Scored) -> None:
-            nonlocal rows, outliers
-            write(found := diagnose(model, limits, scored), scored.labels)
-            rows, outliers = rows + len(found.outlier), outliers + int(found.outlier.sum())
-            if write_scores:
-                write_scores(scored)
-
-        stream_scores(job, model, consume, "scaled")
+        for found, labels in stream_diagnostics(job, model, limits, write_scores):
+            texts = {name: labels[key] for name, key in keys.items()} | {"reason": found["reason"].tolist()}
+            file.write(np.column_stack([found[name] for name in numbers]), texts)
+            rows += len(found["outlier"])
+            outliers += int(found["outlier"].sum())
+            strays += int((found["anomaly"] > 1).sum())
     passed = [f"{name} > {limit:.6g}" for name, limit in (("T²", limits.t2), ("Q", limits.q)) if limit < math.inf]
-    return f"Outliers at alpha={limits.alpha:g}: {outliers:,} of {rows:,} rows ({' or '.join(passed) or 'no limits'})."
+    return (
+        f"Standing out from the others, with an anomaly above 1: {strays:,} of {rows:,} rows.\n"
+        f"Outliers at alpha={limits.alpha:g}: {outliers:,} of {rows:,} rows ({' or '.join(passed) or 'no limits'})."
+    )

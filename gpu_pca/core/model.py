@@ -1,5 +1,6 @@
 """The result of a fit. It does not know how it was found."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
@@ -13,6 +14,20 @@ from gpu_pca.io.feature_labels import FeatureAxes
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.pickling import StablePickle
 from gpu_pca.reductions.scatter import ScatterStatistics
+
+# Shorter axes of an array are more likely channels or coordinates than the sides of an image.
+MIN_SIDE = 8
+
+
+def is_drawable(shape: Sequence[int]) -> bool:
+    return len(shape) == 2 or (len(shape) == 3 and (shape[2] in (1, 3, 4) or shape[0] in (1, 3)))
+
+
+def picture_axes(shape: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
+    """Returns the axis of the lines, the pixels and the channels of a drawable shape, their lengths and strides."""
+    shape = (*shape, 1) if len(shape) == 2 else shape
+    order, strides = [0, 1, 2] if shape[2] in (1, 3, 4) else [1, 2, 0], (shape[1] * shape[2], shape[2], 1)
+    return order, [shape[axis] for axis in order], [strides[axis] for axis in order]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +87,12 @@ class Model(StablePickle):
     def n_used(self) -> int:
         """The features that were not dropped."""
         return self.n_features - (0 if self.dropped_columns is None else int(self.dropped_columns.sum()))
+
+    @property
+    def has_pictures(self) -> bool:
+        """Whether the rows are shown and judged as pictures."""
+        shape = self.sample_shape
+        return (self.is_image and shape[2:] in ((), (3,))) or (is_drawable(shape) and sorted(shape)[-2] >= MIN_SIDE)
 
     @property
     def missing(self) -> str:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, from_host, gpu_of, result_dtype, spans, to_host
 from gpu_pca.backends.base import exact_in
+from gpu_pca.core.anomalies import probe_columns
 from gpu_pca.core.filling import filling_of
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
@@ -57,7 +58,8 @@ def stream_scores(
     projection = Projection(model.components, model.mean, model.scale, working)
     has_gaps = source.dtype.kind == "f" or model.dropped_columns is not None or keeps_rows
     filling = filling_of(model, job.options.precision) if has_gaps else None
-    work = ScoresPass(projection, errors, excerpt, filling, keeps_rows)
+    probe = probe_columns(model) if errors == "scaled" else None
+    work = ScoresPass(projection, errors, excerpt, filling, keeps_rows, probe)
     if model.is_zca:  # the rows, their product with a strip of the components, and a writer's copy
         job.reserve(3 * max(8 * model.n_features, min(BATCH_BYTES, 8 * model.n_features * source.estimated_rows)))
 

@@ -12,12 +12,12 @@ import numpy as np
 from gpu_pca.api.notices import tell_omissions
 from gpu_pca.arrays import Array, spans, to_host
 from gpu_pca.core.features import open_like
-from gpu_pca.core.model import Model
+from gpu_pca.core.model import Model, is_drawable
 from gpu_pca.core.transform import open_scoring, stream_scores
 from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import aligned_to_rows
 from gpu_pca.plots.colouring import Colouring, default_colouring
-from gpu_pca.plots.image_tiles import ImageTiles, is_drawable
+from gpu_pca.plots.image_tiles import ImageTiles
 from gpu_pca.plots.sampling import ScoreSample
 from gpu_pca.reductions.base import dense
 from gpu_pca.runtime.progress import make_progress

@@ -39,7 +39,7 @@ def draw_distances(t2: Array, q: Array, limits: Limits, names: dict[int, str]) -
     placer = LabelPlacer(ax)
     placer.avoid(points)
     for row, name in zip(names, shorten_distinctly(list(names.values()), PLACED_WIDTH), strict=True):
-        placer.at_point(name, points[row], may_cover=False)
+        placer.at_point(name, points[row])
     ax.margins(0.08)
     ax.set(xlabel="T², within the components", ylabel="Q, outside them")
     return ax

@@ -9,11 +9,9 @@ import numpy as np
 from matplotlib import colormaps
 
 from gpu_pca.arrays import Array, spans
-from gpu_pca.core.model import Model
+from gpu_pca.core.model import Model, picture_axes
 from gpu_pca.io.feature_labels import LabelledAxis, is_numbering
 
-# Shorter axes of an array are more likely channels or coordinates than the sides of an image.
-MIN_SIDE = 8
 # The level of grey behind a blank cell, which tells it from the white of a loading of zero.
 BLANK_GREY = 200
 _NORTHWARD = re.compile(r"(\w+_|[rgyx])?(lat|latitude)s?(_\w+|\d+)?|northing|y", re.IGNORECASE)
@@ -41,15 +39,6 @@ def _steps(axis: LabelledAxis) -> Array:
     return np.zeros(1)
 
 
-def is_drawable(shape: Sequence[int]) -> bool:
-    return len(shape) == 2 or (len(shape) == 3 and (shape[2] in (1, 3, 4) or shape[0] in (1, 3)))
-
-
-def has_image_samples(model: Model) -> bool:
-    shape = model.sample_shape
-    return (model.is_image and shape[2:] in ((), (3,))) or (is_drawable(shape) and sorted(shape)[-2] >= MIN_SIDE)
-
-
 def default_ranks(model: Model, count: int = 4) -> list[int]:
     """Numbers of components from 1 to all, spaced geometrically."""
     return sorted({round(rank) for rank in np.geomspace(1, model.n_components, count)})
@@ -61,12 +50,10 @@ class ImageTiles:
     def __init__(self, model: Model, shape: Sequence[int], side: int) -> None:
         self.model = model
         axes = model.feature_axes if tuple(shape) == model.sample_shape else None
-        shape = (*shape, 1) if len(shape) == 2 else shape
-        order = (0, 1, 2) if shape[2] in (1, 3, 4) else (1, 2, 0)
-        strides = (shape[1] * shape[2], shape[2], 1)
-        self.step = -(-max(shape[axis] for axis in order[:2]) // side)
-        lines, pixels = (np.arange(0, shape[axis], self.step) * strides[axis] for axis in order[:2])
-        channels = np.arange(min(3, shape[order[2]])) * strides[order[2]]
+        order, lengths, strides = picture_axes(shape)
+        self.step = -(-max(lengths[:2]) // side)
+        lines, pixels = (np.arange(0, lengths[axis], self.step) * strides[axis] for axis in (0, 1))
+        channels = np.arange(min(3, lengths[2])) * strides[2]
         grid = lines[:, None, None] + pixels[:, None] + channels
         sides = [axes[axis] for axis in order[:2]] if axes else []
         self.is_map = is_map([name for axis in sides for name in axis.names[:1]])
@@ -74,7 +61,7 @@ class ImageTiles:
         self.shape = grid.shape
         self.columns = grid.ravel()  # the features that a tile shows
         # From a tile's pixel to those half a step on, which are averaged with it in a thumbnail.
-        halves = [min(self.step // 2, (shape[axis] - 1) % self.step) * strides[axis] for axis in order[:2]]
+        halves = [min(self.step // 2, (lengths[axis] - 1) % self.step) * strides[axis] for axis in (0, 1)]
         self.offsets = np.unique([0, *halves, sum(halves)])
         dropped = model.dropped_columns
         self._blank = np.zeros(grid.size, bool) if dropped is None else dropped[self.columns]

@@ -16,10 +16,12 @@ from gpu_pca.plots.style import INK, LITERAL, MUTED
 # Names inside the axes are shortened to this many letters.
 PLACED_WIDTH = 20
 # The candidate positions of a name: distances from its anchor in points, and angles from the preferred direction.
-_POINT_GAPS, _ARROW_GAPS = (4, 7), (2, 10, 18, 27, 36, 48, 60, 74, 90, 110)
-_TURNS = np.radians([0, 45, -45, 90, -90, 135, -135, 180])
+_BESIDE_GAPS, _LED_GAPS = (3, 5), (11, 18, 27, 38, 52)
+_ARROW_GAPS = (2, 10, 18, 27, 36, 48, 60, 74, 90, 110)
+_TURNS = np.radians([0, 45, -45, 90, -90, 135, -135, 180, 22, -22, 68, -68, 112, -112, 158, -158])
 _BOXES_PER_LINE = 20
-_FEW_POINTS = 2
+# A name without a line is at least this many points further from every other point than from its own.
+_CLEAR = 5
 # A name further than this many points from its arrow is joined to it by a dotted line.
 _LEADER_GAP = 5
 _VEILED = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 0.5}
@@ -35,20 +37,23 @@ class LabelPlacer(Artist):
         super().__init__()
         self._ax = ax
         self._tips: list[tuple[Text, Array]] = []
-        self._points: list[tuple[Text, Array, bool]] = []
+        self._points: list[tuple[Text, Array]] = []
         self._data = np.zeros((0, 2))
         self._leaders = LineCollection([], colors=INK, linewidths=0.8, linestyles=":", zorder=3.6)
+        self._pointers = LineCollection([], colors=MUTED, linewidths=0.5, zorder=3.6)
         self.set_in_layout(False)
         ax.add_artist(self)
         ax.add_collection(self._leaders, autolim=False)
+        ax.add_collection(self._pointers, autolim=False)
 
     def at_tip(self, name: str, tip: Array) -> None:
         """An arrow's name is always shown, at the end of a dotted line if need be."""
         self._tips.append((self._text(name, tip, INK), tip))
 
-    def at_point(self, name: str, point: Array, may_cover: bool = True) -> None:
-        """A row's name is left out where there is no room or, unless it `may_cover` them, only room over points."""
-        self._points.append((self._text(name, point, MUTED), point, may_cover))
+    def at_point(self, name: str, point: Array) -> None:
+        """A row's name is shown where it can mean no other point, and earlier names choose first."""
+        self._points.append((text := self._text(name, point, MUTED), point))
+        text.set_fontsize("small")
 
     def avoid(self, points: Array) -> None:
         """Names keep off these if they can. A dotted line that ended on one would seem to name it."""
@@ -62,22 +67,42 @@ class LabelPlacer(Artist):
     def draw(self, renderer: RendererBase) -> None:
         to_screen, point = self._ax.transData.transform, _pixels_per_point(renderer)
         taken = [spot for _, tip in self._tips for spot in _line_boxes(to_screen((0, 0)), to_screen(tip), point / 2)]
-        taken += [_box(to_screen(place), 2 * point).extents for _, place, _ in self._points]
+        taken += [_box(to_screen(place), 2 * point).extents for _, place in self._points]
         taken += self._name_tips(taken, renderer)
-        across, up = to_screen(self._data).T
-
-        def covered(box: Bbox) -> int:
-            left, bottom, right, top = box.extents
-            return int(np.count_nonzero((left < across) & (across < right) & (bottom < up) & (up < top)))
-
-        for text, place, may_cover in self._points:
+        data, pointers = to_screen(self._data), []
+        for text, place in self._points:
             text.set_visible(True)
-            boxes, others = self._candidates(text, place, np.pi / 2, _POINT_GAPS, renderer), np.array(taken)
-            box = min((box for box in boxes if self._is_free(box, others)), key=covered, default=None)
-            if box is None or (not may_cover and covered(box) > _FEW_POINTS):
+            start = to_screen(place)
+            others = data[np.hypot(*(data - start).T) > point]  # points that coincide cannot be told apart anyway
+            others = others[
+                np.hypot(*(others - start).T) < _LED_GAPS[-1] * point + text.get_window_extent(renderer).width
+            ]
+            found = self._room_for(text, place, others, np.array(taken), renderer)
+            if found is None:
                 text.set_visible(False)
-            else:
-                taken.append(self._put(text, box).extents)
+                continue
+            box, is_led = found
+            taken.append(self._put(text, box).extents)
+            if is_led:
+                end = np.clip(start, box.min, box.max)
+                pointers.append(self._ax.transData.inverted().transform([start, end]))
+                taken += list(_line_boxes(start, end, point / 2))
+        self._pointers.set_segments(pointers)
+
+    def _room_for(
+        self, text: Text, place: Array, others: Array, taken: Array, renderer: RendererBase
+    ) -> tuple[Bbox, bool] | None:
+        """Find a box for a row's name, and tell whether a line must join the two."""
+        start, point = self._ax.transData.transform(place), _pixels_per_point(renderer)
+        for box in self._candidates(text, place, np.pi / 2, _BESIDE_GAPS, renderer):
+            if self._is_free(box, taken) and (_gaps(box, others) > _gaps(box, start) + _CLEAR * point).all():
+                return box, False
+        for box in self._candidates(text, place, np.pi / 2, _LED_GAPS, renderer):
+            if self._is_free(box, taken) and (_gaps(box, others) > 3 * point).all():
+                line = _line_boxes(start, np.clip(start, box.min, box.max), point / 2)
+                if not _overlap(line[np.hypot(*(line[:, :2] - start).T) > 5 * point], taken):
+                    return box, True
+        return None
 
     def _name_tips(self, obstacles: list[Array], renderer: RendererBase) -> list[Array]:
         """Place the arrows' names. Returns the boxes that they and their leader lines cover."""
@@ -110,10 +135,12 @@ class LabelPlacer(Artist):
     ) -> Iterator[Bbox]:
         point, start = _pixels_per_point(renderer), self._ax.transData.transform(anchor)
         half = np.array(text.get_window_extent(renderer).size) / 2 + (1.5 * point, 0.5 * point)
+        frame = self._ax.bbox
         for gap in gaps:
             for turn in angle + _TURNS:
                 direction = np.array([np.cos(turn), np.sin(turn)])
-                yield _box(start + gap * point * direction + half * direction / np.abs(direction).max(), half)
+                centre = start + gap * point * direction + half * direction / np.abs(direction).max()
+                yield _box(np.clip(centre, frame.min + half + 1, frame.max - half - 1), half)
 
     def _is_free(self, box: Bbox, others: Array) -> bool:
         frame = self._ax.bbox
@@ -131,6 +158,10 @@ def _pixels_per_point(renderer: RendererBase) -> float:
 
 def _box(centre: Array, half: Array) -> Bbox:
     return Bbox([centre - half, centre + half])
+
+
+def _gaps(box: Bbox, points: Array) -> Array:
+    return np.linalg.norm(points - np.clip(points, box.min, box.max), axis=-1)
 
 
 def _leads_to_a_point(start: Array, box: Bbox, data: Array, point: float) -> bool:

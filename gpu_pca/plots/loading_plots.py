@@ -1,6 +1,6 @@
 """Loadings by name: as bars, and as the arrows of a biplot."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -18,25 +18,47 @@ from gpu_pca.plots.style import (
     BLUE,
     INK,
     LITERAL,
+    NAME_WIDTH,
     WIDTH,
     axes,
     component_title,
     hide_top_and_right,
+    shorten,
     shorten_distinctly,
 )
 
 DEFAULT_FEATURES = 10
+_MOST_ALIKE = 300
+_CHANNELS = {1: ("grey",), 3: ("red", "green", "blue")}
+
+
+def is_of_pixels(model: Model) -> bool:
+    """Tell whether each row is one pixel of an image file, whose features are its channels."""
+    options = model.read_options
+    return options.channels is not None and options.feature_axis in (-1, 3)
 
 
 def feature_name(model: Model, index: int) -> str:
     """Return a feature's label, its coordinates or, without either, its index in a sample."""
     if labels := column_labels(model):
         return str(labels[index])
+    if is_of_pixels(model) and model.n_features in _CHANNELS:
+        return _CHANNELS[model.n_features][index]
     place, axes = np.unravel_index(index, model.sample_shape), model.feature_axes or ()
     if len(axes) > 1 and all(axis.names and axis.labels for axis in axes):
         named = zip(axes, place, strict=True)
         return ", ".join(f"{'/'.join(axis.names)} {axis.labels[at]}" for axis, at in named if axis.labels)
     return f"x[{', '.join(map(str, place))}]"
+
+
+def short_feature_names(model: Model, indices: Iterable[int], width: int = NAME_WIDTH) -> list[str]:
+    """Return the features' names, shortened so that none reads as another feature of the model does."""
+    names = [feature_name(model, index) for index in indices]
+    ends = {(name[:3], name[-3:]) for name in names if shorten(name, width) != name}
+    alike = [text for text in map(str, column_labels(model) or ()) if (text[:3], text[-3:]) in ends] if ends else []
+    texts = list(dict.fromkeys([*alike[:_MOST_ALIKE], *names]))
+    shown = dict(zip(texts, shorten_distinctly(texts, width), strict=True))
+    return [shown[name] for name in names]
 
 
 def draw_loadings(model: Model, component: int, top: int, ax: Axes | None) -> Axes:
@@ -46,7 +68,7 @@ def draw_loadings(model: Model, component: int, top: int, ax: Axes | None) -> Ax
     hide_top_and_right(ax)
     places = np.arange(len(chosen))
     ax.barh(places, values, color=[BLUE if value >= 0 else AMBER for value in values])
-    names = shorten_distinctly([feature_name(model, index) for index in chosen])
+    names = short_feature_names(model, chosen)
     ax.set_yticks(places, names, **LITERAL)
     ax.axvline(0, color=INK, linewidth=0.8)
     ax.xaxis.set_major_locator(MaxNLocator(6 if max(map(len, names)) < 16 else 4, steps=[1, 2, 5, 10]))
@@ -57,7 +79,7 @@ def draw_loadings(model: Model, component: int, top: int, ax: Axes | None) -> Ax
 
 
 def strongest_features(model: Model, plane: Sequence[int], count: int) -> Array:
-    """Those that add most variance to a plane."""
+    """Return the features that add most variance to a plane."""
     return largest(np.hypot(*(np.sqrt(model.variances[index]) * model.components[index] for index in plane)), count)
 
 
@@ -89,7 +111,7 @@ def draw_biplot(
     tips = loadings * (limits / reach)
     origin = np.zeros(len(tips))
     ax.quiver(origin, origin, *tips.T, angles="xy", scale_units="xy", scale=1, color=INK, width=0.004, zorder=3)
-    shown = shorten_distinctly([feature_name(model, index) for index in chosen], PLACED_WIDTH)
+    shown = short_feature_names(model, chosen, PLACED_WIDTH)
     for name, tip in zip(shown, tips, strict=True):
         names.at_tip(name, tip)
     ax.set(xlim=(-limits[0], limits[0]), ylim=(-limits[1], limits[1]), box_aspect=1)

@@ -4,6 +4,7 @@ import re
 import zlib
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 
@@ -14,6 +15,7 @@ DEFAULT_POINTS = 10_000
 OUTERMOST = 50
 # The labels of one row share about this many letters, since a cell may hold a whole document.
 KEPT_LETTERS = 2_000
+_PAIRED_LABELS = 8
 _IDENTIFIER = re.compile(r"(^|[\W_])(id|name|file|key)$", re.IGNORECASE)
 
 
@@ -104,17 +106,23 @@ class ScoreSample:
         return np.flatnonzero(drawn)
 
     @cached_property
-    def name_label(self) -> str | None:
-        """The label that tells the rows apart, if one does. One that is called like an identifier is preferred."""
-        distinct = [name for name, texts in self.labels.items() if len(set(texts)) > 0.9 * len(texts)]
-        distinct = [name for name in distinct if not name.startswith("\0")]
-        return next(filter(_IDENTIFIER.search, distinct), next(iter(distinct), None))
+    def name_labels(self) -> tuple[str, ...]:
+        """The label, or else the pair of labels, that tells the rows apart. An identifier is preferred."""
+        own = [name for name in self.labels if not name.startswith("\0")]
+        singles = [(name,) for name in sorted(own, key=lambda name: not _IDENTIFIER.search(name))]
+        for names in (*singles, *combinations(own[:_PAIRED_LABELS], 2)):
+            if len(set(zip(*(self.labels[name] for name in names), strict=True))) > 0.9 * len(self.rows):
+                return names
+        return ()
+
+    def own_name(self, place: int) -> str:
+        """Returns what the row's labels call it, which may be nothing."""
+        return ", ".join(filter(str.strip, (self.labels[name][place] for name in self.name_labels)))
 
     def name(self, place: int) -> str:
         if self.names is not None:
             return self.names[place]
-        text = "" if self.name_label is None else self.labels[self.name_label][place]
-        return text if text.strip() else f"Row {self.rows[place] + 1:,}"
+        return self.own_name(place) or f"Row {self.rows[place] + 1:,}"
 
     @property
     def is_whole(self) -> bool:

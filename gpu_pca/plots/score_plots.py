@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib import colormaps
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.collections import PathCollection
@@ -13,7 +14,7 @@ from matplotlib.transforms import ScaledTranslation
 
 from gpu_pca.arrays import Array
 from gpu_pca.core.model import Model
-from gpu_pca.plots.colouring import OTHERS, PALETTE, RAMP, Colouring
+from gpu_pca.plots.colouring import RAMP, REST_COLOUR, SHAPES, Colouring
 from gpu_pca.plots.label_placement import PLACED_WIDTH, LabelPlacer
 from gpu_pca.plots.sampling import ScoreSample
 from gpu_pca.plots.style import (
@@ -29,8 +30,9 @@ from gpu_pca.plots.style import (
     shorten_distinctly,
 )
 
-# Groups differ in shape as well as in colour. The last style is shared by the rarest groups.
-MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p", "o")
+# Groups differ in shape as well as in colour.
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "p")
+_HATCHES = ("", "////", "....", "xxxx")
 MAX_NAMED_ROWS, MAX_NAMED_FAR_ROWS = 70, 12
 # More points than this go into a vector file as one picture.
 MAX_VECTOR_POINTS = 1_000
@@ -39,7 +41,7 @@ MAX_VECTOR_POINTS = 1_000
 def draw_scores(
     model: Model, sample: ScoreSample, components: Sequence[int], colouring: Colouring | None, ax: Axes | None
 ) -> Axes:
-    """Two components as points, or one as a histogram."""
+    """Draws two components as points, or one as a histogram."""
     ax = axes(ax, WIDTH, 3.9 + legend_height(colouring))
     hide_top_and_right(ax)
     if len(components) == 1:
@@ -66,7 +68,7 @@ def draw_points(ax: Axes, sample: ScoreSample, components: Sequence[int], colour
     places = None
     if colouring and not colouring.is_continuous:
         places, names = colouring.groups()
-        order = order[np.argsort(places[order] != OTHERS, kind="stable")]
+        order = order[np.argsort(places[order] < len(colouring.named), kind="stable")]
     across, up = sample.along(components)[order].T
     is_far = np.isin(order, np.r_[sample.outliers, sample.far_rows(components)])
     sizes = np.where(is_far, 30, np.clip(600 / np.sqrt(count), 5, 22))
@@ -74,11 +76,12 @@ def draw_points(ax: Axes, sample: ScoreSample, components: Sequence[int], colour
     dots.set(edgecolor=INK, linewidth=np.where(is_far, 1.0, 0))
     dots.set_rasterized(count > MAX_VECTOR_POINTS)
     if colouring and places is not None:
-        shapes = [style.get_path().transformed(style.get_transform()) for style in map(MarkerStyle, MARKERS)]
-        dots.set_paths([shapes[place] for place in places[order]])
-        dots.set_facecolor([PALETTE[place] for place in places[order]])
-        keys = [Line2D([], [], color=colour, marker=mark, ls="") for colour, mark in zip(PALETTE, MARKERS, strict=True)]
-        _legend(ax, colouring.title, keys[: len(names)], names)
+        styles = [(colour, MarkerStyle(MARKERS[shape])) for colour, shape in colouring.styles()]
+        paths = [marker.get_path().transformed(marker.get_transform()) for _, marker in styles]
+        dots.set_paths([paths[place] for place in places[order]])
+        dots.set_facecolor([styles[place][0] for place in places[order]])
+        keys = [Line2D([], [], color=colour, marker=marker, ls="") for colour, marker in styles]
+        _legend(ax, colouring.title, keys, names)
     elif colouring:
         _ramp(ax, dots, colouring, order)
     if len(sample.outliers):
@@ -93,7 +96,7 @@ def ring(ax: Axes, points: Array) -> None:
 
 def _ramp(ax: Axes, dots: PathCollection, colouring: Colouring, order: Array) -> None:
     ranks, texts = (colouring.values, []) if colouring.values.dtype.kind in "iuf" else colouring.ranks()
-    dots.set(facecolor=None, cmap=RAMP, array=ranks[order])
+    dots.set(facecolor=None, cmap=colormaps[RAMP].with_extremes(bad=REST_COLOUR), array=ranks[order])
     if texts:
         dots.set_clim(0, len(texts) - 1)
     bar = ax.figure.colorbar(dots, ax=ax, location="bottom", aspect=40, shrink=0.8)
@@ -106,12 +109,12 @@ def _ramp(ax: Axes, dots: PathCollection, colouring: Colouring, order: Array) ->
 def name_rows(names: LabelPlacer, sample: ScoreSample, components: Sequence[int], all_if_few: bool = True) -> None:
     """Write their names beside the far rows, or beside all if they are few and a label tells them apart."""
     points, rows = sample.along(components), sample.far_rows(components)[:MAX_NAMED_FAR_ROWS]
-    if all_if_few and sample.name_label is not None and sample.is_whole and sample.seen <= MAX_NAMED_ROWS:
-        rows = np.argsort(-np.abs(points / np.abs(points).max(axis=0).clip(1e-300)).max(axis=1))
-    needed, rows = len(rows), np.r_[rows, sample.outliers[~np.isin(sample.outliers, rows)]]
+    if all_if_few and sample.name_labels and sample.is_whole and sample.seen <= MAX_NAMED_ROWS:
+        rows = np.argsort(-np.linalg.norm(points / np.abs(points).max(axis=0).clip(1e-300), axis=1))
+    rows = np.r_[rows, sample.outliers[~np.isin(sample.outliers, rows)]]
     names.avoid(points[sample.drawn_rows(components)])
     for place, name in enumerate(shorten_distinctly(list(map(sample.name, rows)), PLACED_WIDTH)):
-        names.at_point(name, points[rows[place]], may_cover=place < needed)
+        names.at_point(name, points[rows[place]])
 
 
 def _histogram(ax: Axes, sample: ScoreSample, components: Sequence[int], colouring: Colouring | None) -> None:
@@ -125,8 +128,13 @@ def _histogram(ax: Axes, sample: ScoreSample, components: Sequence[int], colouri
         return
     places, names = colouring.groups()
     parts = [scores[places[rows] == place] for place in range(len(names))]
-    ax.hist(parts, edges.tolist(), color=PALETTE[: len(names)], stacked=True, edgecolor="white", linewidth=0.3)
-    keys = [Line2D([], [], color=colour, marker="s", ls="") for colour in PALETTE[: len(names)]]
+    colours, shapes = zip(*colouring.styles(), strict=True)
+    ax.hist(parts, edges.tolist(), color=colours, stacked=True, edgecolor="white", linewidth=0.3)
+    # Bars have no shape, so groups of one colour differ by their hatching.
+    for place, bars in enumerate(ax.containers[-len(parts) :]):
+        for bar in bars:
+            bar.set_hatch(_HATCHES[(shapes[place] - place) % SHAPES] if place < len(colouring.named) else "")
+    keys = [bars[0] for bars in ax.containers[-len(parts) :]]
     _legend(ax, colouring.title, keys, names)
 
 
@@ -135,7 +143,7 @@ def _legend_columns(names: Sequence[str]) -> int:
 
 
 def legend_height(colouring: Colouring | None) -> float:
-    """In inches."""
+    """Returns the inches that the legend needs under the axes."""
     if colouring is None or colouring.is_continuous:
         return 0.5 * bool(colouring)
     names = colouring.groups()[1]
@@ -153,7 +161,8 @@ def _legend(ax: Axes, title: str, keys: Sequence[Artist], names: Sequence[str]) 
         bbox_transform=below,
         ncols=_legend_columns(names),
         frameon=False,
-        handletextpad=0.1,
+        handletextpad=0.3,
+        handlelength=1.4,
         columnspacing=0.8,
     )
     legend.set_title(shorten(title))

@@ -27,6 +27,8 @@ WIDTH = 4.4
 
 # Controls, overrides of the writing direction, and what UTF-8 or XML cannot hold.
 _UNSHOWABLE = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+# How the name of a pixel or a patch ends.
+_PLACE = re.compile(r", y \d+, x \d+$")
 
 
 class _Figure(Figure):
@@ -53,7 +55,9 @@ def showable(text: str) -> str:
 
 
 def shorten(text: str, width: int = NAME_WIDTH) -> str:
-    """One line no wider than `width` Latin letters. The middle goes, since names tend to differ at an end."""
+    """Returns one line as wide as `width` Latin letters. The middle goes, since names tend to differ at an end."""
+    if len(text) > width - 4 and (place := _PLACE.search(text[-40:])):  # half a number would be another number
+        return shorten(text.removesuffix(place[0]), max(9, width - len(place[0]))) + place[0]
     if len(text) > 2 * width:
         text = text[:width] + text[-width:]
     text = showable(text)
@@ -65,7 +69,7 @@ def shorten(text: str, width: int = NAME_WIDTH) -> str:
 
 
 def shorten_distinctly(texts: Sequence[str], width: int = NAME_WIDTH) -> list[str]:
-    """As `shorten`, but names that would come out equal show a part in which they differ, or else a number."""
+    """Shortens names so that those which would come out equal show a part in which they differ, or else a number."""
     plain = [shorten(text, width) for text in texts]
     shown = plain.copy()
     for place, text in enumerate(texts):
@@ -88,8 +92,12 @@ def percent(share: float) -> str:
     return ">99.9%" if 0.9995 <= share < 1 - 1e-9 else f"{share:.1%}"
 
 
+def plural(noun: str) -> str:
+    return f"{noun}es" if noun.endswith("ch") else f"{noun}s"
+
+
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun if count == 1 else plural(noun)}"
 
 
 def component_title(model: Model, index: int) -> str:

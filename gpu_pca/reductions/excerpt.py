@@ -16,6 +16,7 @@ class Extract(NamedTuple):
     examples: Array  # those of them that were chosen for their position alone
     values: Array  # the excerpt's `columns` of those rows
     previews: Array  # of every row
+    column_gaps: Array  # the number of NaNs in each of the excerpt's `columns`
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Excerpt:
         return 2 * self.outliers + 2 * self.ends[0] * self.ends[1] + self.examples
 
     def extract(self, backend: Backend, values: Array, scores: Array, errors: Array) -> Extract:
+        """Takes the parts of `values`, which still have their gaps."""
         scores, length = to_host(scores), len(errors)
         t2 = (np.square(scores[:, : self.rank], dtype=DOUBLE) / to_host(self.variances)).sum(axis=1)
         step = max(1, -(-length // self.examples))
@@ -48,21 +50,27 @@ class Excerpt:
         leaders = [largest(measure, self.outliers) for measure in (t2, to_host(errors))]
         leaders += [largest(sign * along, self.ends[1]) for along in scores.T[: self.ends[0]] for sign in (1, -1)]
         rows = np.unique(np.concatenate([examples, *leaders]))
-        kept = _columns(backend, values[backend.xp.asarray(rows)], self.columns)
-        return Extract(rows, examples, to_host(kept), to_host(self._previews(backend, values)))
+        kept = take_columns(backend, values[backend.xp.asarray(rows)], self.columns)
+        previews = to_host(self._previews(backend, values))
+        return Extract(rows, examples, to_host(kept), previews, to_host(self._column_gaps(backend, values)))
+
+    def _column_gaps(self, backend: Backend, values: Array) -> Array:
+        if is_sparse(values) or values.dtype.kind != "f":
+            return np.zeros(len(self.columns), int)
+        return backend.xp.isnan(values).sum(axis=0)[backend.xp.asarray(self.columns)]
 
     def _previews(self, backend: Backend, values: Array) -> Array:
         first, *others = self.preview_columns
-        previews = _columns(backend, values, first)
+        previews = take_columns(backend, values, first)
         if not others:
             return previews
         total = previews.astype(np.uint16 if values.dtype == np.uint8 else DOUBLE)
         for columns in others:
-            total += _columns(backend, values, columns)
+            total += take_columns(backend, values, columns)
         count = len(self.preview_columns)
         return (total / count if values.dtype.kind == "f" else (total + count // 2) // count).astype(values.dtype)
 
 
-def _columns(backend: Backend, values: Array, columns: Array) -> Array:
+def take_columns(backend: Backend, values: Array, columns: Array) -> Array:
     columns = backend.xp.asarray(columns)
     return backend.dense(values[:, columns]) if is_sparse(values) else values.take(columns, axis=1)

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, is_sparse, spans
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, is_sparse, spans, to_host
 from gpu_pca.backends.base import Backend, Standardised, column_strips, exact_in
 from gpu_pca.io.source import Batch
 from gpu_pca.reductions.base import Pass, Reduction, Total
-from gpu_pca.reductions.excerpt import Excerpt, Extract
+from gpu_pca.reductions.excerpt import Excerpt, Extract, take_columns
 from gpu_pca.reductions.gaps import Filling
 
 # The units of a squared reconstruction error: the data's own, or those after scaling.
@@ -128,6 +128,7 @@ class Scored:
     labels: dict[str, Sequence[str]]
     errors: Array | None = None
     extract: Extract | None = None
+    probe: Array | None = None  # the values in the pass's `probe_columns`, on the host
     # With a `Filling`: each row's number of gaps, whether it is dropped, and on request its values, filled.
     gaps: Array | None = None
     dropped: Array | None = None
@@ -146,17 +147,20 @@ class ScoresPass(Pass[Scored]):
     excerpt: Excerpt | None = None  # needs `errors`
     filling: Filling | None = None
     keeps_rows: bool = False  # needs `filling`
+    probe_columns: Array | None = None
 
     def __post_init__(self) -> None:
         vars(self)["takes_gaps"] = self.filling is not None
 
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Scored]:
         if (filling := self.filling) is None:
-            yield from self._scored(backend, batches)
+            yield from self._scored(backend, batches, [])
             return
         latest: dict[str, Array] = {}
+        unfilled: list[Array] = []
 
         def filled(batch: Batch) -> Batch:
+            unfilled[:] = [batch.values] if self.excerpt else []
             values, latest["gaps"], latest["dropped"] = filling.apply(backend, batch.values)
             if self.keeps_rows:
                 latest["rows"] = filling.with_unused(backend.dense(values), backend.dense(batch.values))
@@ -164,10 +168,11 @@ class ScoresPass(Pass[Scored]):
                 values[backend.xp.flatnonzero(latest["dropped"])] = self.projection.mean
             return replace(batch, values=values)
 
-        for scored in self._scored(backend, map(filled, batches)):
+        for scored in self._scored(backend, map(filled, batches), unfilled):
             yield replace(scored, **latest)
 
-    def _scored(self, backend: Backend, batches: Iterator[Batch]) -> Iterator[Scored]:
+    def _scored(self, backend: Backend, batches: Iterator[Batch], unfilled: list[Array]) -> Iterator[Scored]:
+        """Scores each batch. If its gaps were filled, `unfilled` holds its values as they were read."""
         for batch, scores in self.projection.each(backend, batches):
             scored = Scored(scores, batch.labels)
             leading = scores[:, : self.excerpt.rank] if self.excerpt else scores
@@ -176,13 +181,17 @@ class ScoresPass(Pass[Scored]):
             elif self.errors:
                 scored = replace(scored, errors=self.projection.errors(backend, batch.values, leading, self.errors))
             if self.excerpt:
-                scored = replace(scored, extract=self.excerpt.extract(backend, batch.values, scores, scored.errors))
+                measured = unfilled[0] if unfilled else batch.values
+                scored = replace(scored, extract=self.excerpt.extract(backend, measured, scores, scored.errors))
+            if (columns := self.probe_columns) is not None:
+                probe = to_host(take_columns(backend, batch.values, columns.ravel()))
+                scored = replace(scored, probe=probe.reshape(len(probe), *columns.shape))
             yield scored
 
     def least_segment(self, work_bytes: int) -> int:
         """One block is too little work for a task. Its results, labels included, may fill a work buffer."""
         row_bytes = len(self.projection.components) * self.projection.dtype.itemsize + _LABEL_BYTES
-        return 1 if self.excerpt or self.keeps_rows else work_bytes // row_bytes
+        return 1 if self.excerpt or self.keeps_rows or self.probe_columns is not None else work_bytes // row_bytes
 
 
 @dataclass(frozen=True)

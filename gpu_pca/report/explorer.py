@@ -14,20 +14,20 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
 from gpu_pca.arrays import Array, largest, spans
-from gpu_pca.plots.colouring import PALETTE, RAMP, Colouring
-from gpu_pca.plots.style import component_title, showable
+from gpu_pca.plots.colouring import RAMP, Colouring
+from gpu_pca.plots.style import BLUE, component_title, showable
 from gpu_pca.report.data_uris import embed_sheet
 from gpu_pca.report.labels import BY_INPUT
-from gpu_pca.report.row_sections import FILLED, RowSections
-from gpu_pca.report.row_summary import EXPLORED_OUTLIERS
+from gpu_pca.report.row_sections import FILLED, REASON, RowSections
 
 # Thumbnails are stacked in sheets, since a JPEG's header is as large as a thumbnail. A browser decodes one at a time.
 THUMBNAILS_PER_SHEET = 64
 THUMBNAIL_BYTES = 4_000_000
+FIRST_UNUSUAL = 8
 # BokehJS's names for the shapes of `score_plots.MARKERS`, as far as it has them.
 MARKERS = (
     *("circle", "square", "triangle", "diamond", "inverted_triangle", "plus"),
-    *("star", "hex", "square_pin", "triangle_pin", "circle"),
+    *("star", "hex", "square_pin", "triangle_pin"),
 )
 
 
@@ -40,12 +40,12 @@ def scripts() -> list[Markup]:
 
 
 def script_hash(script: str) -> Markup:
-    """How a content security policy names the one script that may run."""
+    """Returns how a content security policy names the one script that may run."""
     return Markup(f"'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'")
 
 
 def explorer_data(rows: RowSections, room: int) -> bytes:
-    """JSON that can stand in a script element. If it needs more than `room` bytes, the last rows are left out."""
+    """Returns JSON for a script element. If it needs more than `room` bytes, the last rows are left out."""
     order = _by_priority(rows)
     while True:
         data = (
@@ -57,11 +57,11 @@ def explorer_data(rows: RowSections, room: int) -> bytes:
 
 
 def _by_priority(rows: RowSections) -> Array:
-    """The most unusual rows, the ends of the components, and then the others at random."""
-    excess = rows.outliers.excess
-    ends = [end for index in range(rows.summary.leading) for end in rows.summary.ends(index)]
-    unusual = largest(excess, max(len(rows.outliers.listed), min(EXPLORED_OUTLIERS, int((excess > 1).sum()))))
-    first = np.concatenate([unusual, *ends, np.random.default_rng(0).permutation(len(excess))])
+    """Orders the rows: the most unusual, the ends of the components, and then the others at random."""
+    summary = rows.summary
+    ends = [end for index in range(summary.leading) for end in summary.ends(index)]
+    unusual = largest(summary.anomaly, max(FIRST_UNUSUAL, int((summary.anomaly > 1).sum())))
+    first = np.concatenate([unusual, *ends, np.random.default_rng(0).permutation(len(summary.anomaly))])
     return first[np.sort(np.unique(first, return_index=True)[1])]
 
 
@@ -83,22 +83,26 @@ def _data(rows: RowSections, order: Array) -> dict[str, Any]:
     if chosen and chosen.title in rows.features and not chosen.is_continuous:
         texts.append((chosen.title, chosen.values))  # class numbers, which get a colour each
     # The others only colour the points, since a row's name, place and values are shown anyway.
-    shown = [] if summary.is_cut else [name for name in labels.own if name != sample.name_label]
+    shown = [] if summary.is_cut else [name for name in labels.own if name not in sample.name_labels]
     if summary.filled_values:
         texts.append((FILLED, summary.gaps.astype(int)))
         shown.append(FILLED)
+    if any(rows.reasons):
+        texts.append((REASON, rows.reasons))
+        shown.append(REASON)
     return {
         "seen": summary.scored_rows,
         "names": [showable(labels.names[place]) for place in order],
         "places": [showable(labels.where(place)) for place in order],
         "components": components,
         "distances": distances,
+        "anomaly": {**_numbers("anomaly", summary.anomaly[order]), "limit": 1},
         "features": features,
         "labels": [{**_label(Colouring(name, values[order])), "isShown": name in shown} for name, values in texts],
         "colour": chosen and showable(chosen.title),
-        "ringed": np.flatnonzero(np.isin(order, sample.outliers)).tolist(),
-        "palette": PALETTE,
-        "markers": MARKERS,
+        "ringed": np.flatnonzero(summary.anomaly[order] > 1).tolist(),
+        "firstUnusual": FIRST_UNUSUAL,
+        "plain": BLUE,
         "ramp": [to_hex(colour) for colour in colormaps[RAMP].resampled(32)(np.arange(32))],
         "thumbnails": _thumbnails(rows, order),
     }
@@ -109,13 +113,13 @@ def _base64(values: Array, dtype: str) -> str:
 
 
 def _numbers(title: str, values: Array) -> dict[str, Any]:
-    """In single precision, as multiples of a unit that keeps them within its range."""
+    """Packs numbers in single precision, as multiples of a unit that keeps them within its range."""
     unit = float(np.abs(values).max()) or 1.0
     return {"title": title, "unit": unit, "singles": _base64(values / unit, "<f4")}
 
 
 def _label(colouring: Colouring) -> dict[str, Any]:
-    """Each distinct text once, in order, and each row's place among them."""
+    """Packs each distinct text once, in order, and each row's place among them."""
     ranks, texts = colouring.ranks()
     label = {"title": showable(colouring.title), "texts": list(map(showable, texts)), "ranks": ranks.tolist()}
     if colouring.is_continuous:
@@ -123,7 +127,9 @@ def _label(colouring: Colouring) -> dict[str, Any]:
     places, names = colouring.groups()
     groups = np.empty(len(texts), int)
     groups[ranks] = places
-    return {**label, "groups": groups.tolist(), "legend": list(map(showable, names))}
+    colours, shapes = zip(*colouring.styles(), strict=True)
+    looks = {"colours": colours, "markers": [MARKERS[shape] for shape in shapes]}
+    return {**label, **looks, "groups": groups.tolist(), "legend": list(map(showable, names))}
 
 
 def _thumbnails(rows: RowSections, order: Array) -> dict[str, Any] | None:

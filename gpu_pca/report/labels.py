@@ -21,7 +21,7 @@ _TEXT_SUFFIX = re.compile(r"\.(csv|tsv|txt)\b", re.IGNORECASE)
 
 
 def colour_feature(source: Source, colour_by: str | None) -> int | None:
-    """The feature that `--color-by` names, or None if it names a label. Any other name is refused."""
+    """Returns the feature that `--color-by` names, or None if it names a label. Any other name is refused."""
     features = source.schema.feature_names or ()
     if colour_by is None or colour_by in source.schema.label_names:
         return None
@@ -50,7 +50,7 @@ class RowLabels:
         self.inputs = np.array([name[start:] for name in sample.labels[INPUT]], object)
 
     def where(self, place: int) -> str:
-        """Where the row is in the user's inputs. It is empty for an image, or if the row's number says as much."""
+        """Says where the row is in the inputs. It says nothing of an image, or if the row's number says as much."""
         name, line = self.inputs[place], self.sample.labels[LINE][place]
         if not line:
             return name if self.has_several_inputs else ""
@@ -65,8 +65,7 @@ class RowLabels:
         if self.is_cut and self.own:
             parts = [texts if title == "file" else f"{title} " + texts for title, texts in self._positions()]
             return [", ".join(words) for words in zip(*parts, strict=True)]
-        texts = [""] * len(sample.rows) if sample.name_label is None else self.own[sample.name_label]
-        return [text if text.strip() else self._stand_in(place) for place, text in enumerate(texts)]
+        return [sample.own_name(place) or self._stand_in(place) for place in range(len(sample.rows))]
 
     def _positions(self) -> list[tuple[str, Array]]:
         return [(title, texts) for title, texts in self.own.items() if title != "folder"]
@@ -75,20 +74,24 @@ class RowLabels:
         return (self.has_several_inputs and self.where(place)) or f"Row {self.sample.rows[place] + 1:,}"
 
     def others(self, place: int) -> list[tuple[str, str]]:
-        """The row's labels, apart from its name."""
-        pairs = [(name, texts[place]) for name, texts in self.own.items() if name != self.sample.name_label]
+        """Returns the row's labels, apart from its name."""
+        pairs = [(name, texts[place]) for name, texts in self.own.items() if name not in self.sample.name_labels]
         return [(name, text) for name, text in pairs if text.strip() and not self.is_cut]
 
     def colouring(self, colour_by: str | None, features: Sequence[str], values: Array) -> Colouring | None:
-        """By a label, by one of the `features` that `values` holds, or by the input."""
+        """Colours by a label, by one of the `features` that `values` holds, or by the input."""
         if colour_by is not None and colour_by in self.own:
             return Colouring(colour_by, self.own[colour_by])
         if colour_by is not None and colour_by in features:
             column = values[:, features.index(colour_by)].astype(float)
-            is_whole = np.array_equal(column, column.round().clip(-1e15, 1e15))
-            return Colouring(colour_by, column.astype(int) if is_whole else column)
+            known = column[~np.isnan(column)]
+            if not np.array_equal(known, known.round().clip(-1e15, 1e15)):
+                return Colouring(colour_by, column)
+            if len(known) == len(column):
+                return Colouring(colour_by, column.astype(int))
+            return Colouring(colour_by, np.array(["" if np.isnan(one) else f"{one:.0f}" for one in column], object))
         by_input = Colouring(BY_INPUT, self.inputs)
         if colour_by == BY_INPUT:
             return by_input
-        is_grouping = self.has_several_inputs and not by_input.is_continuous
+        is_grouping = self.has_several_inputs and by_input.names_most_rows
         return default_colouring(self.sample) or (by_input if is_grouping else None)

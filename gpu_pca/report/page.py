@@ -9,12 +9,19 @@ from gpu_pca.core.model import Model
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.outputs.atomic import atomic_path
 from gpu_pca.plots.arguments import check_components
-from gpu_pca.plots.style import counted, percent, shorten
+from gpu_pca.plots.style import counted, percent, plural, shorten
 from gpu_pca.report.data_uris import page_style
 from gpu_pca.report.explorer import explorer_data, script_hash, scripts
 from gpu_pca.report.row_sections import RowSections
 from gpu_pca.report.row_summary import RowSummary, image_tiles_for
-from gpu_pca.report.sections import dropped_columns, feature_section, image_section, variance_section
+from gpu_pca.report.sections import (
+    dropped_columns,
+    feature_section,
+    image_section,
+    row_meaning,
+    row_noun,
+    variance_section,
+)
 from gpu_pca.runtime.progress import format_duration
 from gpu_pca.sizes import format_size
 
@@ -26,7 +33,7 @@ _DATA_MARK = Markup("<!--explorer-data-->")
 
 
 def write_report(path: Location, model: Model, summary: RowSummary | None, same_data: bool = False) -> None:
-    """`same_data` says that `summary` describes the rows that were fitted."""
+    """Writes the page. `same_data` says that `summary` describes the rows that were fitted."""
     check_components(model)
     images, rows = image_tiles_for(model), RowSections(summary) if summary else None
     sample, colouring = (rows.sample, rows.colouring) if rows else (None, None)
@@ -40,6 +47,8 @@ def write_report(path: Location, model: Model, summary: RowSummary | None, same_
                 summary=summary,
                 same_data=same_data,
                 rows=rows,
+                noun=row_noun(model),
+                row_meaning=row_meaning(model),
                 dropped_columns=dropped_columns(model),
                 variance=variance_section(model, with_features=not images),
                 features=None if images else feature_section(model, sample, colouring),
@@ -71,13 +80,14 @@ def _environment() -> Environment:
         script_hash=script_hash,
         shorten=shorten,
         percent=percent,
+        plural=plural,
         size=format_size,
     )
     return environment
 
 
 def _figure(value: float, digits: int = 6) -> str:
-    """With an exponent only if it is tiny or vast."""
+    """Formats a number, with an exponent only if it is tiny or vast."""
     text = f"{value:,.{digits}g}"
     return f"{value:,.0f}" if "e+" in text and abs(value) < 1e12 else text
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpu_pca.arrays import largest
 from gpu_pca.plots.distance_plot import draw_distances
+from gpu_pca.plots.image_tiles import reconstruct_columns
 from gpu_pca.plots.loading_plots import feature_name
 from gpu_pca.plots.score_maps import colour_tiles
 from gpu_pca.plots.score_plots import draw_scores
@@ -17,7 +19,7 @@ from gpu_pca.report.sections import Captioned, Section, reconstruction_ranks, sh
 # For each number of components, those that share a plot.
 PLANES = {1: [[0]], 2: [[0, 1]], 3: [[0, 1], [0, 2]], 4: [[0, 1], [2, 3]]}
 SMALL_TILE_BYTES = 12_000
-FILLED = "values filled in"
+FILLED, REASON = "values filled in", "stands out as"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ class RowSections:
     def __init__(self, summary: RowSummary) -> None:
         self.summary, self.model, self.sample = summary, summary.model, summary.sample
         self.labels, self.outliers = RowLabels(self.sample, summary.is_cut), Outliers(summary)
-        self.sample.names, self.sample.outliers = self.labels.names, self.outliers.beyond_chance()
+        self.sample.names = self.labels.names
+        self.sample.outliers = np.array([one.place for one in self.outliers.listed if one.reason], int)
+        self.reasons = summary.ranked.reasons()
         self.images = image_tiles_for(self.model)
         # Those whose values the sample holds.
         self.features = [] if self.images else [feature_name(self.model, i) for i in summary.excerpt.preview_columns[0]]
@@ -46,17 +50,26 @@ class RowSections:
         others = [*filled, *labels.others(place)]
         return Row(name, "" if where == name else where, others, summary.t2[place], summary.q[place])
 
+    def gappy_columns(self) -> list[tuple[str, int]]:
+        """Returns the columns in which values were filled, with the number in each, the most first."""
+        counts = self.summary.column_gaps
+        return [(feature_name(self.model, at), counts[at]) for at in largest(counts, int(np.count_nonzero(counts)))]
+
     def outlier_section(self) -> Section:
         summary, listed = self.summary, self.outliers.listed
-        is_drawn = self.sample.is_random | (self.outliers.excess > 1)
+        is_drawn = self.sample.is_random | (summary.anomaly > 1)
         is_drawn[[one.place for one in listed]] = True
         positions = np.cumsum(is_drawn) - 1
-        names = {int(positions[one.place]): self.labels.names[one.place] for one in listed if one.is_beyond}
+        names = {int(positions[one.place]): self.labels.names[one.place] for one in listed if one.reason}
         plot = draw_distances(summary.t2[is_drawn], summary.q[is_drawn], summary.limits, names)
         pictures = [self._pictures(one.place, [summary.limits.rank]) if self.images else [] for one in listed]
         return {
             "plot": embed_plot(plot),
             "listed": [(self.row(one.place), one, tiles) for one, tiles in zip(listed, pictures, strict=True)],
+            "groups": [
+                (group, [(self.row(place), self._small_picture(place)) for place in group.examples])
+                for group in self.outliers.groups
+            ],
         }
 
     def score_plots(self) -> list[Captioned]:
@@ -71,7 +84,7 @@ class RowSections:
         ]
 
     def ends(self) -> list[list[list[tuple[Row, float, Embedded | None]]]]:
-        """For each leading component, its lowest rows and its highest: each with its score and its picture."""
+        """Returns each leading component's lowest rows and its highest, with their scores and pictures."""
         return [
             [
                 [(self.row(place), self.sample.scores[place, index], self._small_picture(place)) for place in end]
@@ -94,10 +107,14 @@ class RowSections:
         return {"ranks": list(ranks.items()), "examples": examples}
 
     def _pictures(self, place: int, ranks: list[int]) -> list[Embedded]:
-        """The picture and its reconstructions, or only its thumbnail if no more was kept."""
-        if self.images and (detail := self.summary.detail(place)):
+        """Returns the picture and its reconstructions, as thumbnails if no more was kept."""
+        summary = self.summary
+        if self.images and (detail := summary.detail(place)):
             return list(map(embed_tile, self.images.comparison(detail.values, detail.scores, ranks)))
-        return [embed_tile(self.summary.thumbnail(place))]
+        assert summary.thumbnails
+        scores = summary.unwhitened(place)
+        rebuilt = (reconstruct_columns(self.model, scores[:rank], summary.thumbnails.columns) for rank in ranks)
+        return list(map(embed_tile, [summary.thumbnail(place), *map(summary.thumbnails.picture, rebuilt)]))
 
     def _small_picture(self, place: int) -> Embedded | None:
         if not self.images:

@@ -1,13 +1,15 @@
 """What the report shows of the rows, gathered in one pass and in memory that does not grow with their number."""
 
 import math
+from collections import Counter
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpu_pca.arrays import Array, largest, to_host
-from gpu_pca.core.diagnostics import DEFAULT_ALPHA, Limits
+from gpu_pca.core.anomalies import REASONS, Ranked
+from gpu_pca.core.diagnostics import DEFAULT_ALPHA, Ranker, unwhitened
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
 from gpu_pca.core.transform import scores_file, stream_scores
@@ -15,10 +17,9 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source
 from gpu_pca.plots.arguments import check_components
-from gpu_pca.plots.image_tiles import ImageTiles, has_image_samples
+from gpu_pca.plots.image_tiles import ImageTiles
 from gpu_pca.plots.sampling import DEFAULT_POINTS, OUTERMOST, ScoreSample
 from gpu_pca.plots.score_maps import MapPainter
-from gpu_pca.plots.scree_plot import DEFAULT_SHARE, components_for_share
 from gpu_pca.reductions.excerpt import Excerpt
 from gpu_pca.reductions.scores import Scored
 from gpu_pca.report.labels import ORIGIN_LABELS, colour_feature
@@ -32,12 +33,9 @@ TILE_SIDE = 256
 THUMBNAIL_PIXELS, MAX_THUMBNAIL_SIDE = DEFAULT_POINTS * 32 * 32, 128
 # For an outlier, the page names the feature that is most to blame, unless there are more features than this.
 MAX_EXPLAINED_FEATURES = 50_000
-# If a model leaves less of the variance than this, its errors are rounding, and cannot rank the rows.
-NEGLIGIBLE_SHARE = 1e-9
-# With fewer rows than this for each component, the components fit strays as well as they fit the rest.
-ROWS_PER_COMPONENT = 5
-# The sample's first measures, of which only two choose rows. The leading scores follow, and then their negatives.
-_EXCESS, _EXAMPLE, _T2, _Q, _GAPS, _SCORES = range(6)
+# The sample's first measures, of which only two choose rows. The leading scores follow, then their negatives, and
+# then the parts of the anomaly.
+_ANOMALY, _EXAMPLE, _T2, _Q, _GAPS, _GROUP, _SCORES = range(7)
 
 
 @dataclass(frozen=True)
@@ -49,28 +47,12 @@ class Detail:
 
 
 def image_tiles_for(model: Model, side: int = TILE_SIDE) -> ImageTiles | None:
-    return ImageTiles(model, model.sample_shape, side) if has_image_samples(model) else None
+    return ImageTiles(model, model.sample_shape, side) if model.has_pictures else None
 
 
 def shown_components(model: Model, most: int) -> range:
-    """The leading components. Those of no variance are arbitrary directions, and are not drawn."""
+    """Returns the leading components. Those of no variance are arbitrary directions, and are not drawn."""
     return range(min(most, int(np.count_nonzero(model.variances))))
-
-
-def residual_rank(model: Model) -> int:
-    """How many components T² and Q are measured with: all, or fewer if all of them would let no row stand out."""
-    rank = model.n_components
-    if model.ratios.sum() >= 1 - NEGLIGIBLE_SHARE or rank >= model.n_used:
-        rank = min(
-            components_for_share(model, DEFAULT_SHARE) or 0,
-            (components_for_share(model, 1 - NEGLIGIBLE_SHARE) or 0) - 1,
-        )
-    return max(0, min(rank, model.n_samples // ROWS_PER_COMPONENT))
-
-
-def times_the_limit(distances: Array, limit: float) -> Array:
-    with np.errstate(over="ignore"):
-        return distances / max(limit, np.finfo(float).tiny)
 
 
 class RowSummary:
@@ -78,20 +60,23 @@ class RowSummary:
 
     def __init__(self, model: Model, source: Source, alpha: float = DEFAULT_ALPHA, colour_by: str | None = None):
         self.model, self.colour_by = model, colour_by
-        self.limits = Limits.of(model, residual_rank(model), alpha)
+        self._ranker = Ranker(model, alpha)
+        self.limits = self._ranker.limits
         side = int(math.sqrt(THUMBNAIL_PIXELS / np.clip(source.estimated_rows, 1, DEFAULT_POINTS)))
         self.thumbnails = image_tiles_for(model, min(side, MAX_THUMBNAIL_SIDE))
         self.leading = len(shown_components(model, LEADING_COMPONENTS))
         self.excerpt = self._excerpt(colour_feature(source, colour_by))
         components = shown_components(model, EXPLORED_COMPONENTS) or [0]
-        counts = [EXPLORED_OUTLIERS, EXAMPLES, 0, 0, 0, *[OUTERMOST] * 2 * self.leading]
+        counts = [EXPLORED_OUTLIERS, EXAMPLES, 0, 0, 0, 0, *[OUTERMOST] * 2 * self.leading, *[0] * len(REASONS)]
         self.sample = ScoreSample(components, (*source.schema.label_names, *ORIGIN_LABELS), counts=counts)
-        counts = [self.excerpt.outliers, EXAMPLES, 0, 0, 0, *[self.excerpt.ends[1]] * 2 * self.leading]
+        counts = [self.excerpt.outliers, EXAMPLES, 0, 0, 0, 0, *[self.excerpt.ends[1]] * 2 * self.leading]
         self._details = ScoreSample(range(model.n_components), (), 0, counts)
         self._random = np.random.default_rng(1)
         self.is_cut = source.schema.grid is not None
         self.painter = MapPainter(source.schema.grid, COLOUR_MAPS, side=TILE_SIDE) if source.schema.grid else None
-        self.beyond_limits = 0
+        self.beyond_limits = self.strays = self._added = 0
+        self.group_sizes = Counter[int]()
+        self.column_gaps = np.zeros(len(self.excerpt.columns), int)
         self.dropped_rows = self.filled_rows = self.filled_values = 0
         self.input = ""
         self.notes = source.schema.notes
@@ -111,14 +96,16 @@ class RowSummary:
         return Excerpt(variances, columns, LISTED_ROWS, (0, 0), EXAMPLES, previews)
 
     def add(self, scored: Scored) -> None:
+        """Takes a part of the pass. Its rows enter the sample in `settle`, when their anomaly is known."""
         scores, extract, limits = to_host(scored.scores), scored.extract, self.limits
         assert extract is not None
         if not len(scores):
             return
-        unwhitened = scores * self.model.spreads
-        found = limits.measure(unwhitened[:, : limits.rank], scored.errors, scored.gaps)
+        plain = unwhitened(self.model, scores)
+        found = limits.measure(plain[:, : limits.rank], scored.errors, scored.gaps)
         self.beyond_limits += int(found.outlier.sum())
-        excess = np.maximum(times_the_limit(found.t2, limits.t2), times_the_limit(found.q, limits.q))
+        with np.errstate(over="ignore"):
+            excess = (np.c_[found.t2, found.q] / np.maximum([limits.t2, limits.q], np.finfo(float).tiny)).max(axis=1)
         lots = np.full(len(scores), -np.inf)
         lots[extract.examples] = self._random.random(len(extract.examples))
         is_dropped = np.isnan(scores[:, 0])  # the samples pass over these
@@ -126,13 +113,15 @@ class RowSummary:
         self.dropped_rows += int(is_dropped.sum())
         self.filled_rows += int(np.count_nonzero(gaps))
         self.filled_values += int(gaps.sum())
+        self.column_gaps += extract.column_gaps
         leading = scores[:, : self.leading]
-        measures = np.column_stack([excess, lots, found.t2, found.q, gaps, leading, -leading])
+        measures = np.column_stack([excess, lots, found.t2, found.q, gaps, np.zeros(len(gaps)), leading, -leading])
         rows = extract.rows
-        self._details.add(unwhitened[rows], {}, measures[rows], extract.values, self.sample.seen + rows)
+        self._details.add(plain[rows], {}, measures[rows], extract.values, self._added + rows)
+        self._added += len(scores)
         previews = self.thumbnails.levels(extract.previews) if self.thumbnails else extract.previews
-        labels = {**dict.fromkeys(ORIGIN_LABELS, [""] * len(scores)), **scored.labels}
-        self.sample.add(scores[:, : len(self.sample.components)], labels, measures, previews)
+        kept = scores[:, : len(self.sample.components)], measures[:, :_SCORES], previews
+        self._ranker.add(replace(scored, scores=scores[:, : limits.rank]), kept)
         if self.painter:
             try:
                 self.painter.add(scores[:, self.sample.components[:3]], scored.labels)
@@ -140,27 +129,43 @@ class RowSummary:
                 self.painter = None
 
     def settle(self) -> None:
+        """Ranks every row, and draws the sample."""
+        for scored, ranked, (scores, measures, previews) in self._ranker.replay():
+            self.strays += int(np.count_nonzero((ranked.anomaly > 1) & (ranked.group == 0)))
+            self.group_sizes.update(ranked.group[ranked.group > 0].tolist())
+            measures[:, _ANOMALY], measures[:, _GROUP] = ranked.anomaly, ranked.group
+            leading = scores[:, : self.leading]
+            labels = {**dict.fromkeys(ORIGIN_LABELS, [""] * len(scores)), **scored.labels}
+            self.sample.add(scores, labels, np.column_stack([measures, leading, -leading, ranked.parts]), previews)
         self.sample.settle()
         self._details.settle()
-        self.t2, self.q, self.gaps = self.sample.measures[:, [_T2, _Q, _GAPS]].T
+        measures = self.sample.measures
+        self.anomaly, self.t2, self.q, self.gaps = measures[:, [_ANOMALY, _T2, _Q, _GAPS]].T
+        self.ranked = Ranked(self.anomaly, measures[:, -len(REASONS) :], measures[:, _GROUP].astype(int))
 
     @property
     def scored_rows(self) -> int:
-        return self.sample.seen - self.dropped_rows
+        return self._added - self.dropped_rows
 
     def examples(self) -> Array:
         lots = self.sample.measures[:, _EXAMPLE]
         return np.sort(largest(lots, min(EXAMPLES, int(np.isfinite(lots).sum()))))
 
     def ends(self, component: int) -> tuple[Array, Array]:
-        """The lowest rows and the highest, each with the most extreme first."""
+        """Returns the lowest rows and the highest, each with the most extreme first."""
         scores = self.sample.measures[:, _SCORES + component]
         count = min(ROWS_AT_AN_END, len(scores) // 2)
         return largest(-scores, count), largest(scores, count)
 
     def detail(self, place: int) -> Detail | None:
-        found = np.flatnonzero(self._details.rows == self.sample.rows[place])
-        return Detail(self._details.scores[found[0]], self._details.values[found[0]]) if len(found) else None
+        """Returns all of a row that led by T², Q or a score, or of any row of a narrow table."""
+        if len(found := np.flatnonzero(self._details.rows == self.sample.rows[place])):
+            return Detail(self._details.scores[found[0]], self._details.values[found[0]])
+        is_whole = not self.thumbnails and self.sample.values.shape[1] == self.model.n_features
+        return Detail(self.unwhitened(place), self.sample.values[place]) if is_whole else None
+
+    def unwhitened(self, place: int) -> Array:
+        return unwhitened(self.model, self.sample.scores[[place]])[0]
 
     def thumbnail(self, place: int) -> Array:
         assert self.thumbnails is not None
@@ -186,7 +191,7 @@ def summarize_rows(
                 write(scored)
 
         summary.skipped = stream_scores(job, model, consume, "scaled", summary.excerpt)
-    if not summary.sample.seen:
+    if not summary.scored_rows + summary.dropped_rows:
         raise InputError(f"{job.source.name} has no rows to show. Leave it out to report on the model alone.")
     if not summary.scored_rows:
         raise InputError(

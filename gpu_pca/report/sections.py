@@ -11,10 +11,18 @@ from gpu_pca.core.model import Model
 from gpu_pca.plots.colouring import Colouring
 from gpu_pca.plots.image_tiles import ImageTiles
 from gpu_pca.plots.label_placement import PLACED_WIDTH
-from gpu_pca.plots.loading_plots import DEFAULT_FEATURES, draw_biplot, draw_loadings, feature_name, strongest_features
+from gpu_pca.plots.loading_plots import (
+    DEFAULT_FEATURES,
+    draw_biplot,
+    draw_loadings,
+    feature_name,
+    is_of_pixels,
+    short_feature_names,
+    strongest_features,
+)
 from gpu_pca.plots.sampling import ScoreSample
 from gpu_pca.plots.scree_plot import DEFAULT_SHARE, components_for_share, draw_scree, explained_quantity
-from gpu_pca.plots.style import NAME_WIDTH, component_title, shorten, shorten_distinctly
+from gpu_pca.plots.style import NAME_WIDTH, component_title, shorten
 from gpu_pca.report.data_uris import Embedded, embed_plot, embed_tile
 from gpu_pca.report.row_summary import LEADING_COMPONENTS, shown_components
 
@@ -38,8 +46,33 @@ def shortened(names: list[str], width: int = NAME_WIDTH) -> list[str]:
     return [name for name in names if shorten(name, width) != name]
 
 
+def row_noun(model: Model) -> str:
+    if model.read_options.patches:
+        return "patch"
+    return "pixel" if is_of_pixels(model) else "picture" if model.has_pictures else "row"
+
+
+def row_meaning(model: Model) -> str:
+    """Says what a row is and how pictures were resized. It says nothing of the rows of a table."""
+    options, shape = model.read_options, model.sample_shape
+    if options.patches:
+        across, down = options.patch_stride or options.patches
+        text = "A patch of {}×{} pixels of a picture".format(*options.patches)
+        text += f", taken every {across} across and {down} down. Its y and x are those of its top left corner."
+    elif is_of_pixels(model):
+        text = "One pixel of a picture, at y from the top and x from the left. Its features are its channels."
+    elif options.feature_axis is not None:
+        text = f"The {model.n_features:,} values along axis {options.feature_axis}, at one place on the other axes."
+    else:
+        text = f"A picture of {shape[1]}×{shape[0]} pixels." if model.is_image else ""
+    if options.resize:
+        how = {"crop": "scaled and cropped", "pad": "scaled and padded"}.get(options.resize_mode or "", "resized")
+        text += " Every picture was first {} to {}×{}.".format(how, *options.resize)
+    return text + " Colours were turned to grey." * options.gray
+
+
 def dropped_columns(model: Model) -> list[str]:
-    """The names of the first of them."""
+    """Returns the names of the first columns that were dropped."""
     if model.dropped_columns is None:
         return []
     indices = np.flatnonzero(model.dropped_columns)[:NAMED_DROPPED_COLUMNS].tolist()
@@ -55,7 +88,7 @@ def variance_section(model: Model, with_features: bool) -> Section:
         for index in indices[model.variances[indices] > 0]
     }
     named = sorted({feature for features in leaders.values() for feature in features})
-    names = shorten_distinctly([feature_name(model, feature) for feature in named], TABLE_NAME_WIDTH)
+    names = short_feature_names(model, named, TABLE_NAME_WIDTH)
     shown = dict(zip(named, names, strict=True))
     rows = [
         {
@@ -83,12 +116,12 @@ def variance_section(model: Model, with_features: bool) -> Section:
 
 
 def _fewest_possible(model: Model, share: float) -> int:
-    """No further component holds more than the last one that was kept."""
+    """Returns a lower bound, since no further component holds more than the last one that was kept."""
     return model.n_components + math.ceil(float((share - model.ratios.sum()) / model.ratios[-1]))
 
 
 def reconstruction_ranks(model: Model) -> dict[int, float]:
-    """The numbers of components that the page says are needed, and all of them, each with its share."""
+    """Returns the numbers of components that the page says are needed, and all of them, each with its share."""
     needed = {components_for_share(model, share) for share in SHARES[:-1]} - {None}
     ranks = sorted({model.n_components, *filter(None, needed), *[1] * (len(needed) < 2)})
     return {rank: float(model.ratios[:rank].sum()) for rank in ranks}

@@ -93,7 +93,7 @@ def test_the_file_names_each_row_s_input_and_line(suffix, tmp_path, monkeypatch)
     ):
         result = CliRunner().invoke(main, line.split(), catch_exceptions=False)
         found = read(f"{line.split()[0]}.{suffix}")
-        assert found.columns.tolist() == ["line", "input", "_line", "t2", "q", "cos2", "outlier"]
+        assert found.columns.tolist() == ["line", "input", "_line", "t2", "q", "cos2", "outlier", "anomaly", "reason"]
         assert found.input.tolist() == [str(tmp_path / "a.csv")] * 20 + [str(tmp_path / "b.parquet")] * 40
         assert found._line.astype(int).tolist() == [*range(2, 7), *range(8, 23), *range(1, 41)]
         np.testing.assert_allclose(found[["t2", "q", "cos2"]], by_definition(X, 3), rtol=1e-9)

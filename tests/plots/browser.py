@@ -164,6 +164,14 @@ class Chromium(Browser):
     def hover(self, x, y):
         self.call("Input.dispatchMouseEvent", type="mouseMoved", x=x, y=y)
 
+    def drag(self, *points):
+        """With one point, it is a click."""
+        self.hover(*points[0])
+        steps = [("mousePressed", points[0]), *(("mouseMoved", point) for point in points[1:])]
+        for kind, (x, y) in [*steps, ("mouseReleased", points[-1])]:
+            held = int(kind != "mouseReleased")
+            self.call("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", buttons=held, clickCount=1)
+
     def tap(self, x, y):
         self.call("Input.dispatchTouchEvent", type="touchStart", touchPoints=[{"x": x, "y": y}])
         self.call("Input.dispatchTouchEvent", type="touchEnd", touchPoints=[])
@@ -227,6 +235,11 @@ class Firefox(Browser):
 
     def hover(self, x, y):
         self._act("pointer", [{"type": "pointerMove", "x": x, "y": y}], pointerType="mouse")
+
+    def drag(self, *points):
+        first, *rest = ({"type": "pointerMove", "x": x, "y": y} for x, y in points)
+        down, up = ({"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp"))
+        self._act("pointer", [first, down, *rest, up], pointerType="mouse")
 
     def tap(self, x, y):
         presses = [{"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp")]

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.collections import LineCollection
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.quiver import Quiver
@@ -256,3 +257,31 @@ def test_plots_use_the_given_axes_and_leave_matplotlib_alone():
 def test_bad_arguments(wine, draw, message):
     with pytest.raises(InputError, match=message):
         draw(wine)
+
+
+def test_the_outermost_rows_are_named_and_no_name_can_mean_another_row():
+    X = planted(50, 4, [2.5, 1, 0.4, 0.2])
+    table = pd.DataFrame(X, index=[f"Province {row}" for row in range(50)], columns=list("abcd"))
+    ax = plots.biplot(PCA(2).fit(table), table)
+    FigureCanvasAgg(ax.figure).draw()
+    scores = svd_pca(X, 2).scores
+    places = ax.transData.transform(scores)
+    shown = {int(text.get_text()[9:]): text for text in ax.texts if text.get_visible() and len(text.get_text()) > 1}
+    assert {*scores.argmin(axis=0), *scores.argmax(axis=0)} <= shown.keys() and len(shown) > 15
+    lines = [line for drawn in ax.collections if isinstance(drawn, LineCollection) for line in drawn.get_segments()]
+    for row, text in shown.items():
+        box = text.get_window_extent()
+        gaps = np.linalg.norm(places - places.clip(box.min, box.max), axis=1)
+        assert gaps.min() > 0 and (gaps.argmin() == row or any(np.allclose(line[0], scores[row]) for line in lines))
+
+
+def test_columns_in_different_plots_are_not_shortened_alike():
+    names = [f"concentration of {what} in the morning sample" for what in ("lead", "zinc")]
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(50, 2)) * [9, 1], columns=names)
+    pca = PCA(2).fit(table)
+    first, second = (plots.loadings(pca, at, top=1).get_yticklabels()[0].get_text() for at in (1, 2))
+    assert "lead" in first and "zinc" in second
+
+
+def test_a_pixel_s_place_is_never_cut():
+    assert shorten("holidays/2020/IMG_1234.jpg, y 152, x 37", 20).endswith(".jpg, y 152, x 37")

@@ -153,8 +153,59 @@ def test_the_explorer_works_by_keyboard(browser, table):
     assert_allclose(browser.evaluate(SPANS), np.divide(spans, 1.5))
     browser.wheel(*browser.evaluate(ON_SCREEN.format(0, 0)), -200)
     browser.wait_for(f"{SPANS}[0] < {spans[0] / 1.6}")
-    browser.press("Tab", "Tab", "Tab")  # past the row's panel, to the second match
+    browser.press(*["Tab"] * 8)  # past the row's panel and the selection's controls, to a later match
     assert re.fullmatch(r"<i>3\d", browser.evaluate("document.querySelector('#row h3').textContent"))
+
+
+def on_screen(browser, *points):
+    return [browser.evaluate(ON_SCREEN.format(*point)) for point in points]
+
+
+def selected(browser):
+    return set(browser.evaluate("[...byId('matches').children].map(button => button.innerText.trim())"))
+
+
+def test_a_click_holds_a_row_and_a_search_that_finds_nothing_shows_none(browser, table):
+    explore(browser, table)
+    scores = svd_pca(TABLE, 2, scale=True).scores
+    left, right = scores[:, 0].argmin(), scores[:, 0].argmax()
+    browser.drag(*on_screen(browser, scores[left]))
+    browser.wait_for("isHeld")
+    browser.hover(*on_screen(browser, scores[right])[0])
+    browser.evaluate("new Promise(done => setTimeout(done, 400))")
+    wait_for_row(browser, f"<i>{left}")
+    browser.drag(*on_screen(browser, scores[right]))
+    wait_for_row(browser, f"<i>{right}")
+    browser.evaluate("byId('search').focus()")
+    browser.press(*"zzz")
+    assert browser.evaluate("byId('row').innerText.trim()") == "Nothing is selected."
+
+
+@pytest.mark.parametrize("tool", ["box", "lasso"])
+def test_a_dragged_selection_is_saved_as_a_list_that_the_next_fit_leaves_out(browser, photos, tool, tmp_path):
+    page, X = photos
+    explore(browser, page)
+    scores = svd_pca(X, 2).scores
+    ordered, (low, high) = np.sort(scores[:, 0]), 1.05 * np.array([scores.min(axis=0), scores.max(axis=0)])
+    edge = ordered[10:20][at := np.diff(ordered[10:21]).argmax()] / 2 + ordered[11 + at] / 2
+    corners = [(edge, low[1]), (high[0], low[1]), high, (edge, high[1])]
+    browser.evaluate(f"document.querySelector('[value={tool}]').click()")
+    browser.drag(*on_screen(browser, corners[0], *corners[1 : 3 if tool == "box" else 4]))
+    inside = scores[:, 0] > edge
+    names = {f"{['<cats>', 'dogs'][row // 15]}/{row}.png" for row in np.flatnonzero(inside)}
+    browser.wait_for(f"matches.length === {len(names)}")
+    assert selected(browser) == names and browser.evaluate("document.querySelectorAll('#matches canvas').length") > 8
+    browser.evaluate(
+        "void (HTMLAnchorElement.prototype.click = () => 0, URL.createObjectURL = blob => window.saved = blob)"
+    )
+    (tmp_path / "selected.txt").write_text(browser.evaluate("(byId('save').click(), saved.text())"))
+    assert set((tmp_path / "selected.txt").read_text().splitlines()) == names and browser.complaints() == []
+
+
+def test_a_key_of_the_legend_selects_its_whole_group(browser, photos):
+    explore(browser, photos[0])
+    browser.evaluate("byId('legend').children[1].click()")
+    assert selected(browser) == {f"dogs/{row}.png" for row in range(15, 30)}
 
 
 def test_the_page_and_its_plots_follow_dark_mode(chromium, firefox, table, tmp_path):

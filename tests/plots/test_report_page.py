@@ -56,12 +56,6 @@ def distances(X, rank, **how):
     return (squares[:, :rank] / expected.variances[:rank]).sum(axis=1), squares[:, rank:].sum(axis=1)
 
 
-def by_excess(t2, q, page):
-    """The rows in the order of the largest multiple of a limit."""
-    t2_limit, q_limit = (one["limit"] for one in explorer_of(page)["distances"])
-    return np.argsort(-np.maximum(t2 / t2_limit, q / q_limit))
-
-
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
     return table_page(tmp_path_factory.mktemp("table"))
@@ -100,20 +94,24 @@ def test_a_share_that_the_model_does_not_reach_gets_a_bound_and_a_remedy(table):
     assert "-k 0.99 to find them all" in words(section(table, "variance"))
 
 
-def test_the_outliers_of_a_table_are_the_oracles(table):
-    expected, (t2, q) = svd_pca(TABLE, 2, scale=True), distances(TABLE, 2, scale=True)
-    rows = cells(section(table, "outliers"))[1:]
-    listed = by_excess(t2, q, table)[: len(rows)]
-    assert len(rows) >= 4
-    assert [row[0].split()[0] for row in rows] == [f"<i>{row}" for row in listed]
-    assert all(f"table.csv, line {row + 2}; <kind>" in shown[0] for row, shown in zip(listed, rows, strict=True))
+def test_the_outliers_of_a_table_are_the_oracles(tmp_path):
+    X = planted(200, 5, [90, 50, 0.3, 0.2, 0.1], offset=10) * [1, 10, 100, 1, 1]
+    X[[30, 7], [3, 1]] += [2.5, 2] * X.std(axis=0)[[3, 1]]
+    path = write_csv(
+        tmp_path / "table.csv", [["", "kind", *NAMES], *([f"r{at}", "a", *row] for at, row in enumerate(X))]
+    )
+    cli("fit", path, "-k", 2, "--scale", "--report", tmp_path / "page.html")
+    expected, (t2, q) = svd_pca(X, 2, scale=True), distances(X, 2, scale=True)
+    rows, listed = cells(section(tmp_path / "page.html", "outliers"))[1:], np.argsort(-q)[:2]
+    assert [row[0].split()[0] for row in rows] == [f"r{row}" for row in listed]
+    assert all(f"table.csv, line {row + 2}; kind" in shown[0] for row, shown in zip(listed, rows, strict=True))
     assert_allclose([list(map(number, row[1:3])) for row in rows], np.c_[t2, q][listed], rtol=1e-3)
-    residuals = (TABLE - expected.mean) / expected.scale - expected.scores @ expected.components
-    row, why = next((row, shown[3]) for row, shown in zip(listed, rows, strict=True) if shown[3].startswith("Poorly"))
-    column = np.abs(residuals[row]).argmax()
-    value, rebuilt = re.search(r" is (\S+), and is rebuilt as (\S+)\.", why).groups()
-    assert " ".join(NAMES[column].split()) in why and number(value) == pytest.approx(TABLE[row, column], rel=1e-5)
-    assert number(rebuilt) == pytest.approx((TABLE - residuals * expected.scale)[row, column], rel=1e-3)
+    residuals = (X - expected.mean) / expected.scale - expected.scores @ expected.components
+    for row, (*_, why) in zip(listed, rows, strict=True):
+        column = np.abs(residuals[row]).argmax()
+        value, rebuilt = re.search(r"^Poorly.* is (\S+), and is rebuilt as (\S+)\.", why).groups()
+        assert " ".join(NAMES[column].split()) in why and number(value) == pytest.approx(X[row, column], rel=1e-5)
+        assert number(rebuilt) == pytest.approx((X - residuals * expected.scale)[row, column], rel=1e-3)
 
 
 def test_the_explorer_holds_the_oracles_numbers(table):
@@ -187,14 +185,15 @@ def test_report_from_a_model_alone_and_on_other_data(photos, tmp_path):
 @pytest.mark.parametrize("kind", [np.asarray, sparse.csr_array])
 def test_the_outliers_are_found_across_batches_and_threads(kind, device, monkeypatch):
     monkeypatch.setattr("gpu_pca.core.job.available_threads", lambda: 2)
-    X = planted(30_000, 20, 1 / np.arange(1, 21) ** 2)
+    X, worst = planted(30_000, 20, 1 / np.arange(1, 21) ** 2), 1499 * np.arange(20, 0, -1)
+    X[worst] += np.outer(np.geomspace(12, 2.5, 20), svd_pca(X).components[-1])
     expected = svd_pca(X)
     # With every component kept, rows are judged by those that reach 90%.
     rank = int(np.searchsorted(np.cumsum(expected.ratios), 0.9)) + 1
     t2, q = distances(X, rank)
     summary = summary_of(PCA().fit(X), kind(X), memory_limit="4MB", device=device)
     excess = np.maximum(t2 / summary.limits.t2, q / summary.limits.q)
-    worst, places = np.argsort(-excess)[:20], [one.place for one in Outliers(summary).listed]
+    places = [one.place for one in Outliers(summary).listed]
     assert_array_equal(summary.sample.rows[places], worst)
     assert_allclose([summary.t2[places], summary.q[places]], [t2[worst], q[worst]])
     assert_array_equal([summary.detail(place).values for place in places], X[worst])
@@ -256,6 +255,40 @@ def test_the_page_says_what_was_missing_and_what_was_done(missing, said, rows, t
     filled = next((label for label in data["labels"] if label["title"] == "values filled in"), {"ranks": [0] * rows})
     counts = {name: rank for name, rank in zip(data["names"], filled["ranks"], strict=True) if rank}
     assert counts == ({} if missing.startswith("drop") else {"r3": 2, "r20": 1})
+    assert "Columns with gaps b (2), e (1)" in words(section(page, "missing"))
+    assert ("include the filled values" in words(section(page, "missing"))) == (not missing.startswith("drop"))
+    values = {feature["title"]: decoded(feature) for feature in data["features"]}
+    gaps = {(data["names"][row], name) for name in values for row in np.flatnonzero(np.isnan(values[name]))}
+    assert gaps == (set() if missing == "drop-rows" else {("r3", "b"), ("r3", "e"), ("r20", "b")})
+
+
+def test_a_filled_value_is_neither_blamed_nor_a_class(tmp_path):
+    X = planted(200, 3, [9, 0.1, 0.1]) + np.array([0, 0, 50])
+    lines = [[f"r{row}", *values, row % 3] for row, values in enumerate(X.tolist())]
+    lines[5][1:], lines[9][4] = [40, "", 50, 1], ""
+    path, page = write_csv(tmp_path / "x.csv", [["id", *"abc", "grade"], *lines]), tmp_path / "page.html"
+    cli("fit", path, "-k", 1, "--missing", "mean", "--report", page, "--color-by", "grade")
+    assert " b is " not in (why := cells(section(page, "outliers"))[1][3]) and re.search(" [ac] is ", why)
+    grades = next(label for label in explorer_of(page)["labels"] if label["title"] == "grade")
+    assert grades["legend"] == ["(blank)", "0", "1", "2"]
+
+
+def test_two_labels_name_a_row_together_and_thirty_classes_are_all_named(tmp_path):
+    places = [(f"State {state}", f"Y{year}") for state in range(30) for year in range(4)]
+    lines = [[*place, *values] for place, values in zip(places, planted(120, 2, [2, 1]).tolist(), strict=True)]
+    path, page = write_csv(tmp_path / "x.csv", [["state", "year", "a", "b"], *lines]), tmp_path / "page.html"
+    cli("fit", path, "--report", page, "--color-by", "state")
+    data, states = explorer_of(page), {state for state, _ in places}
+    assert set(data["names"]) == set(map(", ".join, places))
+    label = next(label for label in data["labels"] if label["title"] == "state")
+    assert set(label["legend"]) == states <= plotted_texts(section(page, "scores"))
+    assert len(set(zip(label["colours"], label["markers"], strict=True))) == 30
+
+
+def test_a_page_of_patches_says_what_a_row_is(photos, tmp_path):
+    cli("fit", photos[0].parent / "in" / "<cats>", "--resize", "32x16", "--patches", 8, "--report", tmp_path / "p.html")
+    said = words(markup_of(tmp_path / "p.html"))
+    assert "A patch of 8×8 pixels" in said and "first resized to 32×16" in said and "Patches that stand out" in said
 
 
 def test_a_model_of_pixels_gets_colour_maps(photos, tmp_path):
@@ -267,6 +300,8 @@ def test_a_model_of_pixels_gets_colour_maps(photos, tmp_path):
     assert_allclose(pictures(section(page, "maps")), 255 * ((scores - low) / (high - low)).clip(0, 1), atol=0.51)
     file, y, x = np.unravel_index(svd_pca(X.reshape(-1, 3)).scores[:, 0].argmin(), X.shape[:3])
     assert cells(section(page, "ends"))[0][0] == f"{file}.png, y {y}, x {x}"
+    assert "One pixel of a picture" in words(section(page, "input"))
+    assert {"red", "green", "blue"} <= plotted_texts(section(page, "loadings"))
 
 
 def test_tokens_that_lie_in_no_picture_get_no_colour_maps():

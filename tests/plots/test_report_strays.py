@@ -14,7 +14,7 @@ def leaders(ordinary, strays):
     X = np.array([*ordinary, *strays])
     summary = summary_of(PCA(min(50, len(X))).fit(X), X)
     listed = Outliers(summary).listed[: len(strays)]
-    return {int(summary.sample.rows[one.place]) - len(ordinary) for one in listed if one.is_beyond}
+    return {int(summary.sample.rows[one.place]) - len(ordinary) for one in listed if one.reason}
 
 
 @pytest.mark.slow
@@ -26,7 +26,7 @@ def test_five_strays_among_300_photos(tmp_path):
     cli("fit", folder, "--report", tmp_path / "page.html")
     first = dict(text.split(".jpg ") for text in captions(section(tmp_path / "page.html", "outliers"))[:5])
     assert first.keys() == strays.keys()
-    assert "Far out along PC" in first["chessboard"] and "Unusual colours" in first["invoice"]
+    assert "Unusual colours" in first["invoice"] and not any("Within" in reason for reason in first.values())
     assert {"chessboard.jpg", "magenta.jpg"} & plotted_texts(section(tmp_path / "page.html", "scores"))
 
 
