@@ -149,8 +149,9 @@ def test_columns_are_chosen_anew_when_a_model_is_applied():
     assert "lacks 'c'" in invoke("transform named.npz wider.csv --columns id,a,b -o z.npy", 2).stderr
 
     pca = load("named.npz")
-    with pytest.raises(InputError, match=r"columns=pca\.feature_names_in_"):
-        pca.transform(open_data("wider.csv", delimiter=","))
+    with pytest.warns(UserWarning, match="that the model does not have: 'id'"):
+        scores = pca.transform(open_data("wider.csv", delimiter=","))
+    np.testing.assert_allclose(scores, svd_pca(X, 2).scores, atol=1e-9)
     with pytest.warns(UserWarning, match="not chosen: 'id'"):
         scores = pca.transform(open_data("wider.csv", delimiter=",", columns=pca.feature_names_in_))
     np.testing.assert_allclose(scores, svd_pca(X, 2).scores, atol=1e-9)

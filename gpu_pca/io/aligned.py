@@ -85,8 +85,12 @@ def aligned(source: Source, wanted: Features, whose: str, may_pick: bool = False
         ) from None
     if np.array_equal(order, np.arange(source.n_features)):
         return source
-    notes = [f"{source.name}: left out {spare:,} features that {whose} does not have."] if spare else []
-    return ReorderedSource(source, order, wanted).add_notes(*notes)
+    reordered = ReorderedSource(source, order, wanted)
+    if spare:
+        labels = column_labels(source.schema)
+        what = listed([labels[at] for at in np.delete(range(len(labels)), order)]) if labels else f"{spare:,} in all"
+        reordered.add_notes(f"{source.name}: left out features that {whose} does not have: {what}.")
+    return reordered
 
 
 def _as_bands(given: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[FeatureAxes, FeatureAxes]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,9 @@ def changed_file(source: Source) -> str | None:
         now = file_versions(source)
     except OSError as error:
         return str(error.filename)
-    return next((name.removesuffix(" itself") for name in then if then[name] != now.get(name)), None)
+    # By position, since a source may have been renamed.
+    pairs = zip_longest(then.items(), now.values(), fillvalue=("a new file", ""))
+    return next((name.removesuffix(" itself") for (name, old), new in pairs if old != new), None)
 
 
 def joint_name(names: Sequence[str]) -> str:

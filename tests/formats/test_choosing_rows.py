@@ -154,9 +154,10 @@ def test_subsets_hold_the_rows_that_an_array_s_would(kind):
 
 
 def test_no_other_image_is_decoded():
-    damaged = Path(f"photos/{NAMES[3]}")
-    damaged.write_bytes(damaged.read_bytes()[:-30] + bytes(8) + damaged.read_bytes()[-22:])
-    data = open_data("photos")
+    data, damaged = open_data("photos"), Path(f"photos/{NAMES[3]}")
+    before = damaged.stat()
+    damaged.write_bytes(bytes(before.st_size))
+    os.utime(damaged, ns=(before.st_atime_ns, before.st_mtime_ns))  # so that only decoding can tell
     assert list(data.labels.file) == NAMES and list(data[[20, 4]].labels.folder) == ["dogs", "cats"]
     assert_matches(PCA(2).fit(data[KEPT]), PIXELS[KEPT])
     good = open_data("photos", skip_bad=True)
