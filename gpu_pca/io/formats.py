@@ -42,6 +42,7 @@ class Parts(NamedTuple):
     is_decoded: bool = False
     is_cut: bool = False
     is_chosen: bool = False  # by `columns` and `exclude`
+    was_open: bool = False  # it has been through every stage already, under options of its own
 
 
 # Neighbouring inputs that have the same reader are handed to it together, so that one rule can cover them all.

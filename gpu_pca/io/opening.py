@@ -42,8 +42,8 @@ class Opened(ABC):
 
 def as_source(data: Any, options: ReadOptions) -> Source:
     """Open anything that `fit` takes, ignoring options that are not for it. Data that is open keeps its own."""
-    if not isinstance(data, str | os.PathLike | list | tuple) and not options.exclude_rows:
-        return _watched(_rows(_read_object(data, options), options))
+    if not isinstance(data, str | os.PathLike | list | tuple):
+        return assembled([_read_object(data, options)], [], options)
     are_listed = options.files_from is not None and isinstance(data, list)
     items, options = listed_inputs(data if are_listed else [data], options)
     return assembled(read_inputs(items, options), items, options)
@@ -227,7 +227,7 @@ def _read_object(item: Any, options: ReadOptions) -> Parts:
                 f"{options.pixel_type} pixels, on another scale. Convert the images to that depth."
             )
         own = source.schema.options if isinstance(item, Source) else item.read_options
-        return Parts([source], is_decoded=True, is_cut=own.says_rows, is_chosen=options.for_model)
+        return Parts([source], is_decoded=True, is_cut=own.says_rows, was_open=True)
     item = unpacked_series(item)
     if options.cuts and isinstance(item, list | tuple) and len(set(map(outline, item))) > 1:
         return Parts([open_object(as_array(one)[None], None) for one in item], "the list")
@@ -257,23 +257,19 @@ def assembled(read: Sequence[Parts], items: list[Any], options: ReadOptions) -> 
     if options.exclude_rows:
         source = without_rows(source, options.exclude_rows, _folders(items))
         source.amend(options=replace(source.schema.options, exclude_rows=None))
-    return _watched(source)
+    if source.access.files and source.access.versions is None:
+        source.amend(versions=file_versions(source))
+    return source
 
 
 def _rows(parts: Parts, options: ReadOptions) -> Source:
+    """Take each part through the stages that are left, and stack them."""
     sources = parts.sources
     if not parts.is_decoded:  # each file may be packed in its own way
         sources = [decoded(rows_first(one, options), options) for one in sources]
     if not parts.is_cut:
         sources = [make_rows(one, options) for one in sources]
-    if not parts.is_chosen:
+    if not parts.is_chosen and not (parts.was_open and options.for_model):
         sources = [chosen_features(one, options) for one in sources]
     source = stack(sources, parts.name)
     return source.amend(notes=parts.notes + source.schema.notes) if parts.notes else source
-
-
-def _watched(source: Source) -> Source:
-    """Note the versions of its files, by which a job knows that they have not changed under it."""
-    if source.access.files and source.access.versions is None:
-        source.amend(versions=file_versions(source))
-    return source
