@@ -20,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import workloads
+from scipy import fft
 from sklearn import decomposition
 
 from gpu_pca import PCA
@@ -45,7 +46,7 @@ class Call:
     dtype: str = "float32"
     method: str = "fit"
     container: str = "rows first"
-    data: float | str = 1.0  # the α of variances i^−α in random directions, or a real set
+    data: float | str = 1.0  # the α of variances i^−α along shuffled cosines, or a real set
 
     def __str__(self):
         data = self.data if isinstance(self.data, str) else f"i^-{self.data:g}"
@@ -60,8 +61,8 @@ NAMED = [
     Call(20_000, 1000, None),
     Call(1797, 64, 10, "float64", data="digits"),
     Call(10_000, 100, 10),
-    Call(500_000, 768, 50, "float16"),
-    Call(250_000, 768, 50),
+    Call(200_000, 384, 50, "float16"),
+    Call(200_000, 768, 50),
     Call(4000, 12_288, 0.95, data="photos"),
     Call(20_000, 12_288, 50, "uint8", data="photos"),
     Call(10_000, 12_288, 300, data="photos"),
@@ -97,14 +98,11 @@ def make_rows(call):
     if isinstance(call.data, str):
         rows = workloads.tall_bytes((n, d)) if call.data == "fashion" else workloads.photo_windows((n, 64, 64, 3))
         return rows.reshape(n, d) if call.dtype == "uint8" else (rows.reshape(n, d) / np.float32(255))
-    side = min(n, d)
-    directions = np.linalg.qr(rng.standard_normal((d, side)))[0].T
-    mixing = (np.arange(1, side + 1)[:, None] ** (-call.data / 2) * directions).astype("f4")
-    unit = {"uint8": 30, "int16": 1000}.get(call.dtype, 1)
-    mixing *= unit * math.sqrt(d) / np.linalg.norm(mixing)
+    unit, spreads = {"uint8": 30, "int16": 1000}.get(call.dtype, 1), np.arange(1, d + 1) ** (-call.data / 2)
+    spreads, order = (spreads * unit * math.sqrt(d) / np.linalg.norm(spreads)).astype("f4"), rng.permutation(d)
     mean, rows = rng.normal(128 if call.dtype == "uint8" else 0, unit, d), np.empty((n, d), call.dtype)
     for part in np.array_split(rows, 1 + n * d // 10**7):
-        values = rng.standard_normal((len(part), side), dtype="f4") @ mixing + mean
+        values = fft.dct(rng.standard_normal(part.shape, dtype="f4") * spreads, norm="ortho")[:, order] + mean
         part[:] = values.clip(0, 255).round() if call.dtype == "uint8" else values
     return rows
 

@@ -6,6 +6,7 @@
 #include "export.hpp"
 #include "float_reader.hpp"
 #include "product.hpp"
+#include "rounded.hpp"
 #include "sparse.hpp"
 
 template <class Real>
@@ -31,6 +32,11 @@ EXPORT void add_byte_product(const Operand* left, const Operand* right, const Re
     const std::uint8_t offset = terms == 4 ? top_bit : 0;  // see Product::cancel_offset
     const ByteReader<terms> a(*left, flip_to_signed(*left) ^ offset), b(*right, flip_to_signed(*right));
     Product(a, b, *result).add(left->lanes(), right->lanes(), divide_up(left->depth(), terms));
+}
+
+EXPORT void add_rounded_product(const Operand* left, const Operand* right, const Result* result, std::uint64_t seed,
+                                double* steps) {
+    add_rounded(*left, right, *result, seed, steps);
 }
 
 EXPORT void add_sparse_power_sums(const SparseRows* rows, const double* origin, double (*sums)[3]) {

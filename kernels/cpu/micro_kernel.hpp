@@ -12,8 +12,8 @@
 // A fixed-point number is multiplied with bytes as this many digits of base 256, each in a lane of its own.
 constexpr Index digits = 3;
 
-// A word is one float32, one float64, or an int32 that holds several 8-bit terms.
-template <class Word>
+// A word is one float32, one float64, or an int32 that holds `Terms` terms of 8 or of 16 bits.
+template <class Word, int Terms = Isa::terms_per_word>
 struct Tile {
     using Vector = decltype(Isa::broadcast(Word()));
     static constexpr int lanes = Isa::vector_bytes / sizeof(Word);
@@ -31,7 +31,7 @@ struct Tile {
 
     static Vector multiply_add(Vector a, Vector b, Vector sum) {
         if constexpr (std::is_integral_v<Word>) {
-            sum = Isa::dot_add(a, b, sum);
+            sum = Terms == 2 ? Isa::pair_add(a, b, sum) : Isa::byte_add(a, b, sum);
             KEEP_IN_REGISTER(sum);
             return sum;
         } else {
@@ -91,6 +91,18 @@ struct Tile {
                 for (Index j = 0; j < columns; ++j) result[j] += sign * sums[i][j];
             } else {
                 for (Index j = 0; j < width; ++j) result[j] += sign * sums[i][j];
+            }
+        }
+    }
+
+    void add_scaled_to(double* __restrict result, Index stride, const double* __restrict row_units,
+                       const double* __restrict column_units, Index height, Index width) const {
+        for (Index i = 0; i < height; ++i, result += stride) {
+            if (width == columns) {
+#pragma GCC unroll 1
+                for (Index j = 0; j < columns; ++j) result[j] += row_units[i] * (column_units[j] * sums[i][j]);
+            } else {
+                for (Index j = 0; j < width; ++j) result[j] += row_units[i] * (column_units[j] * sums[i][j]);
             }
         }
     }

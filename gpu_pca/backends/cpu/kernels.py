@@ -22,7 +22,7 @@ from gpu_pca.errors import InputError
 # As the `dtype` of a product: exact sums of signed bytes, or of unsigned ones less 128.
 BYTES: DType = np.dtype(np.int8)
 # As in kernels/cpu/.
-SPARSE_ROW_BYTES, CACHE_LINE, DIGITS = 256, 64, 3
+SPARSE_ROW_BYTES, CACHE_LINE, DIGITS, BLOCK_LANES = 256, 64, 3, 1024
 SETTING = "GPU_PCA_KERNELS"
 _REBUILD = "Install gpu-pca again, with g++ or clang++ on PATH"
 
@@ -160,13 +160,8 @@ class Kernels:
 
         With a `diagonal`, the entries (i, j) for which j > i + diagonal are left undefined.
         """
-        if total.shape != (left.lanes, right.lanes) or left.depth != right.depth:
-            shapes = f"{left.depth, left.lanes} and {right.depth, right.lanes}"
-            raise ValueError(f"{shapes} give no product of shape {total.shape}")
-        if not total.size or not left.depth:
+        if not _has_product(total, left, right):
             return
-        if total.dtype != DOUBLE or not total.flags.behaved or (total.shape[1] > 1 and total.strides[1] != 8):
-            raise ValueError("the total must be a writable float64 array with contiguous rows")
         reach = right.lanes if diagonal is None else diagonal
         units = None
         if isinstance(left, FixedPoint):
@@ -176,6 +171,22 @@ class Kernels:
             left = Operand(left.digits, summed_axis=1)
         result = _Result(total.ctypes.data, total.strides[0] // 8, sign, reach, self._scratch(), _address(units))
         self._products[dtype](_described(left, dtype), _described(right, dtype), ctypes.byref(result))
+
+    def add_rounded_product(self, total: Array, left: Operand, right: Operand | None, seed: int) -> Array:
+        """Add leftᵀ·right, or else the lower triangle of leftᵀ·left, from values rounded at random to 16 bits.
+
+        Returns the largest step of that rounding in each row of `total`, and then in each column.
+        """
+        if max(total.shape) > BLOCK_LANES:
+            raise ValueError(f"a rounded product has at most {BLOCK_LANES} rows and columns")
+        steps = np.zeros(sum(total.shape))
+        if _has_product(total, left, right or left):
+            reach = right.lanes if right else 0
+            result = _Result(total.ctypes.data, total.strides[0] // 8, 1.0, reach, self._scratch(), None)
+            operands = _described(left, SINGLE), right and _described(right, SINGLE)
+            others = ctypes.byref(result), ctypes.c_uint64(seed), ctypes.c_void_p(steps.ctypes.data)
+            self._library.add_rounded_product(*operands, *others)
+        return steps
 
     def add_sparse_product(
         self,
@@ -243,6 +254,18 @@ class Kernels:
         if matrix.dtype != DOUBLE or not matrix.flags.carray or matrix.shape != (len(matrix),) * 2:
             raise ValueError("only a square, contiguous float64 matrix can be mirrored")
         self._library.mirror(ctypes.c_void_p(matrix.ctypes.data), ctypes.c_int64(len(matrix)))
+
+
+def _has_product(total: Array, left: Operand | FixedPoint, right: Operand) -> bool:
+    """Tell whether there is anything to add to `total`, and refuse one that does not suit the operands."""
+    if total.shape != (left.lanes, right.lanes) or left.depth != right.depth:
+        shapes = f"{left.depth, left.lanes} and {right.depth, right.lanes}"
+        raise ValueError(f"{shapes} give no product of shape {total.shape}")
+    if not total.size or not left.depth:
+        return False
+    if total.dtype != DOUBLE or not total.flags.behaved or (total.shape[1] > 1 and total.strides[1] != 8):
+        raise ValueError("the total must be a writable float64 array with contiguous rows")
+    return True
 
 
 def _described(operand: Operand, dtype: DType) -> Any:

@@ -1,6 +1,8 @@
 """The CPU backend on the native kernels, which read blocks as they are stored and sum in float64."""
 
-from collections.abc import Iterator
+import math
+import threading
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import product
 
@@ -9,7 +11,16 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, is_sparse, spans
 from gpu_pca.backends.base import Standardised, SymmetricSum, byte_shift
 from gpu_pca.backends.cpu.backend import SHARED_SIZE, CpuBackend
-from gpu_pca.backends.cpu.kernels import BYTES, DIGITS, FixedPoint, Kernels, Operand, chosen_kernels, sparse_groups
+from gpu_pca.backends.cpu.kernels import (
+    BLOCK_LANES,
+    BYTES,
+    DIGITS,
+    FixedPoint,
+    Kernels,
+    Operand,
+    chosen_kernels,
+    sparse_groups,
+)
 from gpu_pca.sizes import MIB
 
 # One call of a kernel has at most this many multiplications, a fraction of a second, so that Ctrl-C is answered.
@@ -62,6 +73,23 @@ class NativeBackend(CpuBackend):
         operand = _operand(block, summed_axis=int(gram))
         self.add_product(total.total, operand, operand, block.dtype, lower=True)
 
+    def add_rounded(self, total: SymmetricSum, block: Standardised, seed: int) -> Array:
+        assert isinstance(total, _LowerSum)
+        operand, steps, lock = _operand(block, summed_axis=0), np.zeros(len(total.total)), threading.Lock()
+
+        def add(rows: slice, columns: slice, depth: slice) -> None:
+            right = None if rows == columns else operand.part(columns, depth)
+            own_seed = hash((seed, rows.start, columns.start, depth.start))
+            own = self.kernels.add_rounded_product(
+                total.total[rows, columns], operand.part(rows, depth), right, own_seed
+            )
+            with lock:
+                for lanes, found in zip((rows, columns), np.split(own, [rows.stop - rows.start]), strict=True):
+                    np.maximum(steps[lanes], found, out=steps[lanes])
+
+        self._in_parts(add, total.total.shape, operand.depth, BLOCK_LANES, lower=True)
+        return steps
+
     def project(self, block: Standardised, vectors: Array) -> Array:
         scores = np.zeros((len(block.values), len(vectors)))
         self.add_product(scores, _operand(block, summed_axis=1), Operand(vectors, summed_axis=1), block.dtype)
@@ -91,18 +119,24 @@ class NativeBackend(CpuBackend):
         if total.size * left.depth < SHARED_SIZE:
             self.kernels.add_product(total, left, right, dtype, sign, 0 if lower else None)
             return
+
+        def add(rows: slice, columns: slice, depth: slice) -> None:
+            operands, diagonal = (left.part(rows, depth), right.part(columns, depth)), lower and rows == columns
+            self.kernels.add_product(total[rows, columns], *operands, dtype, sign, 0 if diagonal else None)
+
+        self._in_parts(add, total.shape, left.depth, LARGEST_PART, lower)
+
+    def _in_parts(
+        self, work: Callable[[slice, slice, slice], None], shape: tuple[int, int], depth: int, side: int, lower: bool
+    ) -> None:
+        """Call `work` for the rows, the columns and a run of the depth of each part of a result."""
         wanted = 4 * self.helpers if self.helpers > 1 else 1
-        side = LARGEST_PART
-        while len(parts := _parts(total.shape, side, lower)) < wanted and side > SMALLEST_PART:
+        while len(parts := _parts(shape, side, lower)) < wanted and side > SMALLEST_PART:
             side //= 2
 
         def add(part: tuple[slice, slice]) -> None:
-            rows, columns = part
-            tile, diagonal = total[part], 0 if lower and rows == columns else None
-            for depth in even_spans(left.depth, CALL_SIZE // tile.size):
-                self.kernels.add_product(
-                    tile, left.part(rows, depth), right.part(columns, depth), dtype, sign, diagonal
-                )
+            for run in even_spans(depth, CALL_SIZE // math.prod(span.stop - span.start for span in part)):
+                work(*part, run)
 
         if self._pool and wanted > 1:
             list(self._pool.map(add, parts))
