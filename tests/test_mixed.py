@@ -105,7 +105,7 @@ def test_a_smaller_tolerance_is_met(fit):
 )
 def test_what_float16_cannot_resolve_goes_to_the_accurate_method(fit, X):
     pca = fit(X)
-    assert pca.report_.precision in ("single", "double") and "float16" in pca.report_.notes[0]
+    assert pca.report_.precision in ("single", "double") and "16" in pca.report_.notes[0]
     assert_matches(pca, X)
 
 
@@ -126,12 +126,13 @@ def test_wrong_float16_sums_cannot_make_a_wrong_result(fit, monkeypatch, on_diag
     from gpu_pca.reductions.scatter import RoughScatterPass
 
     def spoilt(self, backend, *rest, fold=RoughScatterPass.fold):
-        for sums in fold(self, backend, *rest):
+        for rough in fold(self, backend, *rest):
+            sums = rough.sums
             order = np.random.default_rng(0).permutation(WIDTH)
             matrix, diagonal = sums.matrix[order][:, order], sums.matrix.diagonal()
             if not on_diagonal:
                 matrix += backend.xp.diag(diagonal - matrix.diagonal())
-            yield replace(sums, matrix=matrix.copy())
+            yield replace(rough, sums=replace(sums, matrix=matrix.copy()))
 
     monkeypatch.setattr(RoughScatterPass, "fold", spoilt)
     X = planted(ROWS, WIDTH, 1 / PLACE, dtype=np.float32)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpu_pca.arrays import Array, module_of, to_host
+from gpu_pca.arrays import Array, module_of, spans, to_host
 from gpu_pca.backends.base import Backend, Hardware
 from gpu_pca.linalg.krylov import MIN_BLOCKS, OVERSAMPLES, MatrixKrylov, block_size, matrix_krylov_bytes, step_seconds
 from gpu_pca.linalg.orthonormal import row_norms
@@ -55,6 +55,18 @@ def relative_residuals(matrix: Array, values: Array, vectors: Array) -> Array:
     residuals /= module_of(residuals).asarray(values)[:, None]
     residuals -= vectors
     return to_host(row_norms(residuals))
+
+
+def likely_errors(values: Array, spreads: Array, rest_count: int, rest_value: float) -> Array:
+    """Return how far some leading eigenvalues may be off, if the matrix's entries err independently.
+
+    `spreads` are the standard deviations of vᵀEv for the error E. Twice those are allowed for, and beside them the push
+    of each neighbour, which adds up in a cluster. The other `rest_count` eigenvalues are taken to be at `rest_value`.
+    """
+    pushes = rest_count / (np.maximum(values - rest_value, 0) + spreads * np.sqrt(rest_count + 1))
+    for rows in spans(len(values), (1 << 18) // len(values)):
+        pushes[rows] += (1 / (abs(values[rows, None] - values) + spreads[rows, None])).sum(axis=1)
+    return spreads * (1 + spreads * pushes)  # a value's distance from itself has added one spread
 
 
 def eigen_cost(order: int, count: int, hardware: Hardware, block: int = 0) -> tuple[float, int]:

@@ -120,7 +120,10 @@ class Plan:
         cost, block, allowance = self.cost, self.schedule.block, self.schedule.allowance
         passes = f"{self.passes_text()} {'pass' if cost.passes == 1 else 'passes'}"
         arithmetic = "exact integer sums" if cost.exact else "double precision" if self.double else "single precision"
-        arithmetic = f"float16 sums refined in {arithmetic}" if self.solver.rough else arithmetic
+        rough = f"float16 sums refined in {arithmetic}"
+        if self.device == "cpu":
+            rough = f"16-bit sums, refined in {arithmetic} if need be"
+        arithmetic = rough if self.solver.rough else arithmetic
         blocks = f"panels of {block:,} columns" if cost.by_columns else f"{block:,} rows"
         threads, memory = _counted(allowance.threads, "thread"), format_size(self.host_bytes)
         if self.device_bytes:

@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from gpu_pca.arrays import Array, DType, from_host, module_of, spans, to_host
+from gpu_pca.arrays import SINGLE, Array, DType, from_host, module_of, spans, to_host
 from gpu_pca.backends.base import Backend, Standardised, byte_shift
 from gpu_pca.backends.formulas import half_units
 from gpu_pca.io.source import Batch
@@ -141,24 +141,53 @@ class ScatterPass(Reduction[ScatterStatistics]):
             yield ScatterStatistics(centring.moments, scatter.result())
 
 
+@dataclass(frozen=True, eq=False)
+class RoughStatistics(Statistics):
+    """Accurate moments, and a matrix from values of 16 bits."""
+
+    sums: ScatterStatistics
+    steps: Array | None  # each column's largest, if all the values were rounded at random
+
+    def merge(self, later: "RoughStatistics") -> "RoughStatistics":
+        steps = None if self.steps is None or later.steps is None else np.maximum(self.steps, later.steps)
+        return RoughStatistics(self.sums.merge(later.sums), steps)
+
+    def stored(self) -> Stored:
+        return {**self.sums.stored(), "steps": self.steps}
+
+    @classmethod
+    def from_stored(cls, stored: Stored) -> "RoughStatistics":
+        return cls(ScatterStatistics.from_stored(stored), stored.get("steps"))
+
+
 @dataclass(frozen=True)
-class RoughScatterPass(ScatterPass):
-    """Accurate moments, and a matrix from values rounded to float16. A device without such products uses `dtype`."""
+class RoughScatterPass(Reduction[RoughStatistics]):
+    """Products in float16 on tensor cores, in fixed point with the CPU's kernels, and otherwise in single precision."""
 
+    title = "covariance"
+    statistics = RoughStatistics
     stored_name = "rough scatter"
+    min_segment = 16384
 
-    def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[ScatterStatistics]:
-        if (scatter := backend.half_sum(self.width)) is None:
-            yield from super().fold(backend, batches, start)
-            return
-        centring = BlockCentring(backend, self.dtype, scatter.add)
+    width: int
+
+    def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[RoughStatistics]:
+        halves, steps = backend.half_sum(self.width), None
+        scatter = halves or backend.symmetric_sum(self.width)
+        centring = BlockCentring(backend, SINGLE, scatter.add)
         for batch in batches:
             own = measure(backend, batch)
             shift, excess = centring.take(own, batch.values.dtype)
-            scatter.add_halves(batch.values, shift, half_units(own.squares, excess), batch.weights)
+            if halves:
+                halves.add_halves(batch.values, shift, half_units(own.squares, excess), batch.weights)
+                continue
+            block = Standardised(batch.values, shift, SINGLE, weights=batch.weights)
+            latest = backend.add_rounded(scatter, block, seed=start)
+            steps = latest if steps is None else np.maximum(steps, latest)
+            start += own.rows
         if centring.moments is not None:
             centring.flush()
-            yield ScatterStatistics(centring.moments, scatter.result())
+            yield RoughStatistics(ScatterStatistics(centring.moments, scatter.result()), steps)
 
 
 @dataclass(frozen=True)

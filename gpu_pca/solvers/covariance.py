@@ -4,19 +4,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpu_pca.arrays import Array, DType, to_host
+from gpu_pca.arrays import SINGLE, Array, DType, from_host, module_of, to_host
 from gpu_pca.backends.base import Hardware
-from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order, relative_residuals, tail_of_matrix
+from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order, likely_errors, relative_residuals, tail_of_matrix
 from gpu_pca.linalg.orthonormal import add_outer
 from gpu_pca.reductions.base import map_arrays
 from gpu_pca.reductions.scatter import ByteScatterPass, LowRankScatter, ScatterPass, ScatterStatistics
-from gpu_pca.solvers.base import Attempt, Need, Passes, Solution, Solver, leading_pairs, padded
+from gpu_pca.solvers.base import Attempt, Need, Passes, Remedy, Solution, Solver, leading_pairs, padded
 from gpu_pca.solvers.columns import ColumnSummary
 from gpu_pca.solvers.cost import Cost, Problem, symmetric_seconds, tile_bytes
 
-# Entry (i, j) errs in proportion to √(Cᵢᵢ·Cⱼⱼ), so λ errs in proportion to Σⱼ vⱼ²·Cⱼⱼ. Up to this multiple of λ,
-# single precision keeps well within 1e-5.
-MAX_AMPLIFICATION = 5
+# An estimate of a variance's relative error is accepted up to this, which leaves a margin of three to the promise.
+ACCEPTED_ERROR = 1e-5 / 3
+# Entry (i, j) errs in proportion to √(Cᵢᵢ·Cⱼⱼ), so λ errs in proportion to Σⱼ vⱼ²·Cⱼⱼ. Up to this multiple of λ, the
+# errors of the diagonal stand for λ's own, and may reach half the promise.
+PLAIN_AMPLIFICATION, PLAIN_ERROR = 5, 5e-6
+# Of a float32 sum of so many terms, where they round at random.
+RUN_ERROR, RUN_TERMS = 1.5e-7, 256
+# A fit of all the components first looks at one row in this many, if that leaves so many rows for each column.
+SAMPLE_EVERY, SAMPLE_ROWS = 32, 3
 
 
 def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
@@ -41,12 +47,41 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
 
 
 def solve(attempt: Attempt) -> Solution | Need:
+    if need := _foreseen_weakness(attempt):
+        return need
     sums = sum_scatter(attempt.passes, attempt.cost.exact, attempt.dtype)
     if isinstance(attempt.earlier, ScatterStatistics):
         sums = sums.merge(map_arrays(attempt.earlier, attempt.backend.to_device))
     kept = map_arrays(sums, _host_copy) if attempt.keeps_sums else None
     result = decompose(attempt, sums)
     return result if isinstance(result, Need) else replace(result, sums=kept)
+
+
+def _foreseen_weakness(attempt: Attempt) -> Need | None:
+    """Ask for double precision if a sample shows that the least variance would fail its test in single precision.
+
+    Its amplification is one over the least eigenvalue of the correlations, which a Cholesky factorisation tests.
+    """
+    passes, wanted = attempt.passes, attempt.settings.n_components
+    n, d = passes.source.estimated_rows, passes.source.n_features
+    is_first = attempt.precision == "single" and attempt.settings.precision == "auto" and not passes.count
+    if not is_first or wanted not in (None, d) or n < SAMPLE_EVERY * SAMPLE_ROWS * d or attempt.earlier:
+        return None
+    if (sample := passes.sample(ScatterPass(d, SINGLE), SAMPLE_EVERY)) is None:
+        return None
+    matrix = to_host(sample.matrix)
+    least = 3 * random_error(n) / ACCEPTED_ERROR * (1 - np.sqrt(d / sample.moments.rows)) ** 2
+    matrix.flat[:: d + 1] = np.where(matrix.diagonal() > 0, (1 - least) * matrix.diagonal(), 1)
+    try:
+        np.linalg.cholesky(matrix)
+    except np.linalg.LinAlgError:
+        return attempt.need(Remedy.DOUBLE, "a sample shows variances that are small beside those of the columns")
+    return None
+
+
+def random_error(rows: int) -> float:
+    """Return the relative error that rounding at random leaves in a sum of squares in single precision."""
+    return RUN_ERROR * max(RUN_TERMS / max(rows, RUN_TERMS), 1e-3) ** 0.5
 
 
 def _host_copy(array: Array) -> Array:
@@ -63,16 +98,17 @@ def sum_scatter(passes: Passes, exact: bool, dtype: DType) -> ScatterStatistics:
 
 def decompose(attempt: Attempt, sums: ScatterStatistics) -> Solution | Need:
     """The sums' matrix is overwritten."""
-    put, scatter, columns = attempt.backend.to_device, sums.matrix, attempt.summarise(sums.moments)
+    scatter, columns = sums.matrix, attempt.summarise(sums.moments)
     if need := attempt.need_double(columns.underflow):
         return need
     diagonal = to_host(scatter.diagonal().copy())
     if not np.isfinite(diagonal.sum() + columns.trace):
         return attempt.need_range()
+    errors = np.maximum(diagonal_errors(sums), random_error(sums.moments.rows))
     diagonal = standardise(attempt, columns, sums, diagonal)
     count, values, vectors = leading_pairs(attempt, columns, scatter)
     if attempt.precision == "single":
-        weakness = single_weakness(put(diagonal), values, vectors, min(count, columns.rank))
+        weakness = single_weakness(diagonal, errors, values, vectors, min(count, columns.rank))
         if need := attempt.need_double(weakness):
             return need
     residuals = relative_residuals(scatter, values, vectors)
@@ -95,13 +131,36 @@ def standardise(attempt: Attempt, columns: ColumnSummary, sums: ScatterStatistic
     return diagonal / columns.scale**2
 
 
-def single_weakness(diagonal: Array, values: Array, vectors: Array, expected: int) -> str | None:
-    """Why sums in single precision are not enough for these pairs, if they are not."""
+def diagonal_errors(sums: ScatterStatistics) -> Array:
+    """Return the relative error of each entry of the matrix's diagonal, which the moments hold in float64."""
+    squares = to_host(sums.moments.squares)
+    with np.errstate(all="ignore"):
+        return abs(to_host(sums.matrix.diagonal().copy()) - squares) / np.where(squares, squares, 1)
+
+
+def along(vectors: Array, *columns: Array) -> Array:
+    """Return Σⱼ vⱼ²·cⱼ for each vector v, as one row on the host for each vector c of the columns' values."""
+    return to_host(vectors**2 @ from_host(module_of(vectors), np.stack(columns, axis=1))).T
+
+
+def single_weakness(diagonal: Array, errors: Array, values: Array, vectors: Array, expected: int) -> str | None:
+    """Return why sums in single precision, with these errors on their diagonal, are not enough for these pairs."""
     if len(values) < expected:
         return f"variance {len(values) + 1} is lost in rounding"
-    if expected and (weak := np.flatnonzero(to_host(vectors**2 @ diagonal) > MAX_AMPLIFICATION * values)).size:
-        return f"variance {weak[0] + 1} is small beside those of the columns it is made of"
-    return None
+    if not expected:
+        return None
+    shares, values = diagonal / values[0], values / values[0]
+    sizes, squares = along(vectors, shares, shares * errors**2)
+    error, amplification = np.sqrt(squares / np.maximum(sizes, 1e-300)), sizes / values
+    is_plain = (amplification <= PLAIN_AMPLIFICATION) & (error * np.maximum(amplification, 1) <= PLAIN_ERROR)
+    rest = len(diagonal) - len(values)
+    spreads = np.sqrt(2) * error * sizes + 1e-300
+    likely = likely_errors(values, spreads, rest, (shares.sum() - values.sum()) / max(rest, 1)) / values + error
+    if not (weak := np.flatnonzero(~is_plain & (likely > ACCEPTED_ERROR))).size:
+        return None
+    if amplification[weak[0]] <= 1:
+        return f"the sums behind variance {weak[0] + 1} lost small terms beside large ones"
+    return f"variance {weak[0] + 1} is small beside those of the columns it is made of"
 
 
 SOLVER = Solver(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, SINGLE, Array, from_host, module_of, spans, to_host
+from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, SINGLE, Array, DType, from_host, module_of, result_dtype, spans, to_host
 from gpu_pca.backends.base import Hardware, byte_shift
 from gpu_pca.linalg.eigenpairs import Tail, eigen_cost, least_dense_order, relative_residuals, tail_of_matrix
 from gpu_pca.linalg.orthonormal import add_outer, mix_rows, orthonormalise
@@ -14,9 +14,12 @@ from gpu_pca.reductions.moments import Moments
 from gpu_pca.solvers.base import Attempt, Need, Solution, Solver, component_dtype, leading_pairs
 from gpu_pca.solvers.columns import ColumnSummary, sample_count
 from gpu_pca.solvers.cost import Cost, Problem, rate, symmetric_seconds, tile_bytes
+from gpu_pca.solvers.covariance import random_error, single_weakness
 
-# Single precision resolves variances down to this share of the largest.
+# Single precision resolves variances down to this share of the largest, and further only if an estimate says so.
 SINGLE_RANGE = 1e-4
+# The two passes each give the variances, with different roundings. In single precision they must agree to this.
+AGREEMENT = 2e-6
 # Eigenvectors stand in for a pass for scores if the two differ by at most this share of each component's spread.
 SCORE_TOLERANCE = 1e-8
 
@@ -26,7 +29,8 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
     exact = problem.has_exact_sums and not problem.scale
     eigen_seconds, eigen_bytes = eigen_cost(n, k, hardware)
     seconds = symmetric_seconds(problem, hardware, n, exact, double) + _components_seconds(problem, hardware, double)
-    solve_seconds = eigen_seconds + 6.0 * k * k * d / hardware.double_rate
+    is_orthonormal = double and result_dtype(problem.dtype) == SINGLE
+    solve_seconds = eigen_seconds + (0 if is_orthonormal else 4.0 * k * k * d / hardware.double_rate)
     # On a GPU the components are made in its own memory, and not in the array that the caller gets.
     components = 8 * k * d if hardware.is_gpu else 0
     return Cost(
@@ -94,36 +98,52 @@ def _left_vectors(attempt: Attempt) -> _LeftVectors | Need:
     if not np.isfinite(_trace(gram)):
         return attempt.need_range()
     count, values, vectors = leading_pairs(attempt, columns, gram)
-    if need := attempt.need_double(_single_weakness(values, min(count, columns.rank))):
-        return need
+    if attempt.precision == "single" and _is_steep(values, expected := min(count, columns.rank)):
+        errors = np.full(len(gram), random_error(len(columns.mean)))
+        if need := attempt.need_double(
+            single_weakness(to_host(gram.diagonal().copy()), errors, values, vectors, expected)
+        ):
+            return need
     residuals = relative_residuals(gram, values, vectors)
     tail = tail_of_matrix(attempt.backend, gram, columns.trace, values, vectors)
     return _LeftVectors(columns, count, values, vectors.copy() if roots is None else vectors * roots, residuals, tail)
 
 
-def _components(attempt: Attempt, left: _LeftVectors) -> Solution:
+def _components(attempt: Attempt, left: _LeftVectors) -> Solution | Need:
     backend, settings, columns, values = attempt.backend, attempt.settings, left.columns, left.values
     result = component_dtype(attempt.passes.source.dtype, values, columns.trace)
     if not len(values):
         components = backend.xp.zeros((left.count, len(columns.mean)), result)
         return Solution(columns, values, components, values, attempt.precision, tail=left.tail)
 
-    # Rows are scaled to about unit length only to stay in range; orthonormalising settles their lengths.
-    lengths = np.sqrt(values)
-    vectors = backend.to_device(left.vectors) / backend.to_device(lengths)[:, None]
-    is_steep = settings.precision == "auto" and _single_weakness(values, min(left.count, columns.rank))
-    shift = columns.mean if settings.center else np.zeros(len(columns.mean))
-    work = ComponentsPass(
-        vectors, shift, columns.scale, DOUBLE if attempt.double or is_steep else SINGLE, left.count, result
-    )
-    components = attempt.passes.reduce(work, left.stored()).values
-    factor = orthonormalise(components[: len(values)])
-    if attempt.precision == "single":  # the singular values of UᵀX are right to the square of U's error
-        _, singular, rotation = np.linalg.svd(lengths[:, None] * factor)
-        mix_rows(rotation, components[: len(values)])
-        values = singular**2
+    is_single, is_steep = attempt.precision == "single", _is_steep(values, min(left.count, columns.rank))
+    dtype = DOUBLE if attempt.double or (is_steep and not is_single and settings.precision == "auto") else SINGLE
+    components = _right_vectors(attempt, left, dtype, result)
+    if is_single:  # the singular values of UᵀX are right to the square of U's error, if that product itself is
+        lengths = np.sqrt(values / values[0])[:, None]
+        factor = lengths * orthonormalise(components[: len(values)])
+        values = values[0] * np.linalg.eigvalsh(factor @ factor.T)[::-1]
+        if abs(values / left.values - 1).max() > AGREEMENT:
+            if is_steep and (need := attempt.need_double("the two passes disagree on the variances")):
+                return need
+            del components
+            components = _right_vectors(attempt, left, DOUBLE, result)
+            _, singular, rotation = np.linalg.svd(lengths * orthonormalise(components[: len(values)]))
+            mix_rows(rotation, components[: len(values)])
+            values = left.values[0] * singular**2
+    elif dtype == SINGLE or EPS_DOUBLE * values[0] / values[-1] > np.finfo(result).eps:
+        orthonormalise(components[: len(values)])
     own = left.vectors if _gives_scores(attempt, left) else None
     return Solution(columns, values, components, left.residuals, attempt.precision, tail=left.tail, left_vectors=own)
+
+
+def _right_vectors(attempt: Attempt, left: _LeftVectors, dtype: DType, result: DType) -> Array:
+    """Return UᵀX / √λ, from a pass with products in `dtype`. Its rows are orthonormal only if that and U are exact."""
+    put, columns = attempt.backend.to_device, left.columns
+    vectors = put(left.vectors) / put(np.sqrt(left.values))[:, None]
+    shift = columns.mean if attempt.settings.center else np.zeros(len(columns.mean))
+    work = ComponentsPass(vectors, shift, columns.scale, dtype, left.count, result)
+    return attempt.passes.reduce(work, left.stored()).values
 
 
 def _gives_scores(attempt: Attempt, left: _LeftVectors) -> bool:
@@ -133,9 +153,8 @@ def _gives_scores(attempt: Attempt, left: _LeftVectors) -> bool:
     return bool((left.residuals + EPS_DOUBLE * left.columns.trace / left.values).max() <= SCORE_TOLERANCE)
 
 
-def _single_weakness(values: Array, expected: int) -> str | None:
-    resolved = int((values >= SINGLE_RANGE * values[:1]).sum())
-    return f"variance {resolved + 1} is below {SINGLE_RANGE:g} of the largest" if resolved < expected else None
+def _is_steep(values: Array, expected: int) -> bool:
+    return int((values >= SINGLE_RANGE * values[:1]).sum()) < expected
 
 
 def _float_gram(attempt: Attempt, roots: Array | None) -> tuple[ColumnSummary, Array]:

@@ -43,8 +43,8 @@ def cpu_hardware(threads: int) -> Hardware:
     hardware = Hardware("cpu", single, single / 2, single, 2e9 * threads, 4 * MIB, kernels=choice.description)
     if choice.kernels is None:
         return hardware
-    exact = single * choice.kernels.variant.byte_speedup
-    return replace(hardware, exact_rate=exact, feed_rate=8e9 * threads, sparse_share=1 / 3)
+    exact, half = single * choice.kernels.variant.byte_speedup, single * choice.kernels.variant.pair_speedup
+    return replace(hardware, exact_rate=exact, half_rate=half, feed_rate=8e9 * threads, sparse_share=1 / 3)
 
 
 class CpuBackend(StripBackend):

@@ -17,16 +17,17 @@ _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
 class Variant(NamedTuple):
     title: str
     flags: tuple[str, ...]
-    # How many times as fast as in float32 its 8-bit products are, for the planner.
+    # How many times as fast as in float32 its 8-bit and its 16-bit products are, for the planner.
     byte_speedup: float
+    pair_speedup: float
 
 
 # By the name of the source file, from the fastest to the slowest.
 VARIANTS = {
-    "avx512_vnni": Variant("AVX-512 VNNI", (*_AVX512, "-mavx512vnni"), 3.2),
-    "avx512": Variant("AVX-512", _AVX512, 1.0),
-    "avx2_vnni": Variant("AVX2 VNNI", (*_AVX2, "-mavxvnni"), 3.2),
-    "avx2": Variant("AVX2", _AVX2, 1.3),
+    "avx512_vnni": Variant("AVX-512 VNNI", (*_AVX512, "-mavx512vnni"), 3.2, 1.9),
+    "avx512": Variant("AVX-512", _AVX512, 1.0, 1.0),
+    "avx2_vnni": Variant("AVX2 VNNI", (*_AVX2, "-mavxvnni"), 3.2, 1.9),
+    "avx2": Variant("AVX2", _AVX2, 1.5, 1.45),
 }
 
 
