@@ -37,7 +37,7 @@ class Hardware:
     block_bytes: int
     # What a job may use of the device's own memory. None where that is the host's memory.
     memory: int | None = None
-    # Operations a second in products of float16 values. Zero without tensor cores.
+    # Operations a second in products of 16-bit values: float16 on tensor cores, or fixed point on a CPU. Or zero.
     half_rate: float = 0.0
     # Bytes a second that kernels read or write in the device's own memory. On a CPU, `feed_rate` covers that.
     bandwidth: float = float("inf")
@@ -231,6 +231,15 @@ class Backend(ABC):
 
     def half_sum(self, order: int) -> HalfSum | None:
         """None on a device that has no fast float16 products."""
+        return None
+
+    def add_rounded(self, total: SymmetricSum, block: Standardised, seed: int) -> Array | None:
+        """Add blockᵀ·block from values that are each rounded up or down at random, with no bias.
+
+        Returns the largest step of that rounding in each column; or None, from a device that has no such products and
+        has used the block's dtype.
+        """
+        self.add_products(total, block, gram=False)
         return None
 
     def byte_multiplier(self, left: Array, dtype: DType) -> ByteMultiplier | None:
