@@ -10,6 +10,7 @@ from importlib.util import find_spec
 import pytest
 from setting import is_optional, record
 
+HAS_CARD_TESTS = re.compile(r"def \w+\([^)]*\b(device|cupy|cuda|working)\b|mark\.gpu")
 LEFT_OUT = "it needs the optional package "
 
 outcomes = {"finished": False, "passed": 0, "failed": [], "skipped": [], "too_large_for_this_card": [], "left_out": {}}
@@ -17,7 +18,7 @@ outcomes = {"finished": False, "passed": 0, "failed": [], "skipped": [], "too_la
 
 def pytest_ignore_collect(collection_path):
     """The other files may need packages that a GPU machine does not have."""
-    if collection_path.match("test_*.py") and not re.search(r"\b(device|cupy)\b", collection_path.read_text("utf-8")):
+    if collection_path.match("test_*.py") and not HAS_CARD_TESTS.search(collection_path.read_text("utf-8")):
         return True
     return None
 

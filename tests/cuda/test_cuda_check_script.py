@@ -51,8 +51,10 @@ def test_a_skipped_gpu_test_fails_the_check(tmp_path):
         "def test_skips(device): pytest.skip('why')\n"
     )
     (tmp_path / "conftest.py").write_text("import sys\nsys.modules['polars'] = None\n")
-    (tmp_path / "test_optional.py").write_text("raise ImportError(\"No module named 'polars'\")  # device\n")
-    (tmp_path / "test_broken.py").write_text("import mistyped  # device\n")
+    (tmp_path / "test_optional.py").write_text(
+        "raise ImportError(\"No module named 'polars'\")\ndef test_it(device): pass\n"
+    )
+    (tmp_path / "test_broken.py").write_text("import mistyped\ndef test_it(device): pass\n")
     results = tmp_path / "results.json"
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "benchmarks/gpu"), "GPU_CHECK_RESULTS": str(results)}
     environment.pop("PYTEST_XDIST_WORKER", None)
