@@ -75,6 +75,7 @@ def _exit_on_error(error: BaseException) -> None:
     if isinstance(error, OSError) and error.strerror:
         say(f"Error: {error.strerror}" + (f": {error.filename}" if error.filename else ""))
     else:
-        say(f"Error: {with_flags(str(error)) or 'Out of memory. Set a lower --memory-limit.'}")
+        text = with_flags(error.args[0] if isinstance(error, InputError) else str(error))
+        say(f"Error: {text or 'Out of memory. Set a lower --memory-limit.'}")
     bad_input = InputError | FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError
     sys.exit(2 if isinstance(error, bad_input) else 1)

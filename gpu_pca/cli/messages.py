@@ -3,6 +3,8 @@
 import re
 import sys
 
+from gpu_pca.errors import Message, Setting, printable
+
 # The arguments of `PCA` that remedies name, and their flags.
 FLAGS = {
     "n_components": "-k",
@@ -18,9 +20,9 @@ FLAGS = {
 _ARGUMENT = re.compile(r"(?<!\S)(?P<name>\w+)(?:=(?!False|None)(?P<value>[^\s/\\]+?))?(?=[,.;]?(?:\s|$))")
 
 
-def printable(text: str) -> str:
-    """Escapes the control characters in users' names, which a terminal would obey."""
-    return "".join(sign if sign.isprintable() or sign == "\n" else ascii(sign)[1:-1] for sign in text)
+def _as_flag(setting: Setting) -> str:
+    flag = FLAGS.get(setting.name, "--" + setting.name.replace("_", "-"))
+    return flag if setting.value is None or setting.value is True else f"{flag} {setting.value}"
 
 
 def with_flags(message: str) -> str:
@@ -33,7 +35,7 @@ def with_flags(message: str) -> str:
             return argument[0]
         return FLAGS[name] if value in (None, "True") else " ".join([FLAGS[name], value.strip('"')])
 
-    return _ARGUMENT.sub(flag_for, message)
+    return message.worded(_as_flag) if isinstance(message, Message) else _ARGUMENT.sub(flag_for, message)
 
 
 def say(text: str) -> None:
@@ -42,4 +44,5 @@ def say(text: str) -> None:
 
 
 def say_warning(message: object) -> None:
-    say(f"Warning: {with_flags(str(message))}")
+    text = message.args[0] if isinstance(message, Warning) and message.args else message
+    say(f"Warning: {with_flags(text if isinstance(text, str) else str(text))}")

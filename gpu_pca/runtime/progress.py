@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 
+from gpu_pca.errors import printable
+
 Advance = Callable[[int], None]
 # Seconds before the second, third and later lines of a stage in a log.
 LOG_PAUSES = (1.0, 10.0, 30.0)
@@ -21,7 +23,7 @@ class Progress:
 
     def warn(self, text: str) -> None:
         """Give a warning, which is heard even where nothing else is."""
-        warnings.warn(text, RuntimeWarning, stacklevel=2)
+        warnings.warn(printable(text), RuntimeWarning, stacklevel=2)
 
     @contextmanager
     def stage(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
@@ -47,7 +49,7 @@ class LogProgress(Progress):
 
     def say(self, text: str) -> None:
         stamp = f"{datetime.now():%Y-%m-%d %H:%M:%S}"
-        sys.stderr.write("".join(f"{stamp} {line}\n" for line in text.splitlines()))
+        sys.stderr.write("".join(f"{stamp} {line}\n" for line in printable(text).splitlines()))
         sys.stderr.flush()
 
     @contextmanager
@@ -72,7 +74,7 @@ class LogProgress(Progress):
 
 class TerminalProgress(Progress):
     def say(self, text: str) -> None:
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
 
     @contextmanager
     def stage(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
