@@ -239,7 +239,7 @@ def stored_input(item: Any, options: ReadOptions) -> StoredInput:
             url = item.root / item.files[0] if item.is_file else item.root
             return {**stored_files(item.name, url.address, item.files, item.is_file), "kind": "urls"}
         return stored_files(item.name, item.root, item.files, item.is_file)
-    if (is_instance(item, "h5py", "Dataset") or is_instance(item, "h5py", "Group")) and path_of(item):
+    if (is_instance(item, "h5py", "Dataset") or is_instance(item, "h5py", "Group")) and item and path_of(item):
         if is_container(item):
             item = item[choose_dataset(item, options.dataset, item.file.filename)]
         return {"kind": "hdf5", "path": str(path_of(item)), "key": item.name}

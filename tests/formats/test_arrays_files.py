@@ -87,7 +87,7 @@ def test_a_cut_file_is_named(tmp_path, how, length):
 
 def test_a_file_that_shrinks_or_goes_during_the_job(tmp_path):
     path = saved("npy", tmp_path, VALUES)
-    source = open_data(path)
+    source = open_data(path).source
     path.write_bytes(path.read_bytes()[:300])
     with pytest.raises(InputError, match=r"a\.npy .*shorter"):
         read_all(source)
