@@ -86,6 +86,7 @@ class ImageSource(Source):
         )
         super().__init__(schema, access)
         pixels = max(width * height, survey.most_pixels)
+        self._has_tiffs = contents.may_have_pages
         self._block_rows = _images_in_a_block(pixels)
         largest_file = _largest_held(contents.sample)
         working_bytes = survey.working_bytes + 4 * self.row_bytes
@@ -129,6 +130,11 @@ class ImageSource(Source):
             else:
                 for run in _runs(self.index.entries(file_set), step):
                     yield ImageBlock(run, self.row_format, self.schema.label_names, self._entries)
+
+    def with_gaps(self, allowed: bool) -> Source | None:
+        if self._has_tiffs:  # no other format marks pixels as missing
+            return super().with_gaps(allowed)
+        return copy.copy(self).amend(options=replace(self.schema.options, gaps=allowed))
 
     def row_labels(self) -> dict[str, list[str]]:
         """List the images without decoding any, so those that will be skipped are among them."""
