@@ -212,11 +212,11 @@ def test_images_are_decoded_once(solver, limit, tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(scratch))
     if limit:
-        monkeypatch.setattr("gpu_pca.io.cache._LABEL_BYTES", 10**12)  # no batch fits in memory
+        monkeypatch.setattr("gpu_pca.io.cache.LABEL_BYTES", 10**12)  # no batch fits in memory
     source, rows, spilled = open_data(tmp_path / "images"), [], []
     kind = type(next(source.blocks(10)))
-    read = kind.read
-    monkeypatch.setattr(kind, "read", lambda block: (rows.append(block.size), read(block))[1])
+    read = kind.read_into
+    monkeypatch.setattr(kind, "read_into", lambda block, out: (rows.append(block.size), read(block, out))[1])
     fix_signs = finalize.fix_signs
     monkeypatch.setattr(finalize, "fix_signs", lambda rows: spilled.extend(scratch.rglob("*.bin")) or fix_signs(rows))
     pca = PCA(3, svd_solver=solver, device="cpu")

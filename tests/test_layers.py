@@ -19,6 +19,7 @@ LAYERS = [
     "linalg",
     "backends",
     "io",
+    "scratch",
     "compat cleanup",
     "arrays sizes pickling option",
     "errors version gpus",

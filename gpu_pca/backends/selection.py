@@ -74,6 +74,11 @@ def other_gpus(first: Backend, count: int, device: str, memory_limit: int | None
     return opened
 
 
+def takes_time_to_start(device: str, cpu_seconds: float) -> bool:
+    """Tell whether `select_backend` may spend seconds on starting CUDA."""
+    return device != "cpu" and not driver.has_started() and (device != "auto" or cpu_seconds >= driver.start_seconds())
+
+
 def open_gpu(
     number: int | None,
     memory_limit: int | None = None,

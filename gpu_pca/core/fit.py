@@ -33,7 +33,7 @@ MAX_MEMORY_RETRIES = 4
 def open_fit(source: Source, options: Options, progress: Progress) -> Job:
     n, d, wanted = source.estimated_rows, source.n_features, options.n_components
     width = 30 * (wanted + 10) if isinstance(wanted, int) else d
-    return Job(source, options, progress, flops=float(n) * d * (min(n, d, width) + 100))
+    return Job(source, options, progress, flops=float(n) * d * (min(n, d, width) + 100), may_keep_rows=True)
 
 
 class Fit:
@@ -158,7 +158,7 @@ class Fit:
         """Where their number is unknown, and the planner or the weights need it."""
         job = self.job
         if (job.source.n_rows is None and self.sample_weight is not None) or self.planner.needs_row_count():
-            self._read_ahead(job.machine.memory_limit // 4)
+            self._read_ahead(max(job.machine.memory_limit // 4, self.planner.likely_cache_bytes()))
             self._check_shape()
         if self.sample_weight is not None:
             self.weights = checked_weights(self.sample_weight, job.source.estimated_rows)
@@ -166,7 +166,7 @@ class Fit:
     def _read_ahead(self, memory_bytes: int) -> None:
         job = self.job
         schedule = reading_schedule(job.source, job.machine.reserving(0 if job.cluster else memory_bytes))
-        job.keep_rows(memory_bytes, schedule.block)
+        job.keep_rows(memory_bytes, schedule.part_rows)
         job.fill_cache(schedule)
 
     def _source_for(self, plan: Plan) -> Source:
@@ -176,7 +176,9 @@ class Fit:
             if plan.cost.by_columns:
                 self._read_ahead(plan.cache_bytes)
             else:
-                job.keep_rows(plan.cache_bytes, plan.schedule.block)
+                job.keep_rows(plan.cache_bytes, plan.schedule.part_rows)
+        elif job.head_start and job.source.estimated_rows * job.source.row_bytes <= 2 * plan.spare_host_bytes:
+            job.keep_rows(3 * plan.spare_host_bytes, plan.schedule.part_rows)
         elif job.cache and job.executor and plan.cost.by_columns and not job.cache.access.has_panels:
             job.fill_cache(job.executor.schedule)  # in the blocks of the attempt that began it
         return job.source if self.weights is None else weighted(job.source, self.weights)

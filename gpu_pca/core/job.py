@@ -2,24 +2,26 @@
 
 import math
 import shutil
+import threading
 import time
-from contextlib import ExitStack
+from collections import deque
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from gpu_pca.arrays import Array
 from gpu_pca.backends.cpu.backend import cpu_hardware
-from gpu_pca.backends.selection import other_gpus, select_backend
-from gpu_pca.backends.threads import blas_limit, blas_threads
+from gpu_pca.backends.selection import other_gpus, select_backend, takes_time_to_start
+from gpu_pca.backends.threads import blas_limit, blas_threads, prefetch
 from gpu_pca.cleanup import scratch_path, temporary
 from gpu_pca.core.options import Options
 from gpu_pca.errors import InputError
-from gpu_pca.io.cache import CachedSource, Store
+from gpu_pca.io.cache import PIECE_BYTES, CachedSource, RowCache, WorkerCache
 from gpu_pca.io.fetch.urls import local
 from gpu_pca.io.source import Source
-from gpu_pca.io.worker_cache import WorkerCachedSource
 from gpu_pca.planner.plan import Driver, Machine
 from gpu_pca.reductions.base import CountPass
 from gpu_pca.runtime.cluster.clients import LocalWorkers, connect, find_client
@@ -37,13 +39,20 @@ if TYPE_CHECKING:
 
 # Of the free memory, so that a job does not drive the machine to its very edge.
 MEMORY_SHARE = 0.9
-PIECE_BYTES = 16 * MIB
+# While a GPU starts, rows are decoded into up to this share of the memory, in pieces that suit any plan.
+HEAD_START_SHARE = 0.25
+HEAD_START_PIECE_BYTES = 4 * MIB
 
 
 class Job:
-    """Use it in a `with` block, which frees buffers and scratch files. `flops` is a guess, to choose a device."""
+    """Use it in a `with` block, which frees buffers and scratch files. `flops` is a guess, to choose a device.
 
-    def __init__(self, source: Source, options: Options, progress: Progress, flops: float) -> None:
+    A job that `may_keep_rows` begins to decode them while its GPU starts.
+    """
+
+    def __init__(
+        self, source: Source, options: Options, progress: Progress, flops: float, may_keep_rows: bool = False
+    ) -> None:
         self.source = self.given_source = source
         self.options, self.progress = options, progress
         self.log = PassLog()
@@ -61,13 +70,19 @@ class Job:
         cards = cluster.own_cards(source, options.device) if isinstance(cluster, LocalWorkers) else 0
         # On a cluster, the driver solves on its CPU.
         device = "cpu" if cluster is not None and cards < 2 else options.device
-        self.backend = select_backend(
-            device, threads, options.device_memory_limit, source.access.gpu, cpu_seconds, progress.say
-        )
-        self.backends = [self.backend]  # one for each GPU that this process uses
-        if cards > 1 and self.backend.hardware.is_gpu:
-            self.backends += other_gpus(self.backend, cards, device, options.device_memory_limit)
-            cluster = None
+        self.head_start: CachedSource | None = None
+        with ExitStack() as starting:
+            if may_keep_rows and options.checkpoint is None and takes_time_to_start(device, cpu_seconds):
+                self._decode_meanwhile(starting, threads, min(options.memory_limit or free, free))
+            self.backend = select_backend(
+                device, threads, options.device_memory_limit, source.access.gpu, cpu_seconds, progress.say
+            )
+            self.backends = [self.backend]  # one for each GPU that this process uses
+            if cards > 1 and self.backend.hardware.is_gpu:
+                self.backends += other_gpus(self.backend, cards, device, options.device_memory_limit)
+                cluster = None
+        if not self.backend.hardware.is_gpu:
+            self.head_start = None
         hardware = min((one.hardware for one in self.backends), key=lambda own: own.memory or 0)
         scratch_bytes = int(MEMORY_SHARE * shutil.disk_usage(self._scratch.parent).free)
         limit, segmented = options.memory_limit or free, options.checkpoint is not None
@@ -93,6 +108,32 @@ class Job:
                 f"Out of memory on {self.machine.hardware.device} ({error}). Set a lower memory_limit or "
                 "device_memory_limit, so that the job takes smaller blocks."
             ) from error
+
+    def _decode_meanwhile(self, stack: ExitStack, threads: int, memory: int) -> None:
+        """Decode the first rows until the stack is closed. A fault ends that quietly, since a pass will meet it too."""
+        source, access = self.source, self.source.access
+        is_plain = not (access.once or access.is_remote) and access.gpu is None and access.dask_array is None
+        if not access.costly or not is_plain or (access.sequential and not source.schema.is_image):
+            return
+        budget = int(HEAD_START_SHARE * memory)
+        readers = min(threads, budget // (access.read_overhead + 4 * max(HEAD_START_PIECE_BYTES, source.row_bytes)))
+        if not readers or source.schema.density is not None:
+            return
+        cache = RowCache(source.n_features, source.dtype, self._scratch, memory)
+        self.head_start = cached = CachedSource(source, cache, HEAD_START_PIECE_BYTES // source.row_bytes)
+        stop = threading.Event()
+
+        def decode() -> None:
+            pieces = takewhile(
+                lambda _: not stop.is_set() and cache.used_bytes < budget, cached.blocks(cached.piece_rows)
+            )
+            with suppress(Exception):
+                deque(prefetch(lambda piece: piece.read(), pieces, readers), maxlen=0)
+
+        thread = threading.Thread(target=decode, name="gpu-pca-head-start")
+        thread.start()
+        stack.callback(thread.join)
+        stack.callback(stop.set)
 
     def _join(self, given: Any, stack: ExitStack, cpu_seconds: float) -> None:
         """From now on, `machine` describes a worker, and `source` is as workers read it."""
@@ -155,6 +196,7 @@ class Job:
     def runner(self, schedule: Schedule, source: Source | None = None, planned: str = "") -> Runner:
         """For passes over the job's source, or a wrapper of it. While both stay the same, a GPU keeps its blocks."""
         source = source or self.source
+        self.head_start = None  # the plan has no memory for it
         if self.executor is None or self.executor.schedule != schedule or self.executor.source is not source:
             self._stop_executor()
             # The cards share the threads that read.
@@ -181,27 +223,43 @@ class Job:
 
     def keep_rows(self, memory_bytes: int, block_rows: int) -> None:
         """From now on, keep decoded rows: in memory up to `memory_bytes`, and the rest in scratch files."""
-        source, store = self.source, None
-        piece_rows = max(1, min(block_rows, PIECE_BYTES // source.row_bytes))
-        if self.cluster and not self.cluster.uses_driver_scratch:
-            self.cluster.keeps_rows = True
-            self.source = self.cache = WorkerCachedSource(source, piece_rows)
-            return
+        source = self.source
+        cache: RowCache | None = None
         if self.cluster is None:
             folder = self._held.enter_context(temporary(self._scratch))
-            store = Store(source.n_features, source.dtype, memory_bytes, folder)
             self.reserve(memory_bytes)
+            if self._takes_up_head_start(memory_bytes, block_rows):
+                return
+            cache = RowCache(source.n_features, source.dtype, folder, memory_bytes)
+        elif not self.cluster.uses_driver_scratch:
+            self.cluster.keeps_rows = True
+            cache = WorkerCache(source.n_features, source.dtype)
         elif self.machine.scratch_bytes:
-            store = Store(source.n_features, source.dtype, 0, self._scratch, self.cluster.inventory.shares_scratch)
+            cache = RowCache(
+                source.n_features, source.dtype, self._scratch, shared=self.cluster.inventory.shares_scratch
+            )
         # No task of this process will read a cluster's rows, or those that a resumed pass goes past.
         saved = self.journal and self.journal.unfinished
         unread_rows = math.inf if self.cluster else saved.position.done if saved else 0
-        self.source = self.cache = CachedSource(source, piece_rows, store, unread_rows)
+        self.source = self.cache = CachedSource(source, cache, block_rows, unread_rows)
+
+    def _takes_up_head_start(self, memory_bytes: int, block_rows: int) -> bool:
+        cached, self.head_start = self.head_start, None
+        if cached is None or cached.cache is None or cached.cache.used_bytes > memory_bytes:
+            return False
+        if min(cached.piece_rows, cached.estimated_rows) > block_rows:
+            return False
+        cached.cache.memory_bytes = memory_bytes
+        self.source = self.cache = cached
+        return True
 
     def fill_cache(self, schedule: Schedule) -> None:
         """Read every row, after which their number is known and they can be read by columns."""
         assert self.cache is not None
         self.cache.completed(self.runner(schedule).reduce_aside(CountPass()).rows)
+        if self.cluster is None and (cache := self.cache.cache):
+            self.reserve(cache.used_bytes - cache.memory_bytes)  # gives back what the rows did not take
+            cache.memory_bytes = cache.used_bytes
 
     def reserve(self, host_bytes: int) -> None:
         """Later plans have this much less memory."""

@@ -13,11 +13,11 @@ from gpu_pca.arrays import DType, gpu_of, is_sparse, module_of, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.aligned import aligned, axes_of
+from gpu_pca.io.cache import on_workers
 from gpu_pca.io.feature_labels import LabelledAxis
 from gpu_pca.io.label_types import common_types
 from gpu_pca.io.positions import Positions
 from gpu_pca.io.source import Access, Batch, Block, Origin, Placement, Schema, Source, concatenate
-from gpu_pca.io.streamed_files import on_workers
 from gpu_pca.io.transforms import MappedBlock, MappedSource
 
 

@@ -41,6 +41,7 @@ class Reading:
     on_device: bool = False  # the rows are on the GPU that does the work
     remote: bool = False
     one_task: bool = False
+    one_thread: bool = False  # the rows come from a GPU or from a generator, so threads cannot share a block
 
     @classmethod
     def by_rows(cls, source: Source, machine: Machine) -> "Reading":
@@ -52,6 +53,7 @@ class Reading:
             machine.holds(source),
             source.access.is_remote,
             source.access.once is not None,
+            source.access.once is not None or source.access.gpu is not None,
         )
 
 
@@ -63,7 +65,7 @@ class Footprint:
 
 
 def footprints(cost: Cost, reading: Reading, machine: Machine) -> Iterator[Footprint]:
-    """Ways to run a pass, from the fastest to the smallest."""
+    """Yield ways to run a pass, from the fastest to the smallest."""
     hardware, threads = machine.hardware, machine.threads
     total_bytes = reading.lines * max(cost.line_bytes, cost.work_line_bytes / 2)
     if total_bytes < MIN_PARALLEL_BYTES and not reading.costly:
@@ -88,7 +90,15 @@ def footprints(cost: Cost, reading: Reading, machine: Machine) -> Iterator[Footp
         least = MIN_PARALLEL_PANEL if cost.by_columns and not reading.views else cost.efficient_lines // 4
         for block in _halvings(parallel, min(parallel, least)):
             yield _footprint(cost, reading, machine, block, tasks=threads, threads=threads, ahead=0)
-    for block in _halvings(lines, min(lines, fewest)):
+    blocks = list(_halvings(lines, min(lines, fewest)))
+    if reading.costly and not cost.by_columns and not reading.one_thread:
+        # Decoding is most of the work, so every core does it for as long as any length of block leaves room.
+        for readers in _halvings(threads, 2) if threads > 1 else ():
+            for block in blocks:
+                few = min(readers, max(2, -(-readers // block)))
+                for ahead in dict.fromkeys((readers, few) if block < reading.lines else (0,)):
+                    yield _footprint(cost, reading, machine, block, 1, threads, ahead, readers)
+    for block in blocks:
         ahead = threads if reading.costly else min(threads, 4) if hardware.is_gpu else 0 if reading.views else 1
         for count in dict.fromkeys((ahead, min(ahead, 1)) if block < reading.lines else (0,)):
             yield _footprint(cost, reading, machine, block, tasks=1, threads=threads, ahead=count)
@@ -102,7 +112,7 @@ def _halvings(first: int, least: int) -> Iterator[int]:
 
 
 def _footprint(
-    cost: Cost, reading: Reading, machine: Machine, block: int, tasks: int, threads: int, ahead: int
+    cost: Cost, reading: Reading, machine: Machine, block: int, tasks: int, threads: int, ahead: int, readers: int = 1
 ) -> Footprint:
     on_gpu = machine.hardware.is_gpu
     block_bytes = int(block * cost.line_bytes)
@@ -116,8 +126,8 @@ def _footprint(
     # One more lies freed in the thread's heap, which keeps it resident.
     decoding = max(1, ahead) if reading.costly else 0
     drawn_ahead = 1 if tasks > 1 else 0
-    host_blocks = 0 if reading.views else tasks * (3 + ahead + decoding) + drawn_ahead
-    host = host_blocks * block_bytes + reading.overhead * tasks * max(1, ahead)
+    host_blocks = 0 if reading.views else tasks * (3 * machine.cards + ahead + decoding) + drawn_ahead
+    host = host_blocks * block_bytes + reading.overhead * tasks * max(readers, ahead)
     host += FETCH_BYTES if reading.remote else 0
     if machine.driver:  # what comes with its tasks, and what waits to be sent back
         host += 3 * tasks * max(block_bytes, traffic_bytes(block_bytes)) + 2 * cost.sum_bytes
@@ -131,7 +141,10 @@ def _footprint(
         buffers += 0 if reading.on_device else DEVICE_BLOCKS * block_bytes
         host += 0 if reading.on_device else min(max(block_bytes, MIB), MAX_PINNED_BYTES)
     during = cost.held_bytes + copies * cost.sum_bytes + buffers
-    schedule = Schedule(block, Allowance(tasks, threads, ahead, work_bytes), cost.by_columns, cost.sum_bytes)
+    allowance = Allowance(tasks, threads, ahead, work_bytes)
+    # Where fewer blocks are in flight than there are readers, each is read in parts.
+    parts = -(-readers // ahead) if ahead else 1
+    schedule = Schedule(block, allowance, cost.by_columns, cost.sum_bytes, -(-readers // machine.cards), parts)
     if on_gpu:
         device = max(during, cost.solve_bytes + buffers)
         return Footprint(schedule, host, device + min(max(device // 4, MIN_HEADROOM), MAX_HEADROOM))
@@ -139,7 +152,7 @@ def _footprint(
 
 
 def first_fitting(cost: Cost, reading: Reading, machine: Machine, host_bytes: int) -> tuple[Footprint, bool]:
-    """The fastest footprint within the memory; else the smallest, and False."""
+    """Return the fastest footprint within the memory; else the smallest, and False."""
     smallest = None
     for footprint in footprints(cost, reading, machine):
         if footprint.host_bytes <= host_bytes and footprint.device_bytes <= (machine.hardware.memory or 0):
@@ -156,7 +169,7 @@ def first_fitting(cost: Cost, reading: Reading, machine: Machine, host_bytes: in
 def fitting_beside(
     cost: Cost, reading: Reading, machine: Machine, left: int, most: int
 ) -> tuple[Footprint, int | None]:
-    """Within the host memory that the components have `left` if possible, and else within `most`, beside them.
+    """Fit a pass into the host memory that the components have `left` if possible, and else into `most`, beside them.
 
     Returns the budget that was met too; or the smallest footprint, and None.
     """

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gpu_pca.arrays import SINGLE, DType
 from gpu_pca.errors import InputError
+from gpu_pca.io.cache import PIECE_BYTES
 from gpu_pca.io.source import Source
 from gpu_pca.planner.memory import MIN_LINES, Reading, first_fitting, fitting_beside
 from gpu_pca.planner.plan import Machine
@@ -15,11 +16,16 @@ from gpu_pca.solvers.cost import Cost
 
 
 def reading_schedule(source: Source, machine: Machine) -> Schedule:
-    """To count, keep or identify the rows. Kept blocks stay as they are cut, so they leave room for a solver."""
-    budget = machine.memory_limit
+    """Schedule a pass that counts, keeps or identifies the rows, which is the host's work whatever the device.
+
+    Kept blocks stay as they are cut, so they leave room for a solver.
+    """
+    budget, hardware = machine.memory_limit, machine.hardware
+    host = replace(hardware, device="cpu", memory=None, block_bytes=min(hardware.block_bytes, PIECE_BYTES))
     cost = Cost(_row_bytes(source), work_line_bytes=1, efficient_lines=MIN_LINES, held_bytes=budget // 2)
-    reading = replace(Reading.by_rows(source, machine), views=False, costly=True, on_device=False)
-    footprint, fits = first_fitting(cost, reading, machine, budget)
+    one_task = hardware.is_gpu or machine.driver is None
+    reading = replace(Reading.by_rows(source, machine), views=False, costly=True, on_device=False, one_task=one_task)
+    footprint, fits = first_fitting(cost, reading, replace(machine, hardware=host), budget)
     if not fits and (needed := footprint.host_bytes - cost.held_bytes) > budget:
         raise InputError(
             f"The job cannot fit: reading {source.name} needs {format_size(needed * 4 / 3)} of memory. "
@@ -56,7 +62,7 @@ def scoring_schedule(source: Source, machine: Machine, work: ScoresPass) -> Sche
 
 
 def scoring_cost(source: Source, machine: Machine, k: int, held: DType, working: DType, errors: bool) -> Cost:
-    """The memory of a pass for scores, with components of dtype `held` and products in `working`."""
+    """Return the memory of a pass for scores, with components of dtype `held` and products in `working`."""
     d, is_gpu = source.n_features, machine.hardware.is_gpu
     # float64 rows of length d: the mean, its parts for single precision, and a sparse product's own matrix.
     vectors = (4 if working == SINGLE else 1) + (0 if source.schema.density is None else k)
@@ -74,7 +80,7 @@ def scoring_cost(source: Source, machine: Machine, k: int, held: DType, working:
 
 
 def with_filling(cost: Cost, source: Source, k: int) -> Cost:
-    """For a pass that first fills the gaps of each block, from `k` components."""
+    """Return the cost of a pass that first fills the gaps of each block, from `k` components."""
     d, tile_bytes = source.n_features, min(TILE_BYTES, 8 * source.n_features * source.estimated_rows)
     return replace(
         cost,
@@ -86,5 +92,5 @@ def with_filling(cost: Cost, source: Source, k: int) -> Cost:
 
 
 def _row_bytes(source: Source) -> float:
-    """A sparse row's values and indices are copied and widened along the way."""
+    """Return what a row takes. A sparse one's values and indices are copied and widened along the way."""
     return source.row_bytes if source.schema.density is None else 32 * source.n_features * source.schema.peak_density

@@ -6,8 +6,9 @@ from functools import cached_property
 
 from gpu_pca.arrays import DOUBLE, result_dtype
 from gpu_pca.errors import InputError
+from gpu_pca.io.cache import LABEL_BYTES
 from gpu_pca.io.source import Source
-from gpu_pca.planner.memory import Footprint, Reading, fitting_beside, footprints
+from gpu_pca.planner.memory import Footprint, Reading, first_fitting, fitting_beside, footprints
 from gpu_pca.planner.passes import scoring_cost, with_filling
 from gpu_pca.planner.plan import Cache, Machine, Plan, Refusal
 from gpu_pca.reductions.base import array_bytes
@@ -144,6 +145,8 @@ class Planner:
         reading = replace(
             Reading.by_rows(source, machine), lines=lines, views=source.access.in_memory and not wants_cache
         )
+        if needs_panels:  # they are cut from the kept rows, which a pass of its own has decoded
+            reading = replace(reading, costly=False)
         most = min(machine.memory_limit, machine.free_memory - self.model_bytes)
         footprint, budget = fitting_beside(cost, reading, machine, machine.memory_limit - self.model_bytes, most)
         scoring, on_device = self._scoring_bytes if self.later_reads else (0, 0)
@@ -153,12 +156,12 @@ class Planner:
             return self._refusal(solver, replace(footprint, host_bytes=needed, device_bytes=on_device))
 
         data_bytes = problem.n * source.row_bytes
-        has_room = data_bytes <= budget - max(footprint.host_bytes, scoring) and not machine.driver
+        # Floats may be read again, in double.
+        is_worth_keeping = wants_cache or (source.access.costly and not cost.exact and not source.access.once)
+        room = budget - self._cache_bytes
         cache: Cache = "none"
-        if has_room and (
-            wants_cache or (source.access.costly and not cost.exact and not source.access.once)
-        ):  # floats may be read again, in double
-            cache = "memory"
+        if is_worth_keeping and scoring <= room and (kept := self._beside_kept_rows(cost, reading, footprint, room)):
+            cache, footprint = "memory", kept
         elif wants_cache and data_bytes <= machine.scratch_bytes and (reads > 1 or needs_panels):
             cache = "scratch"
         elif needs_panels:
@@ -169,16 +172,41 @@ class Planner:
         plan = self._plan(solver, double, cost, footprint, budget, cache)
         return on_cluster(plan, problem, machine, self.model_bytes) if machine.driver else plan
 
+    def _beside_kept_rows(self, cost: Cost, reading: Reading, fastest: Footprint, room: int) -> Footprint | None:
+        """Return a footprint within the `room` that all the rows leave, unless it would be much slower."""
+        machine, source = self.machine, self.source
+        if machine.driver:
+            return None
+        if cost.by_columns and not source.access.has_panels:
+            if room < 2 * machine.threads * (reading.overhead + 8 * source.row_bytes):  # for the pass that decodes
+                return None
+            reading = replace(reading, views=True, overhead=0, remote=False)
+        footprint, fits = first_fitting(cost, reading, machine, room)
+        schedule, best = footprint.schedule, fastest.schedule
+        decoders, most = (one.allowance.tasks * one.readers for one in (schedule, best))
+        is_fast = schedule.block >= min(best.block, cost.efficient_lines) and (cost.by_columns or decoders >= most)
+        return footprint if fits and (is_fast or reading.views) else None
+
+    @property
+    def _cache_bytes(self) -> int:
+        """The rows and their labels. Those that are cut from samples are labelled by positions, which take no room."""
+        source = self.source
+        labels = 0 if source.schema.grid else LABEL_BYTES * len(source.schema.label_names)
+        return self.problem.n * (source.row_bytes + labels)
+
+    def likely_cache_bytes(self) -> int:
+        """Return the memory in which to keep rows that are still to be counted, were their estimate right."""
+        plans = [plan for plan in map(self.plan_for, self._allowed) if isinstance(plan, Plan)]
+        return min(plans, key=lambda plan: plan.seconds).cache_bytes if plans else 0
+
     def _plan(self, solver: Solver, double: bool, cost: Cost, footprint: Footprint, budget: int, cache: Cache) -> Plan:
         """Share out the memory that a footprint leaves of the host's `budget` and of the device's."""
         problem, hardware, source, schedule = self.problem, self.machine.hardware, self.source, footprint.schedule
         data_bytes = problem.n * source.row_bytes
-        cache_bytes = data_bytes if cache == "memory" else 0
+        cache_bytes = self._cache_bytes if cache == "memory" else 0
         host_bytes = footprint.host_bytes + cache_bytes
         spare_host = (budget - host_bytes) // 4
-        if cache_bytes and (
-            source.n_rows is None or source.schema.label_names
-        ):  # an estimate, and labels take room too
+        if cache_bytes and (source.n_rows is None or source.schema.grid):  # an estimate, or labels that went uncounted
             cache_bytes += min(cache_bytes + MIB, spare_host)
         spare, resident = 3 * spare_host, 0
         if hardware.memory is not None:

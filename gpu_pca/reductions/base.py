@@ -48,6 +48,8 @@ class Pass(ABC, Generic[Result]):
     min_segment: ClassVar[int] = 1
     # NaN is expected, so only infinity is at fault.
     takes_gaps: ClassVar[bool] = False
+    # Batches come as they were read, and are not sent to a device.
+    on_host: ClassVar[bool] = False
     # Its results are too large to hold twice, so `combine` itself fetches one that lies on another card.
     merges_across_cards: ClassVar[bool] = False
 
@@ -132,6 +134,7 @@ class CountPass(Reduction[RowCount]):
 
     title = "decoding"
     statistics = RowCount
+    on_host = True
 
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[RowCount]:
         yield RowCount(sum(batch.values.shape[0] for batch in batches))
@@ -145,12 +148,14 @@ class RowHashPass(Pass[Array]):
     """
 
     title = "identifying the data"
+    on_host = True
     yields_per_batch = True
 
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Array]:
         multipliers = None
         for batch in batches:
-            values = np.ascontiguousarray(to_host(backend.dense(batch.values)))
+            values = to_host(batch.values)
+            values = np.ascontiguousarray(values.toarray() if is_sparse(values) else values)
             words = values.view(f"u{min(4, values.itemsize)}")
             if multipliers is None:  # from a standard, since a random generator may change between versions
                 multipliers = np.frombuffer(hashlib.shake_128().digest(8 * words.shape[1]), "<u8")

@@ -91,7 +91,9 @@ class Runner:
         size, state = self.executor.schedule.block, PassState()
         blocks = self.source.blocks(max(1, min(size // 4, self.source.estimated_rows // (8 * every))))
         chosen = [block for number, block in enumerate(blocks) if number % every == every // 2]
-        segmenter = Segmenter(iter(chosen), 0, sum(block.size for block in chosen), size, sampled=True)
+        segmenter = Segmenter(
+            iter(chosen), 0, sum(block.size for block in chosen), size, True, self.executor.schedule.readers
+        )
         self._run(state, work, segmenter, "sampling")
         return cast(Summed | None, state.total)
 
@@ -145,8 +147,8 @@ class Runner:
             length = source.n_features
             blocks = (source.panel(slice(at, min(at + size, length))) for at in range(position.done, length, size))
         else:
-            length, blocks = source.estimated_rows, remaining(source.blocks(size), position)
-        return Segmenter(blocks, position.done, length, size)
+            length, blocks = source.estimated_rows, remaining(source.blocks(self.executor.schedule.part_rows), position)
+        return Segmenter(blocks, position.done, length, size, readers=self.executor.schedule.readers)
 
     def _total(self, state: PassState) -> object:
         if state.total is None:

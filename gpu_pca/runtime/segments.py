@@ -24,6 +24,12 @@ class Schedule:
     allowance: Allowance
     by_columns: bool = False
     sum_bytes: int = 0  # of one task
+    readers: int = 1  # threads that decode for each task, whichever blocks the parts belong to
+    parts: int = 1  # a block of rows is read in at least so many, which threads share
+
+    @property
+    def part_rows(self) -> int:
+        return max(1, self.block // self.parts)
 
 
 def waiting_sums(tasks: int, sum_bytes: int) -> int:
@@ -50,6 +56,7 @@ class Segment:
     start: int  # the rows, or columns, before it
     join: int  # short blocks are joined up to this size
     sampled: bool = False  # its blocks are not consecutive, so `start` does not name them
+    readers: int = 1
     is_fetching: bool = False  # its remote bytes are being fetched ahead already
 
 
@@ -68,7 +75,10 @@ class Throughput:
 class Segmenter:
     """Hands out the segments of a pass of about `length` rows or columns, from `start` on."""
 
-    def __init__(self, blocks: Iterator[Block], start: int, length: int, block: int, sampled: bool = False) -> None:
+    def __init__(
+        self, blocks: Iterator[Block], start: int, length: int, block: int, sampled: bool = False, readers: int = 1
+    ) -> None:
+        self.readers = readers
         self.start, self.length, self.block, self.sampled = start, length, block, sampled
         self._blocks = blocks
         self.breaks: set[int] = set()  # positions across which no blocks are joined
@@ -79,7 +89,7 @@ class Segmenter:
         return self.length - self.start
 
     def whole(self) -> Segment:
-        return Segment(self._blocks, self.start, self.block, self.sampled)
+        return Segment(self._blocks, self.start, self.block, self.sampled, self.readers)
 
     def cut(
         self, size: int, may_cut: Callable[[int], bool] = lambda position: True, stop: int | None = None
@@ -97,7 +107,7 @@ class Segmenter:
                 break
             if stop is not None and self.start >= stop:
                 break
-        return Segment(blocks, start, self.block, self.sampled) if blocks else None
+        return Segment(blocks, start, self.block, self.sampled, self.readers) if blocks else None
 
     def open_ended(self, must_end: Callable[[], bool], seconds: float) -> Iterator[Segment]:
         """Yield segments that run until `must_end`, or for `seconds`. Each is to be used up before the next."""
@@ -111,7 +121,7 @@ class Segmenter:
                     return
 
         for group in self._groups:
-            yield Segment(blocks(group), self.start, self.block, self.sampled)
+            yield Segment(blocks(group), self.start, self.block, self.sampled, self.readers)
 
 
 def grouped(

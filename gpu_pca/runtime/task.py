@@ -4,13 +4,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Any
 
 from gpu_pca.backends.base import Backend
-from gpu_pca.backends.threads import blas_limit
+from gpu_pca.backends.threads import blas_limit, prefetch
 from gpu_pca.io.fetched_blocks import fetched_ahead
 from gpu_pca.io.source import Batch, Block, concatenate
 from gpu_pca.reductions.base import Pass
@@ -79,8 +80,8 @@ def fold_segment(
     def joined() -> Iterator[Block]:
         start = segment.start
         blocks = segment.blocks if segment.is_fetching else fetched_ahead(segment.blocks, backend.allowance.tasks)
-        for group in grouped(blocks, 0 if work.by_columns else segment.join):
-            block = _Joined(group, control)
+        for group in grouped(blocks, 0 if work.by_columns or work.on_host else segment.join):
+            block = _Joined(group, control, readers)
             block.key = None if segment.sampled else (work.by_columns, start, block.size)
             start += block.size
             awaited.append(block)
@@ -94,30 +95,45 @@ def fold_segment(
             if batch.values.shape[0]:
                 yield batch
 
-    with backend.activate():
-        batches: Any = backend.feed(joined())
-        with closing(batches):
-            for result in work.fold(backend, non_empty(batches), segment.start):
-                (emit or outcome.results.append)(result)
+    with ExitStack() as stack:
+        readers = ThreadPoolExecutor(segment.readers, "gpu-pca-decode") if segment.readers > 1 else None
+        batches: Any
+        if work.on_host:  # nothing is joined, which leaves room for twice as many blocks
+            batches = prefetch(lambda block: block.read(), joined(), 2 * segment.readers if readers else 0)
+        else:
+            stack.enter_context(backend.activate())
+            batches = backend.feed(joined())
+        stack.enter_context(closing(batches))
+        if readers:
+            stack.callback(readers.shutdown, cancel_futures=True)
+        for result in work.fold(backend, non_empty(batches), segment.start):
+            (emit or outcome.results.append)(result)
     outcome.seconds = time.perf_counter() - began
     return outcome
 
 
 class _Joined(Block):
-    def __init__(self, blocks: list[Block], control: Control) -> None:
-        self.blocks, self.control = blocks, control
+    """Consecutive short blocks as one. With `readers`, they are decoded side by side, however few are in flight."""
+
+    def __init__(self, blocks: list[Block], control: Control, readers: ThreadPoolExecutor | None) -> None:
+        self.blocks = blocks
+        self.control = control
+        self.readers = readers
         self.size = sum(block.size for block in blocks)
         self.counted = 0
 
     def read(self) -> Batch:
-        batches = []
-        for block in self.blocks:
-            self.control.check()
-            batches.append(block.read())
-            if len(batches) < len(self.blocks):  # slow decoders show progress before their batch is whole
-                self.counted += block.size
-                self.control.advance(block.size)
+        batches: list[Batch] = []
+        for batch in (self.readers.map if self.readers else map)(self._read_one, self.blocks):
+            if len(batches) + 1 < len(self.blocks):  # slow decoders show progress before their batch is whole
+                self.counted += (size := self.blocks[len(batches)].size)
+                self.control.advance(size)
+            batches.append(batch)
         return concatenate(batches)
+
+    def _read_one(self, block: Block) -> Batch:
+        self.control.check()
+        return block.read()
 
     def arrived(self) -> int:
         self.control.advance(self.size - self.counted)

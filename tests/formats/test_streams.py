@@ -16,7 +16,7 @@ from PIL import Image
 
 import gpu_pca
 from gpu_pca import PCA, InputError, open_data
-from gpu_pca.io.cache import Store
+from gpu_pca.io.cache import RowCache
 
 X = planted(240, 6, [9, 5, 3, 2, 1, 0.5], offset=4)
 SCORES = svd_pca(X, 3).scores
@@ -104,7 +104,7 @@ def test_a_loader_that_shuffles_is_gone_through_once(solver, device):
 @pytest.mark.parametrize("in_memory", [True, False])
 def test_a_wide_sparse_stream_stays_sparse(in_memory, monkeypatch):
     if not in_memory:
-        monkeypatch.setattr("gpu_pca.core.job.Store", lambda d, dtype, room, folder: Store(d, dtype, 0, folder))
+        monkeypatch.setattr("gpu_pca.core.job.RowCache", lambda d, dtype, folder, room: RowCache(d, dtype, folder))
     matrix = scipy.sparse.random(60, 9000, 0.01, "csr", random_state=0) @ scipy.sparse.diags(0.99 ** np.arange(9000))
     assert_matches(PCA(3).fit(batches(matrix.tocsr(), 25)), matrix.toarray())
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from gpu_pca.arrays import spans
 from gpu_pca.errors import InputError
+from gpu_pca.io.cache import StreamedFiles
 from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.listing import Listing
 from gpu_pca.io.fetch.paths import digest_of_files, suffix_of
@@ -38,7 +39,6 @@ from gpu_pca.io.label_types import common_types
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
 from gpu_pca.io.stacked import joint_name
-from gpu_pca.io.streamed_files import StreamedFiles
 from gpu_pca.sizes import MIB
 
 # Past these, archives are listed and TIFF pages are counted during the first pass, not before it.

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from distributed import get_worker
 
 from gpu_pca.backends.threads import prefetch
+from gpu_pca.io.cache import KeptPanel, KeptPiece, Listed, StreamedFile
 from gpu_pca.io.source import Block, Source
-from gpu_pca.io.streamed_files import Listed, StreamedFile
-from gpu_pca.io.worker_cache import KeptPanel, KeptPiece
 from gpu_pca.runtime.cluster.dispatch import Calls
 from gpu_pca.runtime.cluster.session import Cluster, Home
 from gpu_pca.runtime.cluster.worker import Parcel, assemble, strip
@@ -52,7 +51,7 @@ def read_streams(cluster: Cluster, source: Source, schedule: Schedule, piece_byt
     notes, readers = [], {}
     for number, (group, reading) in enumerate(zip(groups, readings, strict=True)):
         for file, listing, found in zip(group, reading.listings, reading.notes, strict=True):
-            file.listing, readers[file.store.name] = listing, (number, reading.worker)
+            file.listing, readers[file.cache.name] = listing, (number, reading.worker)
             notes += [note for note in found if note not in file.source.schema.notes]
     cluster.keeps_rows = True
     if not cluster.placement.holds_rows:  # else listing the blocks would read them
@@ -80,7 +79,7 @@ def _homes(blocks: Iterator[Block], readers: dict[str, tuple[int, str]]) -> Iter
     start = stop = 0
     current: tuple[int, str] | None = None
     for block in blocks:
-        reader = next((readers[store.name] for store in Parcel(block).stores if store.name in readers), None)
+        reader = next((readers[cache.name] for cache in Parcel(block).caches if cache.name in readers), None)
         if reader != current:
             if current and stop > start:
                 yield Home(start, stop, current[1])

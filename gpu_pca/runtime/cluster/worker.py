@@ -23,7 +23,7 @@ from gpu_pca.arrays import to_host
 from gpu_pca.backends.base import Allowance
 from gpu_pca.backends.cpu.native import cpu_backend
 from gpu_pca.io.arrays.dask import LazyRows
-from gpu_pca.io.worker_cache import GatheredPanel, KeptPanel, Strip, WorkerStore, cut_strip
+from gpu_pca.io.cache import GatheredPanel, KeptPanel, Strip, WorkerCache, cut_strip
 from gpu_pca.reductions.base import Pass, Reduction, array_bytes, map_arrays
 from gpu_pca.runtime.cluster.inventory import Requirements
 from gpu_pca.runtime.resources import peak_memory
@@ -103,7 +103,7 @@ class Site:
         self.job, self._lock = job, threading.Lock()
         self._devices: dict[str, Device] = {}
         self._folders: dict[str, Path] = {}
-        self._stores: dict[tuple[str, str], WorkerStore] = {}
+        self._caches: dict[tuple[str, str], WorkerCache] = {}
         self._removals: list[Callable[[], object]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,25 +118,25 @@ class Site:
                 self._devices[address] = Device(plan_number, allowance, required)
             return self._devices[address]
 
-    def store(self, wanted: WorkerStore) -> WorkerStore:
-        """Open a store in Dask's own folder, which the next worker on the host clears if this one is killed."""
+    def cache(self, wanted: WorkerCache) -> WorkerCache:
+        """Open a cache in Dask's own folder, which the next worker on the host clears if this one is killed."""
         worker = get_worker()
         with self._lock:
             if worker.address not in self._folders:
                 folder = self._folders[worker.address] = Path(tempfile.mkdtemp("", "gpu-pca-", worker.local_directory))
                 self._removals.append(removal := weakref.finalize(self, _remove, folder))
                 removal.atexit = False
-            if (worker.address, wanted.name) not in self._stores:
+            if (worker.address, wanted.name) not in self._caches:
                 wanted.open_in(self._folders[worker.address])
-                self._stores[worker.address, wanted.name] = wanted
-            return self._stores[worker.address, wanted.name]
+                self._caches[worker.address, wanted.name] = wanted
+            return self._caches[worker.address, wanted.name]
 
     def clear(self) -> None:
         """Free everything, since the traceback of a failed task may hold on to the site long after the job."""
         with self._lock:
             while self._removals:
                 self._removals.pop()()
-            self._devices, self._folders, self._stores = {}, {}, {}
+            self._devices, self._folders, self._caches = {}, {}, {}
 
 
 def site_of(job: str) -> Site:
@@ -155,7 +155,7 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, value: object) -> None:
         self.lazy: list[LazyRows] = []  # Dask is to compute them
         self.panels: list[KeptPanel] = []  # other workers hold their rows
-        self.stores: list[WorkerStore] = []
+        self.caches: list[WorkerCache] = []
         with io.BytesIO() as stream:
             super().__init__(stream, protocol=5)
             self.dump(value)
@@ -166,12 +166,12 @@ class Parcel(cloudpickle.Pickler):  # type: ignore[misc]
             if not self.lazy or item is not self.lazy[-1]:
                 self.lazy.append(item)
             return "rows", len(self.lazy) - 1
-        if isinstance(item, KeptPanel):
+        if isinstance(item, KeptPanel) and item.cache.is_on_workers:
             self.panels.append(item)
             return "panel", item.columns
-        if isinstance(item, WorkerStore):
-            self.stores.append(item)
-            return "store", pickle.dumps(item)
+        if isinstance(item, WorkerCache):
+            self.caches.append(item)
+            return "cache", pickle.dumps(item)
         return None
 
 
@@ -187,8 +187,8 @@ class _Unpickler(pickle.Unpickler):
 
     def persistent_load(self, left_out: tuple[Any, ...]) -> Any:
         kind, which = left_out
-        if kind == "store":
-            return self.site.store(pickle.loads(which))
+        if kind == "cache":
+            return self.site.cache(pickle.loads(which))
         return self.inputs[which] if kind == "rows" else GatheredPanel(self.inputs, which)
 
 
