@@ -1,7 +1,10 @@
 """gpu-pca transform"""
 
+import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -18,17 +21,39 @@ from gpu_pca.cli.flags import (
     split_flags,
 )
 from gpu_pca.cli.messages import printable, say, say_warning
+from gpu_pca.errors import InputError
 
 if TYPE_CHECKING:
     from gpu_pca.core.job import Job
     from gpu_pca.core.model import Model
     from gpu_pca.io.fetch.urls import Location
 
+# The flags that change no output. A change in any other makes a folder's outputs stale.
+_OF_THE_RUN = ("device", "memory_limit", "device_memory_limit", "scheduler", "workers", "files_from", "exclude_rows")
+
+
+def _share(context: click.Context, flag: click.Parameter, text: str | None) -> slice | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([0-9]+)/([0-9]+)", text)) or not 1 <= int(found[1]) <= int(found[2]):
+        raise click.BadParameter(f"{text!r} is not one of so many shares, from 1/16 to 16/16 for example.")
+    return slice(int(found[1]) - 1, None, int(found[2]))
+
 
 @click.command()
 @click.argument("model_path", metavar="MODEL", type=FILE)
 @click.argument("inputs", nargs=-1, metavar="INPUT...")
-@click.option("-o", "--output", type=FILE, metavar="FILE", help=".npy, .csv or .parquet.")
+@click.option(
+    "-o", "--output", "named", metavar="PATH", help=".npy, .csv or .parquet; or FOLDER/, for a file for each input."
+)
+@click.option(
+    "--format",
+    type=click.Choice(["npy", "csv", "parquet"], case_sensitive=False),
+    help="The format of the files in FOLDER/. Default: npy for .npy inputs, else parquet.",
+)
+@click.option(
+    "--share", metavar="I/N", callback=_share, help="Score only every Nth file into FOLDER/, from the Ith on."
+)
 @list_column_flag
 @diagnostics_flags
 @read_flags
@@ -38,7 +63,9 @@ if TYPE_CHECKING:
 def transform(
     model_path: "Location",
     inputs: tuple[str, ...],
-    output: "Location | None",
+    named: str | None,
+    format: str | None,
+    share: slice | None,
     list_column: str | None,
     diagnostics: "Location | None",
     alpha: float,
@@ -49,6 +76,13 @@ def transform(
     from gpu_pca.io.outputs.atomic import check_outputs
     from gpu_pca.io.outputs.rows import check_list_column, check_rows_path
 
+    output = FILE.convert(named, None, None) if named else None
+    if named and output and (named.endswith(("/", os.sep)) or (isinstance(output, Path) and output.is_dir())):
+        if diagnostics:
+            raise click.UsageError("--diagnostics writes one file for all inputs. Run it without -o FOLDER/.")
+        return score_files(model_path, inputs, output, format, share or slice(None), list_column, flags)
+    if format or share:
+        raise click.UsageError("--format and --share are for a folder of outputs. End its name in a slash: -o FOLDER/.")
     if not output and not diagnostics:
         raise click.UsageError("Missing option '-o' / '--output'. Give it, or --diagnostics, or both.")
     for path in filter(None, (output, diagnostics)):
@@ -60,6 +94,42 @@ def transform(
             diagnose_rows(job, model, alpha, diagnostics, output, list_column)
         elif output:
             write_scores(job, model, output, list_column)
+
+
+def score_files(
+    model_path: "Location",
+    inputs: tuple[str, ...],
+    folder: "Location",
+    format: str | None,
+    share: slice,
+    list_column: str | None,
+    flags: dict[str, Any],
+) -> None:
+    """Write a file of scores for each input file that has none, or one that is out of date."""
+    from gpu_pca.cli.printing import skipped_lines
+    from gpu_pca.core.filling import gaps_lines
+    from gpu_pca.core.model_file import load_model
+    from gpu_pca.core.shards import ShardJob, check_names, job_identity, list_shards
+    from gpu_pca.io.outputs.rows import check_list_column
+    from gpu_pca.runtime.progress import make_progress
+
+    progress = make_progress(not flags.pop("quiet"))
+    reading, options = split_flags(flags)
+    model = load_model(model_path)
+    model = model.with_missing(options.missing) if flags["missing"] else model
+    shards, notes = list_shards(given_inputs(inputs, reading), reading, format)
+    check_names(shards, folder, model_path)
+    for shard in shards:
+        check_list_column(list_column, folder / shard.name)
+    settings = {name: value for name, value in flags.items() if name not in _OF_THE_RUN}
+    identity = job_identity(model_path, {**settings, "list_column": list_column})
+    tally = ShardJob(model, reading, options, list_column, folder.absolute(), identity).run(shards[share], progress)
+    for line in (*notes, *tally.notes, *skipped_lines(tally.skipped), *gaps_lines(tally.filled, tally.dropped)):
+        say(line)
+    progress.say(printable(f"Wrote {tally.written:,} of the files in {folder}; {tally.current:,} were up to date"))
+    if tally.failures:
+        count = f"{len(tally.failures):,} of {len(shards[share]):,} files could not be scored, and a rerun tries them:"
+        raise InputError("\n".join([count, *tally.failures]))
 
 
 def diagnose_rows(

@@ -42,7 +42,7 @@ class Opened(ABC):
 
 def as_source(data: Any, options: ReadOptions) -> Source:
     """Open anything that `fit` takes, ignoring options that are not for it. Data that is open keeps its own."""
-    if not isinstance(data, str | os.PathLike | list | tuple):
+    if not isinstance(data, str | os.PathLike | Listing | list | tuple):
         return assembled([_read_object(data, options)], [], options)
     are_listed = options.files_from is not None and isinstance(data, list)
     items, options = listed_inputs(data if are_listed else [data], options)

@@ -200,8 +200,12 @@ class Store:
     def check_writable(self, key: str) -> None:
         """Write an empty file beside the key, since no store will say beforehand what it would allow."""
         trial = _hidden_beside(key)
-        self.request(key, lambda: self.files.pipe_file(self.address(trial), b""), "written")
+        self.touch(trial, named=key)
         self.remove(trial)
+
+    def touch(self, key: str, named: str = "") -> None:
+        """Write an empty file. An error is said to be that of the key `named`, if one is given."""
+        self.request(named or key, lambda: self.files.pipe_file(self.address(key), b""), "written")
 
     def remove(self, key: str) -> None:
         """Remove a file, if that is allowed."""

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from gpu_pca.runtime.cluster.session import Cluster
-from gpu_pca.runtime.cluster.worker import Parcel, Receipt, call
+from gpu_pca.runtime.cluster.session import Broadcast, Cluster
+from gpu_pca.runtime.cluster.worker import Parcel, Receipt, Site, sender, unpacked
+from gpu_pca.runtime.resources import peak_memory
 
 
 @dataclass(eq=False)
@@ -251,14 +252,26 @@ class Calls(Dispatch):
     def __init__(
         self,
         cluster: Cluster,
-        calls: Iterable[tuple[Callable[[], Any], int]],
+        calls: Iterable[tuple[Callable[..., Any], int]],
         tasks: int,
         advance: Callable[[int], None],
         consume: Callable[[Any], None],
+        shared: object = None,
     ) -> None:
-        """Each call comes with its share of the progress. `consume` is given the results in order."""
+        """Take each call with its share of the progress. `consume` is given the results in order.
+
+        A value that is `shared` is sent only once, and is every call's last argument.
+        """
         super().__init__(cluster, tasks, advance)
         self._calls, self._consume = iter(calls), consume
+        self._shared = None if shared is None else Broadcast(cluster, shared)
+        # A task may wait on the worker, where Dask's own threads already hold it to so many at once.
+        self.depth = 2 if self._shared and tasks >= max(cluster.workers().values(), default=0) else 1
+
+    def release(self) -> None:
+        super().release()
+        if self._shared:
+            self._shared.release()
 
     def has_room(self) -> bool:
         return len(self.trees) < WAITING_RESULTS * self.width
@@ -271,9 +284,17 @@ class Calls(Dispatch):
         self.trees[-1].closed = True
         return leaf
 
-    def start(self, leaf: Node, task: Callable[[], Any], idlest: str | None) -> None:
+    def start(self, leaf: Node, task: Callable[..., Any], idlest: str | None) -> None:
         leaf.worker = idlest
-        self.submit(leaf, call, self.cluster.in_pieces(Parcel(task).pickled, idlest))
+        shared = [self._shared.copy_for(idlest)] if self._shared else []
+        self.submit(leaf, call, self.cluster.in_pieces(Parcel(task).pickled, idlest), *shared)
 
     def accept(self, result: Any) -> None:
         self._consume(result)
+
+
+def call(site: Site, ticket: str, pickled: list[bytes], *shared: object) -> Any:
+    """Make one of the `Calls` on a worker."""
+    result = unpacked(pickled, site)(*shared)
+    sender(ticket)(peak_memory=peak_memory())
+    return result

@@ -17,7 +17,7 @@ from gpu_pca.arrays import spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.source import Placement
 from gpu_pca.runtime.cluster.inventory import Inventory, Requirements, take_inventory
-from gpu_pca.runtime.cluster.worker import Assignment, Site, deliver, listen, relay, site_of
+from gpu_pca.runtime.cluster.worker import Site, deliver, listen, relay, site_of
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.sizes import MIB
 
@@ -172,10 +172,10 @@ RELAYED_BYTES = MIB // 4
 
 
 class Broadcast:
-    """Hands a pass to every worker. The driver sends one copy, and each worker passes it on to at most two more."""
+    """Hands a value to every worker. The driver sends one copy, and each worker passes it on to at most two more."""
 
-    def __init__(self, cluster: Cluster, assignment: Assignment) -> None:
-        pickled, first = cloudpickle.dumps(assignment), next(iter(cluster.workers()), None)
+    def __init__(self, cluster: Cluster, value: object) -> None:
+        pickled, first = cloudpickle.dumps(value), next(iter(cluster.workers()), None)
         self.cluster, self.is_relayed = cluster, len(pickled) > RELAYED_BYTES
         self._copies = [cluster.submit(deliver, cluster.in_pieces(pickled, first), at=first)]
         self._numbers = {first: 0}

@@ -1,0 +1,194 @@
+"""`transform` into a folder: a file of scores for each input file."""
+
+import os
+import re
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from cluster_helpers import LOOPBACK, photos, start_cli, wait_for
+from oracle import planted, svd_pca
+
+from gpu_pca import PCA
+from gpu_pca.cli import main
+
+X = planted(600, 12, 1 / np.arange(1, 13))
+SCORES = svd_pca(X, 3).scores
+NAMES = ["a", "deep/a", "z z.v1"]
+PCS = ["PC1", "PC2", "PC3"]
+
+
+@pytest.fixture(autouse=True)
+def shards(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in/deep").mkdir(parents=True)
+    for name, part in zip(NAMES, np.split(X, 3), strict=True):
+        np.save(f"in/{name}.npy", part)
+    PCA(3).fit(X).save("m.npz")
+
+
+def run(line, status=0):
+    result = CliRunner().invoke(main, ["transform", *line.split()], catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return result.stderr
+
+
+def outputs(folder="out"):
+    """The visible files, with what tells one writing of each from another."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and ".gpu-pca" not in path.parts)
+    return {path.relative_to(folder).as_posix(): (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
+
+
+def rewritten(line):
+    before = outputs()
+    run(line)
+    return sorted(name for name, version in outputs().items() if before.get(name) != version)
+
+
+def assert_right():
+    np.testing.assert_allclose(np.vstack([np.load(f"out/{name}.npy") for name in NAMES]), SCORES, atol=1e-9)
+
+
+def test_a_rerun_does_only_what_is_missing_or_stale():
+    line, every = "m.npz in -o out/", [f"{name}.npy" for name in NAMES]
+    assert rewritten(line) == every
+    assert_right()
+    shutil.copy("m.npz", "same.npz")
+    assert rewritten("same.npz in/ -o out --device cpu --memory-limit 1GB -q") == []
+
+    np.save("in/new.npy", X[:7])
+    np.save("in/a.npy", X[:200][::-1])
+    Path("out/z z.v1.npy").unlink()
+    assert rewritten(line) == ["a.npy", "new.npy", "z z.v1.npy"]
+    np.testing.assert_allclose(np.load("out/a.npy"), SCORES[:200][::-1], atol=1e-9)
+    Path("out/new.npy").write_bytes(b"edited")
+    assert rewritten(line) == ["new.npy"]
+
+    assert len(rewritten(f"{line} --missing mean")) == 4
+    PCA(2).fit(X).save("m.npz")
+    assert len(rewritten(f"{line} --missing mean")) == 4 and np.load("out/new.npy").shape == (7, 2)
+    assert len(list(Path("out/.gpu-pca").rglob("*-*"))) == 4
+
+
+@pytest.mark.parametrize(("given", "flags", "written"), [("parquet", "", "parquet"), ("csv.gz", "--format csv", "csv")])
+def test_tables_keep_their_ids_and_labels(given, flags, written):
+    table = pd.DataFrame(X).add_prefix("c").assign(key=[f"r{row}" for row in range(600)], kind=["u", "v"] * 300)
+    PCA(3).fit(table.iloc[:, :12]).save("m.npz")
+    Path("tables").mkdir()
+    for number, rows in enumerate([slice(0, 400), slice(400, 600), slice(0, 0)]):
+        getattr(table[rows], f"to_{written}")(f"tables/{number}.{given}", index=False)
+    run(f"m.npz tables -o out/ {flags}")
+    parts = [getattr(pd, f"read_{written}")(f"out/{number}.{written}") for number in range(3)]
+    assert list(map(len, parts)) == [400, 200, 0] and list(parts[2]) == list(parts[0])
+    scores = pd.concat(parts[:2])
+    assert scores[["key", "kind"]].to_numpy().tolist() == table[["key", "kind"]].to_numpy().tolist()
+    np.testing.assert_allclose(scores[PCS], SCORES, atol=1e-9)
+
+
+def test_archives_of_photos_get_a_table_each():
+    pixels = photos(Path("photos"), count=8)
+    PCA(3).fit("photos").save("m.npz")
+    for name in ("tars/one", "tars/two"):
+        shutil.make_archive(name, "gztar", "photos")
+    run("m.npz tars -o out/ --list-column embedding")
+    assert sorted(outputs()) == ["one.parquet", "two.parquet"]
+    scores = pd.read_parquet("out/two.parquet").sort_values("file")
+    np.testing.assert_allclose(np.stack(scores["embedding"]), svd_pca(pixels, 3).scores, atol=1e-3)
+
+
+def test_a_zarr_store_is_stale_when_a_chunk_changes():
+    store = pytest.importorskip("zarr").create_array("x.zarr", data=X, chunks=(100, 12))
+    assert (rewritten("m.npz x.zarr -o out/"), rewritten("m.npz x.zarr -o out/")) == (["x.parquet"], [])
+    store[:100] = X[100:200]
+    assert rewritten("m.npz x.zarr -o out/") == ["x.parquet"]
+
+
+def test_shares_together_cover_every_file_once():
+    assert [rewritten(f"m.npz in -o out/ --share {number}/4") for number in (3, 1, 4, 2)] == [
+        ["z z.v1.npy"],
+        ["a.npy"],
+        [],
+        ["deep/a.npy"],
+    ]
+    assert rewritten("m.npz in -o out/") == []
+
+
+def test_outputs_within_the_input_folder_are_not_scored_again():
+    run("m.npz in -o in/scores/")
+    before = outputs("in")
+    run("m.npz in -o in/scores/")
+    assert outputs("in") == before
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("in/a.npy in/deep -o out/", "would both be written to out/a.npy"),
+        ("in in/a.npy -o out/", "would both be written"),
+        ("in -o in/", "is an input"),
+        ("in -o mine/", "gpu-pca did not write it"),
+        ("in -o m.npz/", "Cannot write in"),
+        ("in -o out/ --list-column z", "Parquet"),
+        ("in -o out/ --diagnostics d.csv", "one file"),
+        ("in -o out/ --share 0/4", "1/16"),
+        ("in -o z.npy --format csv", "FOLDER/"),
+    ],
+)
+def test_a_clash_is_refused_before_anything_is_written(line, message):
+    Path("mine").mkdir()
+    np.save("mine/z z.v1.npy", X)
+    before = outputs(".")
+    assert message in run(f"m.npz {line}", status=2)
+    assert outputs(".") == before
+
+
+def test_a_bad_file_holds_up_no_other():
+    np.save("in/b.npy", X[:, :5])
+    Path("in/c.npy").write_bytes(Path("in/a.npy").read_bytes()[:500])
+    assert re.search(r"(?s)2 of 5 files could not be scored.*b\.npy.*c\.npy", run("m.npz in -o out/", status=2))
+    assert_right()
+    for name in "bc":
+        np.save(f"in/{name}.npy", X)
+    assert rewritten("m.npz in -o out/") == ["b.npy", "c.npy"]
+
+
+def test_workers_write_the_files_themselves():
+    distributed = pytest.importorskip("distributed")
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **LOOPBACK) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        client.run(os.chdir, "/")  # relative names are the driver's
+        run(f"m.npz in -o out/ --scheduler {cluster.scheduler_address}")
+        assert_right()
+        assert rewritten("m.npz in -o out/") == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--workers", 2]], ids=["alone", "workers"])
+def test_kills_lose_and_repeat_nothing(tmp_path, flags):
+    kills, rng = int(os.environ.get("GPU_PCA_TEST_KILLS", "3")), np.random.default_rng(0)
+    rows = {f"{number}.npy": rng.integers(len(X), size=500) for number in range(40 * kills)}
+    Path("many").mkdir()
+    for name, chosen in rows.items():
+        np.save(f"many/{name}", X[chosen])
+    line, seen = ["transform", tmp_path / "m.npz", tmp_path / "many", "-o", f"{tmp_path}/out/", *flags], {}
+    for _ in range(kills):
+        with start_cli(*line, TMPDIR=tmp_path) as process:
+            wait_for(lambda seen=seen: Path("out").exists() and len(os.listdir("out")) > len(seen) + 1)
+            time.sleep(rng.uniform(0, 0.02))
+            assert process.poll() is None
+            os.killpg(process.pid, signal.SIGKILL)
+        assert seen.items() <= outputs().items()
+        seen = outputs()
+    with start_cli(*line) as process:
+        assert process.wait() == 0
+    assert seen.items() <= outputs().items() and outputs().keys() == rows.keys()
+    assert not list(Path("out/.gpu-pca/writing").iterdir())
+    for name, chosen in rows.items():
+        np.testing.assert_allclose(np.load(f"out/{name}"), SCORES[chosen], atol=1e-9)
