@@ -17,6 +17,7 @@ _CLASSES = {
     "scatter": "reductions.scatter:ScatterStatistics",
     "moments": "reductions.moments:Moments",
     "read options": "io.options:ReadOptions",
+    "feature weights": "io.feature_weights:FeatureWeights",
     "labelled axis": "io.feature_labels:LabelledAxis",
 }
 _STORED_NAMES = {home.partition(":")[2]: name for name, home in _CLASSES.items()}

@@ -74,6 +74,9 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         None is a fixed seed.
     center, scale : bool
         Subtract each column's mean; divide by its standard deviation.
+    feature_weights : array, series, xarray, dict, path or None
+        A positive factor for each feature, applied after centring and scaling. An array broadcasts to a sample, and
+        the others are matched by label.
     ddof : int
         Variances and `scale` divide by n − ddof.
     missing : "error", "drop-rows", "drop-columns", "mean" or "impute"
@@ -98,7 +101,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
     components_, explained_variance_, explained_variance_ratio_, singular_values_, mean_, noise_variance_
         As in scikit-learn, and always NumPy. So are n_components_, n_samples_, n_features_in_ and feature_names_in_.
     scale_ : array
-        What each column is divided by.
+        What each column is divided by: its standard deviation with `scale`, over any feature weight.
     sample_shape_ : tuple
         The shape of one sample before it was flattened.
     report_ : object
@@ -114,6 +117,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
     _batches: tuple[Batches, Request] | None = None
     # For a pickle from before these arguments.
     keep_sums, whiten_epsilon, missing = False, 0.0, "error"
+    feature_weights: Any = None
 
     def __init__(
         self,
@@ -130,6 +134,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         random_state: Any = None,
         center: bool = True,
         scale: bool = False,
+        feature_weights: Any = None,
         ddof: int = 1,
         missing: str = "error",
         device: str = "auto",
@@ -153,6 +158,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         self.random_state = random_state
         self.center = center
         self.scale = scale
+        self.feature_weights = feature_weights
         self.ddof = ddof
         self.missing = missing
         self.device = device
@@ -205,6 +211,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         else:
             source, outline = as_source(X, ReadOptions()), None
             before = no_batches(source, request.options)
+        request = replace(request, options=request.options.for_features(before.outline))
         if isinstance(before, RunningComponents):
             request = request.without_mle()
         sample_weight = aligned_to_rows(sample_weight, "sample_weight", X, source)
@@ -244,7 +251,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             components=np.asarray(self.components_),
             variances=np.asarray(self.explained_variance_),
             mean=np.asarray(self.mean_, np.float64),
-            scale=np.asarray(self.scale_, np.float64) if rest.parameters["scale"] else None,
+            scale=np.asarray(self.scale_, np.float64) if rest.parameters["scale"] or rest.feature_weights else None,
             whiten=now.whiten,
             parameters=fitted | {name: value for name, value in now.settings().items() if name in _APPLIED},
         )

@@ -107,7 +107,7 @@ def _column_variances(model: Model) -> Array:
         return model.column_variances
     held = model.variances @ np.square(model.components, dtype=np.float64)
     varies = held > np.finfo(model.components.dtype).eps ** 2 * 1e3 * model.total_variance
-    if model.scale is not None and model.parameters["center"]:
+    if model.treatment == (True, True):
         return np.where(varies | (model.scale != 1), 1.0, 0.0)
     if model.holds_all_variance:
         return held * varies

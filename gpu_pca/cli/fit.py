@@ -59,6 +59,7 @@ def count_or_share(context: click.Context, flag: click.Parameter, text: str | No
 @click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
 @click.option("--update", type=FILE, metavar="MODEL", help="Add the inputs to this model's rows, with its options.")
 @click.option("--scale", is_flag=True, help="Divide each column by its standard deviation.")
+@click.option("--feature-weights", metavar="FILE", help="Then multiply each by its weight, from .npy, .nc or a table.")
 @click.option("--center/--no-center", default=None, help="Subtract each column's mean (the default).")
 @click.option("--whiten", is_flag=True, help="Give the scores unit variance.")
 @zca_flags

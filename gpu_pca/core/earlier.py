@@ -67,7 +67,12 @@ def check_treatment(treatment: tuple[bool, bool], options: Options) -> None:
         )
 
 
-def statistics_behind(model: Model) -> Earlier:
+def statistics_behind(model: Model, options: Options) -> Earlier:
+    if not model.sums and model.feature_weights != options.feature_weights:
+        raise InputError(
+            "feature_weights cannot change in an update of a model that has no sums. Leave them as they were, or fit "
+            "all the rows again."
+        )
     return model.sums or low_rank_behind(model)
 
 
@@ -79,13 +84,16 @@ def low_rank_behind(model: Model, name: str = "The model") -> LowRankScatter:
         )
     factor *= np.sqrt(model.variances * divisor)[:, None]
     shown = np.einsum("ij,ij->j", factor, factor)  # what the components show of each column's sum of squares
-    if model.scale is None:
+    units = np.ones(len(shown)) if model.scale is None else model.scale**2
+    if not model.parameters["scale"]:
         constant = (shown <= (32 * EPS_DOUBLE) ** 2 * shown.sum()) & (not model.discarded)
         # Only the total of what was discarded is known, and only the total matters.
-        mean, squares, units = model.mean, shown + model.discarded * divisor / len(shown), np.ones(len(shown))
+        mean = model.mean
+        squares = (shown + model.discarded * divisor / len(shown)) * units
     else:
         mean, constant = _scaled_columns(model, shown, name)
-        squares, units = model.scale**2 * divisor, model.scale**2
+        squares = units * divisor * (np.ravel(model.feature_weights) ** 2 if model.feature_weights else 1)
+    if model.scale is not None:
         factor *= model.scale
     empty = constant & (model.parameters["center"] or mean == 0)
     factor[:, empty] = 0
@@ -105,6 +113,8 @@ def _scaled_columns(model: Model, shown: Array, name: str) -> tuple[Array, Array
             f"{name} was scaled and not centred by an earlier release, and lacks the means from which new scales "
             "would follow. Fit it again."
         )
+    if model.feature_weights:
+        return model.mean, model.column_variances == 0
     # Each column that varies adds 1 to the total variance.
     order = np.argsort(np.where(model.scale == 1, shown, np.inf), kind="stable")
     constant = np.zeros(len(shown), bool)
@@ -156,7 +166,7 @@ def continued(model: Model, outline: Model, earlier: Earlier, solution: Solution
     # By Weyl's inequality, no variance is short by more than the norm of what was lost.
     norm = float((earlier.lost if scale is None else earlier.lost / scale**2).max()) / model.divisor
     shortfall = max(0.0, min(norm, model.total_variance - float(model.variances.sum())))
-    if scale is None:  # the columns' own variances were lost with the sums
+    if not model.parameters["scale"]:  # the columns' own variances were lost with the sums
         model = replace(model, spread_range=None, column_variances=None)
     return replace(model, shortfall=shortfall, tail=None)
 

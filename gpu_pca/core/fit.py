@@ -33,7 +33,13 @@ MAX_MEMORY_RETRIES = 4
 def open_fit(source: Source, options: Options, progress: Progress) -> Job:
     n, d, wanted = source.estimated_rows, source.n_features, options.n_components
     width = 30 * (wanted + 10) if isinstance(wanted, int) else d
-    return Job(source, options, progress, flops=float(n) * d * (min(n, d, width) + 100), may_keep_rows=True)
+    return Job(
+        source,
+        options.for_features(source.schema),
+        progress,
+        flops=float(n) * d * (min(n, d, width) + 100),
+        may_keep_rows=True,
+    )
 
 
 class Fit:
@@ -48,7 +54,7 @@ class Fit:
         self.weights: Array | None = None
         self.notes = list(job.source.schema.notes)
         self._memory_retries = 0
-        self.update, self.earlier = update, statistics_behind(update) if update else None
+        self.update, self.earlier = update, statistics_behind(update, self.options) if update else None
         job.reserve(array_bytes(self.earlier))
         self.gaps = GappyFit(job, bool(update)) if self.options.expects_gaps(job.source.dtype) else None
         self._check_shape()

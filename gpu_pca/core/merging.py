@@ -104,7 +104,8 @@ class _Total:
         if self._count is None and not rows.lost.any():  # every direction is wanted, and there are no more than d
             return rows.reduced()
         count = self._count if isinstance(self._count, int) else 0
-        return rows.cut(carried_rank(max(count, self.most_components)), shard.scale is not None)
+        factors = None if shard.feature_weights is None else np.ravel(shard.feature_weights)
+        return rows.cut(carried_rank(max(count, self.most_components)), shard.parameters["scale"], factors)
 
     def solve(self, progress: Progress, keep_sums: bool) -> Model:
         if self.outline is None:

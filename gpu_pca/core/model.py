@@ -11,6 +11,7 @@ from gpu_pca.arrays import EPS_DOUBLE, EPS_SINGLE, Array, beside, module_of, res
 from gpu_pca.core.fit_report import FitReport
 from gpu_pca.errors import InputError
 from gpu_pca.io.feature_labels import FeatureAxes
+from gpu_pca.io.feature_weights import FeatureWeights
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.pickling import StablePickle
 from gpu_pca.reductions.scatter import ScatterStatistics
@@ -103,13 +104,18 @@ class Model(StablePickle):
         return replace(self, parameters=self.parameters | {"missing": mode})
 
     @property
+    def feature_weights(self) -> FeatureWeights | None:
+        """The factors of the features, by which `scale` has been divided."""
+        return self.parameters.get("feature_weights")
+
+    @property
     def keeps_sums(self) -> bool:
         return bool(self.parameters.get("keep_sums"))
 
     @property
     def treatment(self) -> tuple[bool, bool]:
         """Whether the rows were centred, and whether they were scaled."""
-        return self.parameters["center"], self.scale is not None
+        return self.parameters["center"], self.parameters["scale"]
 
     @property
     def ratios(self) -> Array:

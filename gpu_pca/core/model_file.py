@@ -15,6 +15,7 @@ from gpu_pca.core.options import FIRST_SETTINGS, Options
 from gpu_pca.errors import InputError
 from gpu_pca.io.checked_npz import DamagedError, as_damage, read_arrays, typed, typed_fields
 from gpu_pca.io.feature_labels import Label, LabelledAxis
+from gpu_pca.io.feature_weights import FeatureWeights
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.options import RESIZE_MODES, ReadOptions
 from gpu_pca.io.outputs.atomic import atomic_path
@@ -49,7 +50,8 @@ def describe_model(model: Model) -> dict[str, Any]:
     reading = _stored_read_options(model.read_options)
     meta = {
         "format_version": 1 if _suits_version_1(model, reading) else 2,
-        "options": model.parameters,
+        "options": model.parameters
+        | ({"feature_weights": repr(model.feature_weights)} if model.feature_weights else {}),
         **{name: getattr(model, name) for name in _PLAIN_FIELDS},
         "whiten": model.whiten,
         "scaled": model.scale is not None,
@@ -97,6 +99,7 @@ def write_model(model: Model, path: Path) -> None:
             explained_variance_ratio=model.ratios,
             meta=np.array(json.dumps(describe_model(model))),
             **_stored_sums(model),
+            **({"feature_weights": model.feature_weights.values} if model.feature_weights else {}),
             **({} if model.dropped_columns is None else {"dropped_columns": model.dropped_columns}),
             **{name: array for name in _OPTIONAL_ARRAYS if (array := getattr(model, name)) is not None},
             **({} if model.uncentred is None else {"uncentred": model.uncentred}),
@@ -201,6 +204,9 @@ def _checked(model: Model, arrays: dict[str, Array]) -> Model:
     scale, ratios = _numbers(arrays, "scale"), _numbers(arrays, "explained_variance_ratio")
     if (model.components.shape, scale.shape, ratios.shape) != ((k, d), (d,), (k,)):
         raise DamagedError("the shapes of its arrays do not agree")
+    if "feature_weights" in model.parameters:
+        weights = FeatureWeights.checked(_numbers(arrays, "feature_weights").reshape(shape))
+        model.parameters["feature_weights"] = weights and weights.matched(model)
     given = {name: value for name, value in model.parameters.items() if name in Options.__dataclass_fields__}
     Options.checked(**{name: value for name, value in given.items() if (name, value) != ("n_components", "mle")})
     axes, residuals, options = model.feature_axes, model.report.residuals, model.read_options
@@ -230,7 +236,8 @@ def _checked(model: Model, arrays: dict[str, Array]) -> Model:
         "patches": options.patches in (None, shape[1::-1]) and min(options.patch_stride or (1,)) > 0,
         "resize": min(options.resize or (1,)) > 0,
         "options": given.keys() >= {"center", "ddof"} and given.keys().isdisjoint(_SETTINGS_OF_A_RUN),
-        "whiten and scaled": (given["whiten"], given["scale"]) == (model.whiten, model.scale is not None),
+        "whiten and scaled": (given["whiten"], given["scale"] or "feature_weights" in given)
+        == (model.whiten, model.scale is not None),
         "report": residuals.ndim == 1 and len(residuals) >= k and model.report.seconds["total"] >= 0,
     }
     for name, sound in is_sound.items():

@@ -1,7 +1,7 @@
 """The settings of a job, checked once."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from os import PathLike
 from typing import Any
@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpu_pca.errors import InputError
+from gpu_pca.io.aligned import Features
+from gpu_pca.io.feature_weights import FeatureWeights
 from gpu_pca.io.fetch.urls import Url, is_url, locate
 from gpu_pca.pickling import StablePickle
 from gpu_pca.sizes import parse_size
@@ -42,6 +44,10 @@ class Options(Settings, StablePickle):
     @classmethod
     def checked(cls, **given: Any) -> "Options":
         return cls(**{name: _CHECKS[name](name, value) if name in _CHECKS else value for name, value in given.items()})
+
+    def for_features(self, features: Features) -> "Options":
+        """Match any feature weights to these features."""
+        return replace(self, feature_weights=self.feature_weights.matched(features)) if self.feature_weights else self
 
     def settings(self) -> dict[str, Any]:
         """Those that decide the result. The others belong to one run on one machine."""
@@ -139,4 +145,5 @@ _CHECKS: dict[str, Any] = {
     "random_state": _seed,
     "device": _device,
     "checkpoint": _folder,
+    "feature_weights": lambda name, given: FeatureWeights.checked(given),
 }

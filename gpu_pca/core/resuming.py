@@ -30,6 +30,8 @@ def recover(job: Job, sample_weight: Any, updated: str | None = None) -> Model |
     folder, source = Path(job.options.checkpoint).expanduser().absolute(), job.given_source
     check_apart(folder, source.access.files)
     settings = job.options.settings() | ({"the model that is updated": updated} if updated else {})
+    if job.options.feature_weights:
+        settings["feature_weights"] = repr(job.options.feature_weights)
     journal = job.open_journal(folder, identify(source, settings, sample_weight))
     if finished := journal.recover(None if source.access.identifiable else _digest_of_rows(job)):
         with suppress(InputError):

@@ -51,7 +51,7 @@ class Planner:
             min(k, max(n, int(self.weight or 0)) + earlier_rows, d),
             source.dtype,
             source.schema.density,
-            self.settings.scale,
+            self.settings.rescales,
             self.weight is not None,
             self.settings.n_oversamples,
             source.schema.peak_density,

@@ -65,6 +65,7 @@ class GramPass(_GramReduction):
     center: bool
     scale: bool
     divisor: float  # of a variance
+    factors: Array | None = None  # by which the columns are multiplied last
 
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[GramStatistics]:
         xp, gram = backend.xp, backend.symmetric_sum(self.order)
@@ -76,6 +77,9 @@ class GramPass(_GramReduction):
             squares.append(moments.squares)
             shift = moments.shift(values.dtype, self.dtype)[0] if self.center else xp.zeros(values.shape[1])
             scale = xp.where(moments.squares > 0, xp.sqrt(moments.squares / self.divisor), 1.0) if self.scale else None
+            if self.factors is not None:
+                scale = (1.0 if scale is None else scale) / self.factors[start : start + values.shape[1]]
+            start += values.shape[1]
             backend.add_products(gram, Standardised(values, shift, self.dtype, scale, batch.weights), gram=True)
         yield GramStatistics(gram.result(), xp.concatenate(means), squares=xp.concatenate(squares))
 

@@ -292,13 +292,14 @@ class LowRankScatter:
         """The same matrix from no more than d rows."""
         return replace(self, factor=Tsqr(self.factor).factor())
 
-    def cut(self, rank: int, scale: bool) -> "LowRankScatter":
-        """The leading directions, of the columns as they are or divided by their spreads."""
+    def cut(self, rank: int, scale: bool, factors: Array | None) -> "LowRankScatter":
+        """Keep the leading directions of the columns, once divided by their spreads if `scale`, and times `factors`."""
         if min(self.factor.shape) <= rank:
             return self.reduced()
         moments = self.moments
         units = np.where(moments.varies, moments.squares / moments.weight, 1.0) if scale else 1.0
-        values, vectors = np.linalg.eigh((self.factor / units if scale else self.factor) @ self.factor.T)
+        units = units if factors is None else units / factors**2
+        values, vectors = np.linalg.eigh((self.factor / units if np.ndim(units) else self.factor) @ self.factor.T)
         reached = self.factor.any(axis=0)  # the other columns lose nothing
         lost = self.lost + max(0.0, values[-rank - 1]) * units * reached
         return replace(self, factor=vectors[:, : -rank - 1 : -1].T.copy() @ self.factor, lost=lost)

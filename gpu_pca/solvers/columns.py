@@ -32,7 +32,7 @@ class ColumnSummary:
     n_samples: int
     divisor: float
     mean: Array  # of the data, whether or not it is subtracted
-    scale: Array | None
+    scale: Array | None  # the standard deviations if those are asked for, over any feature weights
     trace: float  # of the scatter matrix
     rank: int  # variances past this many are zero by construction
     # Among the columns that vary: the least variance as stored (small weights lower it), and the least diagonal entry
@@ -41,7 +41,7 @@ class ColumnSummary:
     least_diagonal: float = math.inf
     # The columns with the least and the greatest spread: two indices, then two standard deviations.
     spread_range: Array | None = None
-    varies: Array | None = None  # for each column, where there is a `scale`
+    varies: Array | None = None  # for each column, where the standard deviations are asked for
     diagonal: Array | None = None  # of the scatter matrix
 
     @classmethod
@@ -57,6 +57,8 @@ class ColumnSummary:
                 f"Column {narrowest} varies so little that its squares underflow. Scale it, or the weights, up."
             )
         scale = np.where(varies, np.sqrt(squares / divisor), 1.0) if settings.scale else None
+        if settings.factors is not None:
+            scale = (1.0 if scale is None else scale) / settings.factors
         with np.errstate(over="ignore"):  # the solvers answer a trace that is not finite
             diagonal = squares if settings.center else squares + moments.weight * mean * mean
             diagonal = diagonal if scale is None else diagonal / (scale * scale)

@@ -163,7 +163,9 @@ def _float_gram(attempt: Attempt, roots: Array | None) -> tuple[ColumnSummary, A
     rows = source.estimated_rows if roots is None else len(roots)
     weight = attempt.weight or float(rows)
     divisor = sample_count(rows, weight, settings.ddof, source.name)[1]
-    total = attempt.passes.reduce(GramPass(rows, attempt.dtype, settings.center, settings.scale, divisor))
+    total = attempt.passes.reduce(
+        GramPass(rows, attempt.dtype, settings.center, settings.scale, divisor, settings.factors)
+    )
     if settings.center:
         _centre(total.matrix, np.ones(rows) if roots is None else to_host(roots), whole=False)
     return attempt.summarise(Moments(rows, weight, total.mean, np.zeros(1), total.squares)), total.matrix

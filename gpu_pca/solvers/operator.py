@@ -38,7 +38,7 @@ class CovarianceOperator:
         self.double = bool(saved.get("double", self.double))
         if "origin" in saved:
             self._learn(map_arrays(Moments.from_stored(saved), self.passes.backend.to_device))
-        elif self.attempt.settings.scale or self._sparse:
+        elif self.attempt.settings.rescales or self._sparse:
             self._learn(self.passes.reduce(MomentsPass()))
 
     @contextmanager

@@ -1,8 +1,9 @@
 """The settings that decide a fit's result."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from gpu_pca.arrays import DType
+from gpu_pca.arrays import Array, DType
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,17 @@ class Settings:
     keep_sums: bool = False
     whiten_epsilon: float = 0.0
     missing: str = "error"
+    feature_weights: Any = None  # `FeatureWeights`, which a job has matched to its features
+
+    @property
+    def factors(self) -> Array | None:
+        """What each column is multiplied by, after it is centred and scaled."""
+        return None if self.feature_weights is None else self.feature_weights.values.ravel()
+
+    @property
+    def rescales(self) -> bool:
+        """Whether the columns are decomposed in other units than their own."""
+        return self.scale or self.feature_weights is not None
 
     def expects_gaps(self, dtype: DType) -> bool:
         """A gap is read as NaN, so a source of integers has none."""

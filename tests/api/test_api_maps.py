@@ -7,7 +7,7 @@ import xarray as xr
 from numpy.testing import assert_allclose
 from oracle import planted, svd_pca
 
-from gpu_pca import PCA, InputError, open_data
+from gpu_pca import PCA, InputError, load, open_data
 
 COORDINATES = {
     "time": pd.date_range("2020-01-01", periods=30),
@@ -21,7 +21,7 @@ EXPECTED = svd_pca(FIELD.values.reshape(30, -1), 2)
 def test_loadings_are_maps_and_scores_are_series(tmp_path):
     FIELD.to_netcdf(tmp_path / "field.nc")
     PCA(2).fit(tmp_path / "field.nc").save(tmp_path / "model.npz")
-    for pca in (PCA(2).fit(FIELD), PCA(2).fit(tmp_path / "field.nc")):
+    for pca in (PCA(2).fit(FIELD), load(tmp_path / "model.npz")):
         one_time = FIELD.isel(time=0, drop=True)
         assert (pca.loadings().to_xarray().PC1 * one_time).shape == (3, 4)
         xr.testing.assert_allclose(
@@ -112,3 +112,9 @@ def test_one_component_is_not_rotated():
     assert pca.varimax(1)[1].to_numpy().tolist() == [[1]]
     with pytest.raises(InputError, match="has 3 components"):
         pca.varimax(4)
+
+
+def test_the_scores_of_several_files_are_one_series(tmp_path):
+    FIELD[:12].to_netcdf(tmp_path / "1.nc")
+    FIELD[12:].to_netcdf(tmp_path / "2.nc", format="NETCDF3_CLASSIC")
+    assert list(PCA(2).fit(tmp_path).scores(tmp_path).index) == list(FIELD.indexes["time"])

@@ -20,7 +20,7 @@ from format_checks import read_all
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import svd_pca
 
-from gpu_pca import PCA, InputError, open_data
+from gpu_pca import PCA, InputError, load, open_data
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata|Text columns|Dropped|.*chunks are absent")
 
@@ -221,7 +221,7 @@ def test_nifti_files_must_lie_on_one_grid(tmp_path):
     PCA(2).fit(tmp_path / "a.nii").save(tmp_path / "model.npz")
     in_metres = nibabel.Nifti2Image(series, np.diag([0.001] * 3 + [1]) @ affine)
     in_metres.header.set_xyzt_units("meter")
-    for pca in (PCA(2).fit(tmp_path / "a.nii"),):
+    for pca in (load(tmp_path / "model.npz"), pickle.loads(pickle.dumps(PCA(2).fit(tmp_path / "a.nii")))):
         for same in (image.as_reoriented(np.array([[2, -1], [0, 1], [1, -1]])), in_metres):
             nibabel.save(same, tmp_path / "b.nii")
             expected = svd_pca(np.moveaxis(series, 3, 0).reshape(6, -1), 2).scores
