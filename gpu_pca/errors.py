@@ -116,6 +116,10 @@ class AccuracyWarning(UserWarning):
     """Some variances may be further than 1e-5, relative, from those of a float64 SVD."""
 
 
+class TooLargeError(InputError):
+    """Finite values gave a result that is not."""
+
+
 class NonFiniteError(ArithmeticError):
     """A sum over the data is NaN or infinite. The runner turns it into an InputError that names the row."""
 

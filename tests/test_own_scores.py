@@ -80,5 +80,5 @@ def test_narrow_values_are_scored_as_accurately_as_promised(device, kind, scale)
     X = planted_bytes(300, 140)
     X = {"plain": X, "dark": X // 64, "signed": (X ^ 128).view(np.int8), "halves": X.astype(np.float16)}[kind]
     pca, expected = PCA(20, scale=scale, device=device).fit(X), svd_pca(X, 20, scale=scale)
-    assert_scores(pca.transform(X), expected.scores, 1e-5)
-    assert_scores(pca.set_params(precision="double").transform(X), expected.scores, 1e-9)
+    assert_scores(pca.transform(X), expected.scores, 1e-9)
+    assert_scores(pca.set_params(precision="single").transform(X), expected.scores, 1e-5)

@@ -70,7 +70,8 @@ def _gather(job: Job, model: Model, quantity: Quantity, note: Callable[[dict[str
     if quantity == "log_densities":
         return collect(job, replace(model, whiten=False), pick, "scaled")
     if quantity == "scores":
-        return model.outputs(collect(job, model, pick))
+        scores = collect(job, model, pick, final=True)
+        return model.outputs(scores) if model.is_zca else scores
     errors, dtype = collect(job, model, pick, "original"), _error_dtype(model, job.source)
     with beside(errors):
         return errors if (errors > np.finfo(dtype).max).any() else errors.astype(dtype, copy=False)
@@ -109,7 +110,7 @@ def read_scores(model: Model, data: Any) -> Array:
         raise InputError(
             f"{source.name} has more scores than this model's {len(names)} components. Pass the model's own scores."
         )
-    return _whole(source)
+    return model.scores_of(_whole(source))
 
 
 def _open_whitened(model: Model, data: Any) -> Source:
@@ -150,7 +151,8 @@ def lazy_results(data: Any, source: Source, model: Model, quantity: Quantity, op
         if stored_axis(model.read_options, data.ndim) == 0:  # a band of chunks must hold whole rows
             data, model = data.transpose(*range(1, data.ndim), 0), _features_last(model)
     work = _ChunkResults(model, quantity, replace(options, client=False))
-    dtype = _error_dtype(model, source) if quantity == "errors" else result_dtype(source.dtype)
+    dtypes = {"errors": _error_dtype(model, source), "scores": model.output_dtype(source.dtype)}
+    dtype = dtypes.get(quantity, result_dtype(source.dtype))
     return _lazily(data, source, work, shape, dtype, quantity)
 
 

@@ -29,7 +29,7 @@ from gpu_pca.io.options import ReadOptions
 from gpu_pca.runtime.progress import make_progress
 
 # The arguments that `set_params` changes without a new fit.
-_APPLIED = ("whiten", "whiten_epsilon", "missing")
+_APPLIED = ("whiten", "whiten_epsilon", "missing", "dtype", "normalize")
 
 
 class _TooFewRowsError(InputError, NotFittedError):  # type: ignore[misc]
@@ -62,6 +62,11 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         Give the scores unit variance. "zca" then turns them back, so that `transform` returns d whitened features.
     whiten_epsilon : float
         Added to each variance before whitening divides by its root.
+    normalize : bool
+        Give each row of scores length 1, after whitening.
+    dtype : "float16", "float32", "float64" or None
+        The type of the scores. Either of the first two also keeps the components as float32, where that spoils no
+        score. None gives float32 for float32 data, and float64 for any other.
     svd_solver : "auto", "covariance_eigh", "gram_eigh", "randomized", "full" or "arpack"
         "auto" takes the cheapest that fits in memory and is accurate enough.
     tol : float
@@ -117,6 +122,8 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
     _batches: tuple[Batches, Request] | None = None
     # For a pickle from before these arguments.
     keep_sums, whiten_epsilon, missing = False, 0.0, "error"
+    dtype: Any = None
+    normalize = False
     feature_weights: Any = None
 
     def __init__(
@@ -126,6 +133,8 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         copy: bool = True,
         whiten: bool | str = False,
         whiten_epsilon: float = 0.0,
+        normalize: bool = False,
+        dtype: Any = None,
         svd_solver: str = "auto",
         tol: float = 0.0,
         iterated_power: int | str = "auto",
@@ -150,6 +159,8 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         self.copy = copy
         self.whiten = whiten
         self.whiten_epsilon = whiten_epsilon
+        self.normalize = normalize
+        self.dtype = dtype
         self.svd_solver = svd_solver
         self.tol = tol
         self.iterated_power = iterated_power
@@ -333,7 +344,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"] if self.dtype is None else []
         tags.input_tags.sparse = True
         tags.input_tags.allow_nan = self.missing != "error"
         return tags

@@ -13,6 +13,8 @@ from gpu_pca.sizes import format_size
 
 def linear_layer(model: Model, memory_limit: int | None) -> tuple[Array, Array]:
     """Centring, scaling, projection and whitening as X @ weight.T + bias."""
+    if model.normalizes:
+        raise InputError("Normalising is not linear. Take the layer with normalize=False, and normalise its output.")
     components, d = model.components.astype(np.float64), model.n_features
     weight = model.whitened(components.copy().T).T if model.is_zca else model.whitened(components.T).T
     if model.scale is not None:

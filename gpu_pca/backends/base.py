@@ -144,6 +144,7 @@ class Backend(ABC):
     xp: Any  # numpy or cupy
     hardware: Hardware
     allowance: Allowance
+    uses_callers_pool = False  # a GPU's arrays come from the caller's allocator, and under no limit of ours
     notes: list[str]  # lines for the fit report, such as a fast path that failed its check
 
     @abstractmethod

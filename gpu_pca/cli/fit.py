@@ -11,11 +11,13 @@ from gpu_pca.cli.flags import (
     checkpoint_flags,
     cluster_flags,
     colour_flag,
+    count_or_share,
     diagnostics_flags,
     given_inputs,
     list_column_flag,
     machine_flags,
     read_flags,
+    score_flags,
     split_flags,
     zca_flags,
 )
@@ -27,18 +29,6 @@ if TYPE_CHECKING:
 
 # Without -k: this many, or all that smaller data has.
 DEFAULT_COMPONENTS = 50
-
-
-def count_or_share(context: click.Context, flag: click.Parameter, text: str | None) -> int | float | None:
-    if text is None:
-        return None
-    try:
-        number = int(text) if text.strip().isdigit() else float(text)
-    except ValueError:
-        number = 0
-    if not (0 < number < 1 or (isinstance(number, int) and number > 0)):
-        raise click.BadParameter(f"{text!r} is neither a number of components (50) nor a share of the variance (0.95).")
-    return number
 
 
 @click.command()
@@ -63,6 +53,7 @@ def count_or_share(context: click.Context, flag: click.Parameter, text: str | No
 @click.option("--center/--no-center", default=None, help="Subtract each column's mean (the default).")
 @click.option("--whiten", is_flag=True, help="Give the scores unit variance.")
 @zca_flags
+@score_flags
 @click.option("--keep-sums", is_flag=True, help="Keep the d×d sums in the model, so that merges and updates are exact.")
 @click.option("--ddof", type=int, metavar="N", help="Variances divide by n - N. Default: 1.")
 @click.option(
@@ -131,7 +122,7 @@ def fit(
     if options.checkpoint:
         check_apart(Path(options.checkpoint), map(locate, inputs))
     if earlier := load_model(update, with_sums=True) if update else None:
-        stated = [name for name in ("center", "ddof", "missing") if flags[name] is not None]
+        stated = [name for name in ("center", "ddof", "missing", "normalize") if flags[name] is not None]
         options = options_for_update(earlier, options, stated)
         source = open_like(earlier.with_missing(options.missing), given, **reading)
     else:

@@ -124,6 +124,10 @@ zca_flags = _combined(
     ),
 )
 
+score_flags = _combined(
+    click.option("--dtype", type=click.Choice(["float16", "float32", "float64"]), help="The type of the scores."),
+    click.option("--normalize/--no-normalize", default=None, help="Give each row of scores length 1."),
+)
 list_column_flag = click.option(
     "--list-column", metavar="NAME", help="In Parquet, write the scores as one column of lists, with this name."
 )
@@ -138,6 +142,18 @@ colour_flag = click.option(
     metavar="NAME",
     help="The label or column that colours the report's points.",
 )
+
+
+def count_or_share(context: click.Context, flag: click.Parameter, text: str | None) -> int | float | None:
+    if text is None:
+        return None
+    try:
+        number = int(text) if text.strip().isdigit() else float(text)
+    except ValueError:
+        number = 0
+    if not (0 < number < 1 or (isinstance(number, int) and number > 0)):
+        raise click.BadParameter(f"{text!r} is neither a number of components (50) nor a share of the variance (0.95).")
+    return number
 
 
 def given_inputs(inputs: tuple[str, ...], reading: dict[str, Any]) -> list[str]:

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from gpu_pca.cli.exits import supervised
-from gpu_pca.cli.fit import count_or_share
-from gpu_pca.cli.flags import FILE, machine_flags, split_flags
+from gpu_pca.cli.flags import FILE, count_or_share, machine_flags, split_flags
 
 if TYPE_CHECKING:
     from gpu_pca.io.fetch.urls import Location

@@ -13,11 +13,13 @@ from gpu_pca.cli.exits import supervised
 from gpu_pca.cli.flags import (
     FILE,
     cluster_flags,
+    count_or_share,
     diagnostics_flags,
     given_inputs,
     list_column_flag,
     machine_flags,
     read_flags,
+    score_flags,
     split_flags,
 )
 from gpu_pca.cli.messages import printable, say, say_warning
@@ -54,6 +56,10 @@ def _share(context: click.Context, flag: click.Parameter, text: str | None) -> s
 @click.option(
     "--share", metavar="I/N", callback=_share, help="Score only every Nth file into FOLDER/, from the Ith on."
 )
+@click.option(
+    "-k", "--n-components", metavar="N|FRACTION", callback=count_or_share, help="Write only the leading components."
+)
+@score_flags
 @list_column_flag
 @diagnostics_flags
 @read_flags
@@ -108,15 +114,13 @@ def score_files(
     """Write a file of scores for each input file that has none, or one that is out of date."""
     from gpu_pca.cli.printing import skipped_lines
     from gpu_pca.core.filling import gaps_lines
-    from gpu_pca.core.model_file import load_model
     from gpu_pca.core.shards import ShardJob, check_names, job_identity, list_shards
     from gpu_pca.io.outputs.rows import check_list_column
     from gpu_pca.runtime.progress import make_progress
 
     progress = make_progress(not flags.pop("quiet"))
     reading, options = split_flags(flags)
-    model = load_model(model_path)
-    model = model.with_missing(options.missing) if flags["missing"] else model
+    model = _as_flagged(model_path, flags)
     shards, notes = list_shards(given_inputs(inputs, reading), reading, format)
     check_names(shards, folder, model_path)
     for shard in shards:
@@ -130,6 +134,19 @@ def score_files(
     if tally.failures:
         count = f"{len(tally.failures):,} of {len(shards[share]):,} files could not be scored, and a rerun tries them:"
         raise InputError("\n".join([count, *tally.failures]))
+
+
+def _as_flagged(path: "Location", flags: dict[str, Any]) -> "Model":
+    """Load a model, with the changes that need no new fit."""
+    from dataclasses import replace
+
+    from gpu_pca.core.model_file import load_model
+
+    model = load_model(path)
+    if count := flags.get("n_components"):
+        model = model.truncated(model.checked_count(count))
+    given = {name: flags[name] for name in ("missing", "dtype", "normalize") if flags.get(name) is not None}
+    return replace(model, parameters=model.parameters | given)
 
 
 def diagnose_rows(
@@ -156,15 +173,13 @@ def open_model_and_inputs(
     from gpu_pca.cli.printing import skipped_lines
     from gpu_pca.core.features import open_like
     from gpu_pca.core.filling import for_imputing, gaps_lines
-    from gpu_pca.core.model_file import load_model
     from gpu_pca.core.transform import open_scoring
     from gpu_pca.io.origins import LocatedSource
     from gpu_pca.runtime.progress import make_progress
 
     progress = make_progress(not flags.pop("quiet"))
     reading, options = split_flags(flags)
-    model = load_model(model_path)
-    model = model.with_missing(options.missing) if flags["missing"] else model
+    model = _as_flagged(model_path, flags)
     model = for_imputing(model) if imputes else model
     source = open_like(model, given_inputs(inputs, reading), whole_images, **reading)
     progress.say(printable(f"Reading {source.describe()}"))

@@ -97,7 +97,7 @@ def finalize(
         uncentred=None if options.center or columns.varies is None else np.stack([columns.mean, columns.varies]),
         column_variances=None if columns.diagonal is None else columns.diagonal / columns.divisor,
         spread_range=None if ends is None else ((int(ends[0]), float(ends[2])), (int(ends[1]), float(ends[3]))),
-    )
+    ).narrowed()
 
 
 def fix_signs(components: Array) -> Array:

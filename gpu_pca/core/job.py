@@ -84,6 +84,7 @@ class Job:
         if not self.backend.hardware.is_gpu:
             self.head_start = None
         hardware = min((one.hardware for one in self.backends), key=lambda own: own.memory or 0)
+        hardware, free = hardware.sharing(free)
         scratch_bytes = int(MEMORY_SHARE * shutil.disk_usage(self._scratch.parent).free)
         limit, segmented = options.memory_limit or free, options.checkpoint is not None
         hardware = replace(hardware, device=self.backend.hardware.device)
@@ -149,6 +150,7 @@ class Job:
         cluster = self.cluster = Cluster(client, required, self._scratch, self.progress)
         stack.callback(cluster.close)
         inventory, free = cluster.inventory, int(MEMORY_SHARE * cluster.inventory.free_memory)
+        hardware, free = inventory.hardware.sharing(free)
         limit = options.memory_limit or free
         cluster.task_bytes = min(limit, free) // (8 * inventory.threads)
         self.source = self.given_source.on_cluster(client, decoder_bytes=4 * cluster.task_bytes)
@@ -163,7 +165,7 @@ class Job:
         scratch_bytes = (
             own.scratch_bytes if cluster.uses_driver_scratch else int(MEMORY_SHARE * inventory.scratch_bytes)
         )
-        self.machine = Machine(inventory.hardware, inventory.threads, limit, free, scratch_bytes, True, driver)
+        self.machine = Machine(hardware, inventory.threads, limit, free, scratch_bytes, True, driver)
         self.backend.notes += inventory.notes
         if reading.through_driver and self.source.access.files:
             self.backend.notes.append(

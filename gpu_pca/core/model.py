@@ -7,14 +7,35 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import EPS_DOUBLE, EPS_SINGLE, Array, beside, module_of, result_dtype, spans
+from gpu_pca.arrays import (
+    DOUBLE,
+    EPS_DOUBLE,
+    EPS_SINGLE,
+    SINGLE,
+    Array,
+    DType,
+    beside,
+    even_spans,
+    from_host,
+    result_dtype,
+    spans,
+)
+from gpu_pca.backends.base import exact_in
 from gpu_pca.core.fit_report import FitReport
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, Setting, advice
 from gpu_pca.io.feature_labels import FeatureAxes
 from gpu_pca.io.feature_weights import FeatureWeights
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.pickling import StablePickle
 from gpu_pca.reductions.scatter import ScatterStatistics
+from gpu_pca.reductions.scores import Finishing
+from gpu_pca.solvers.base import SINGLE_SCORES_SHARE, needs_double_scores
+
+NARROW_DTYPES = ("float16", "float32")
+# Single precision rounds a score by up to 1e-7 of its row's length. Data that is not float32 itself accepts that only
+# where every component holds this share of the variance, which keeps the rounding well within 1e-5 of each spread.
+NARROWING_SHARE = 1e-5
+_STRIP_VALUES = 1 << 18
 
 # Shorter axes of an array are more likely channels or coordinates than the sides of an image.
 MIN_SIDE = 8
@@ -204,22 +225,79 @@ class Model(StablePickle):
             report=report,
         )
 
-    def whitened(self, scores: Array) -> Array:
-        """In place."""
-        if self.whiten:
-            spreads = self.spreads
-            scores *= module_of(scores).asarray(np.divide(1, spreads, np.zeros_like(spreads), where=spreads > 0))
-        return scores
+    @property
+    def whitening(self) -> Array | None:
+        """The factor of each score, if the model whitens."""
+        if not self.whiten:
+            return None
+        spreads = self.spreads
+        return np.divide(1, spreads, np.zeros_like(spreads), where=spreads > 0)
 
-    def outputs(self, scores: Array) -> Array:
-        """What `transform` returns for these scores. ZCA turns them back to the features' axes."""
-        if not self.is_zca:
-            return scores
+    def whitened(self, scores: Array) -> Array:
+        """Whiten scores on the host in place, if the model whitens."""
+        return Finishing(self.whitening, False, scores.dtype).apply(scores)
+
+    @property
+    def normalizes(self) -> bool:
+        return bool(self.parameters.get("normalize"))
+
+    def output_dtype(self, stored: DType) -> DType:
+        """Return the type of what `transform` gives for rows of dtype `stored`."""
+        return np.dtype(self.parameters.get("dtype") or result_dtype(stored))
+
+    def finishing(self, stored: DType, final: bool) -> Finishing:
+        """Return the steps after the projection: whitening alone or, if `final`, `normalize` and `dtype` too."""
+        if not final:
+            return Finishing(self.whitening, False, result_dtype(stored))
+        if self.parameters.get("dtype") in NARROW_DTYPES and not (self.whiten or self.normalizes):
+            least_normal = float(np.finfo(self.output_dtype(stored)).smallest_normal)
+            if 0 < self.variances.max(initial=0) < least_normal**2:
+                raise self.range_error("too small to keep their digits in")
+        return Finishing(self.whitening, self.normalizes, self.output_dtype(stored))
+
+    def range_error(self, fault: str = "too large for") -> InputError:
+        dtype = self.parameters["dtype"]
+        wider = Setting("dtype", "float32" if dtype == "float16" else "float64")
+        remedy = advice("Use {}, or bring them into range with {normalize=True}. Neither needs a new fit.", wider)
+        return InputError(f"The scores are {fault} {dtype}. " + remedy)
+
+    def least_precision(self, stored: DType, result: DType, precision: str) -> DType:
+        """Return the narrowest type whose products score rows of dtype `stored` as accurately as promised."""
+        least, greatest = (spread for _, spread in self.spread_range or ((0, 0.0), (0, 0.0)))
+        in_range = greatest < 1e30 and not 0 < least < 1e-30
+        if precision == "double" or not in_range or exact_in(stored, SINGLE) == result == DOUBLE:
+            return DOUBLE
+        share = SINGLE_SCORES_SHARE if stored == SINGLE else NARROWING_SHARE
+        return DOUBLE if needs_double_scores(self.variances, self.total_variance, share) else SINGLE
+
+    def narrowed(self) -> "Model":
+        """Return the model with float32 components if its `dtype` asks for that, and that spoils no score."""
+        is_asked = self.parameters.get("dtype") in NARROW_DTYPES
+        if not is_asked or needs_double_scores(self.variances, self.total_variance, NARROWING_SHARE):
+            return self
+        return replace(self, components=self.components.astype(SINGLE, copy=False))
+
+    def rotated(self, scores: Array) -> Array:
+        """Turn whitened scores back to the features' axes, as ZCA does."""
         plain = replace(self, whiten=False, mean=np.zeros(self.n_features), scale=None, dropped_columns=None)
         return plain.restore(scores)
 
+    def outputs(self, scores: Array) -> Array:
+        """Return what `transform` does, from scores that are whitened and no more."""
+        finishing = replace(self.finishing(scores.dtype, final=True), factors=None)
+        with beside(scores) as xp, np.errstate(over="ignore", invalid="ignore"):
+            outputs = finishing.apply(self.rotated(scores) if self.is_zca else scores.copy())
+            if outputs.itemsize < scores.itemsize and xp.isinf(outputs).any():
+                raise self.range_error()
+        return outputs
+
     def scores_of(self, outputs: Array) -> Array:
-        """The inverse of `outputs`."""
+        """Undo `outputs`."""
+        if self.normalizes:
+            raise InputError(
+                "Scores that were normalised have lost their lengths, so no rows can be restored from them. "
+                + advice("Score and restore them with {normalize=False}, which needs no new fit.")
+            )
         if not self.is_zca:
             return outputs
         if outputs.shape[-1] != self.n_features or not (outputs.ndim == 2 or self.read_options.cuts):
@@ -242,25 +320,30 @@ class Model(StablePickle):
                 f"Pass a 2-D array with {self.n_components} columns, as `transform` returns."
             )
         rows = xp.empty((len(scores), self.n_features), result_dtype(scores.dtype))
-        scores = scores.astype(np.float64)
-        is_sound = xp.isfinite(scores).all(axis=1)
-        if self.missing != "error":
-            is_sound |= xp.isnan(scores).all(axis=1)
-        if not bool(is_sound.all()):
-            row = int(is_sound.argmin())
-            raise InputError(f"Row {row} of the scores contains NaN or infinity. Drop it or fill it in.")
-        if self.whiten:
-            scores *= xp.asarray(self.spreads)
-        for columns in spans(self.n_features, 4096):
-            components = xp.asarray(self.components[:, columns]).astype(np.float64, copy=False)
-            mean = xp.asarray(self.mean[columns])
-            scale = None if self.scale is None else xp.asarray(self.scale[columns])
-            for part in spans(len(rows), (1 << (19 if xp is np else 25)) // len(mean)):
-                block = scores[part] @ components
-                if scale is not None:
-                    block *= scale
-                block += mean
-                rows[part, columns] = block
+        if not xp.isfinite(scores).all():
+            is_sound = xp.isfinite(scores).all(axis=1)
+            if self.missing != "error":
+                is_sound |= xp.isnan(scores).all(axis=1)
+            if not is_sound.all():
+                row = int(is_sound.argmin())
+                raise InputError(f"Row {row} of the scores contains NaN or infinity. Drop it or fill it in.")
+        # rows = (scores, 1) · matrix, whose last row is the mean. CUPY_TF32 would spoil float32 products on a GPU.
+        working, count = rows.dtype if xp is np else DOUBLE, self.n_components
+        for columns in even_spans(self.n_features, max(4096, _STRIP_VALUES // (count + 1))):
+            matrix = np.empty((count + 1, columns.stop - columns.start), working)
+            matrix[:count], matrix[count] = self.components[:, columns], self.mean[columns]
+            if self.whiten:
+                matrix[:count] *= self.spreads[:, None]
+            if self.scale is not None:
+                matrix[:count] *= self.scale[columns]
+            matrix = from_host(xp, matrix)
+            for part in spans(len(rows), _STRIP_VALUES // (count + 1) if xp is np else (1 << 25) // max(matrix.shape)):
+                extended = xp.empty((part.stop - part.start, count + 1), working)
+                extended[:, :count], extended[:, count] = scores[part], 1
+                if xp is np:
+                    np.matmul(extended, matrix, out=rows[part, columns])
+                else:
+                    rows[part, columns] = extended @ matrix
         if self.dropped_columns is not None:
             rows[:, xp.asarray(np.flatnonzero(self.dropped_columns))] = np.nan
         return rows

@@ -92,7 +92,7 @@ def write_model(model: Model, path: Path) -> None:
     with path.open("wb") as file:
         np.savez(
             file,
-            components=model.components,
+            components=model.narrowed().components,
             mean=model.mean,
             scale=np.broadcast_to(1.0, model.n_features) if model.scale is None else model.scale,
             explained_variance=model.variances,

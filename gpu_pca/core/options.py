@@ -1,6 +1,7 @@
 """The settings of a job, checked once."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from os import PathLike
@@ -18,6 +19,7 @@ from gpu_pca.solvers import CHOICES
 from gpu_pca.solvers.settings import Settings
 
 PRECISIONS = ("auto", "single", "double")
+SCORE_DTYPES = ("float16", "float32", "float64")
 MISSING = ("error", "drop-rows", "drop-columns", "mean", "impute")
 # Those of the first release. A later one is recorded only where it is set, so that checkpoints and files stay valid.
 FIRST_SETTINGS = (
@@ -88,6 +90,13 @@ def _whitening(name: str, value: Any) -> bool | str:
     return value
 
 
+def _float_type(name: str, value: Any) -> str | None:
+    with suppress(TypeError, ValueError):
+        if value is None or np.dtype(value).name in SCORE_DTYPES:
+            return value if value is None else np.dtype(value).name
+    raise _refuse(name, value, "None or one of " + ", ".join(SCORE_DTYPES))
+
+
 def _count(name: str, value: Any) -> int:
     least = 1 if name == "n_oversamples" else 0
     if not _is_integer(value, least):
@@ -132,8 +141,9 @@ def _folder(name: str, value: Any) -> Any:
 
 _CHECKS: dict[str, Any] = {
     "n_components": _components,
-    **dict.fromkeys(("center", "scale", "keep_sums"), _flag),
+    **dict.fromkeys(("center", "scale", "keep_sums", "normalize"), _flag),
     "whiten": _whitening,
+    "dtype": _float_type,
     **dict.fromkeys(("ddof", "n_oversamples"), _count),
     **dict.fromkeys(("tol", "checkpoint_every", "whiten_epsilon"), _not_negative),
     **dict.fromkeys(("svd_solver", "precision", "missing"), _choice),

@@ -184,7 +184,7 @@ def _stream_imputed(job: Job, model: Model, write: _Write) -> None:
 
 def _stream_restored(job: Job, model: Model, write: _Write) -> None:
     model, row_bytes = model if model.is_zca else replace(model, whiten=False), 8 * model.n_features
-    rebuild = model.outputs if model.is_zca else model.restore
+    rebuild = model.rotated if model.is_zca else model.restore
     step = max(1, min(RESTORED_BYTES, max(MIB, (job.machine.memory_limit - _AMPLE_BYTES) // 16)) // row_bytes)
     job.reserve(2 * step * row_bytes)  # the rows, and a writer's copy of them
 

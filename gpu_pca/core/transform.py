@@ -6,31 +6,28 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, from_host, gpu_of, result_dtype, spans, to_host
-from gpu_pca.backends.base import exact_in
+from gpu_pca.arrays import DOUBLE, Array, DType, beside, from_host, gpu_of, spans, to_host
 from gpu_pca.core.anomalies import probe_columns
 from gpu_pca.core.filling import filling_of
 from gpu_pca.core.job import Job
-from gpu_pca.core.model import Model
+from gpu_pca.core.model import NARROW_DTYPES, Model
 from gpu_pca.core.options import Options
-from gpu_pca.errors import InputError, NonFiniteError
+from gpu_pca.errors import InputError, NonFiniteError, TooLargeError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.outputs.rows import open_rows
 from gpu_pca.io.source import Source
 from gpu_pca.planner.passes import scoring_schedule
+from gpu_pca.planner.planner import CHEAP_SECONDS
+from gpu_pca.reductions.base import map_arrays
 from gpu_pca.reductions.excerpt import Excerpt
-from gpu_pca.reductions.scores import ErrorUnits, PanelScoresPass, Projection, Scored, ScoresPass
+from gpu_pca.reductions.scores import ErrorUnits, Finishing, PanelScoresPass, Projection, Scored, ScoresPass
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.runtime.runner import explain_non_finite
 from gpu_pca.sizes import MIB
-from gpu_pca.solvers.base import SINGLE_SCORES_SHARE, needs_double_scores
 
 # Results that no pass has cut into batches are handed on this much at a time. So are ZCA's rows, which are wide.
 BATCH_BYTES = 8 * MIB
-# Single precision rounds a score by up to 1e-7 of its row's length. Results in float64 accept that only where every
-# component holds this share of the variance, which keeps the rounding well within 1e-5 of each spread.
-NARROW_INPUT_SHARE = 1e-5
 
 
 def open_scoring(model: Model, source: Source, options: Options, progress: Progress) -> Job:
@@ -45,52 +42,58 @@ def stream_scores(
     errors: ErrorUnits | None = None,
     excerpt: Excerpt | None = None,
     keeps_rows: bool = False,
+    final: bool = False,
 ) -> dict[str, str]:
     """Hand the scores of the job's source to `consume`. Returns the inputs that were skipped, with reasons.
 
     Scores and errors are on the device that holds the source, and an excerpt is on the host. They are NaN for a row
-    that the model's `missing` drops. With `keeps_rows`, the filled rows come too.
+    that the model's `missing` drops. With `keeps_rows`, the filled rows come too. With `final`, the scores are
+    normalised and cast as the model says, where they are computed; ZCA's are left for `Model.outputs`.
     """
-    source, result = job.source, result_dtype(job.source.dtype)
+    source = job.source
+    final = final and not model.is_zca
+    finishing = model.finishing(source.dtype, final)
     # A page shows errors to a few digits. For pictures, exact ones would take longer than all the rest of it.
     is_rough = excerpt is not None and source.dtype == "uint8" and source.schema.density is None
-    working = working_dtype(model, source.dtype, job.options.precision) if is_rough or not errors else DOUBLE
+    working = _working_dtype(job, model, finishing.dtype) if is_rough or not errors else DOUBLE
     projection = Projection(model.components, model.mean, model.scale, working)
     has_gaps = source.dtype.kind == "f" or model.dropped_columns is not None or keeps_rows
     filling = filling_of(model, job.options.precision) if has_gaps else None
     probe = probe_columns(model) if errors == "scaled" else None
-    work = ScoresPass(projection, errors, excerpt, filling, keeps_rows, probe)
+    work = ScoresPass(projection, errors, excerpt, filling, keeps_rows, probe, finishing)
     if model.is_zca:  # the rows, their product with a strip of the components, and a writer's copy
         job.reserve(3 * max(8 * model.n_features, min(BATCH_BYTES, 8 * model.n_features * source.estimated_rows)))
 
     def finish(part: Scored) -> None:
-        scores = model.whitened(part.scores).astype(result, copy=False)
-        if result != projection.dtype or model.whiten:  # they may have overflowed
-            job.backend.check_finite(scores)
         if part.gaps is not None and part.dropped is not None:
             dropped = job.backend.xp.flatnonzero(part.dropped & (not keeps_rows))
             job.log.dropped += len(dropped)
             job.log.filled += int(part.gaps.sum() - part.gaps[dropped].sum())
-            for results in (scores, part.errors):
+            for results in (part.scores, part.errors):
                 if results is not None:
                     results[dropped] = math.nan
         if part.rows is not None:
-            part = replace(part, rows=_beside_source(source, part.rows.astype(result, copy=False)))
+            part = replace(part, rows=_beside_source(source, part.rows.astype(finishing.dtype, copy=False)))
         squares = None if part.errors is None else _beside_source(source, part.errors)
-        consume(replace(part, scores=_beside_source(source, scores), errors=squares))
+        consume(replace(part, scores=_beside_source(source, part.scores), errors=squares, is_final=final))
 
     # A GPU may still hold the blocks of the fit. They are of use only under the fit's own schedule.
     held = job.executor.schedule if job.executor and job.executor.source is source else None
     held = held if held and held.allowance.resident_bytes else None
     # Neither eigenvectors nor panels show a row's errors or its gaps.
     wants_scores_only = not (errors or filling) and _has_labels_at_hand(job)
-    if wants_scores_only and job.own_scores is not None:
-        _hand_on(job, job.own_scores[:, : model.n_components], finish)
-    elif wants_scores_only and held and held.by_columns:
-        _hand_on(job, job.runner(held).reduce_aside(PanelScoresPass(projection)).value, finish)
-    else:
-        schedule = held if held and not held.by_columns else scoring_schedule(source, job.machine, work)
-        job.runner(schedule).stream(work, finish)
+    try:
+        if wants_scores_only and job.own_scores is not None:
+            _hand_on(job, job.own_scores[:, : model.n_components], finishing, finish)
+        elif wants_scores_only and held and held.by_columns:
+            _hand_on(job, job.runner(held).reduce_aside(PanelScoresPass(projection)).value, finishing, finish)
+        else:
+            schedule = held if held and not held.by_columns else scoring_schedule(source, job.machine, work)
+            job.runner(schedule).stream(work, finish)
+    except TooLargeError:
+        if final and model.parameters.get("dtype") in NARROW_DTYPES:
+            raise model.range_error() from None
+        raise
     return job.log.skipped
 
 
@@ -98,16 +101,18 @@ def _has_labels_at_hand(job: Job) -> bool:
     return not job.source.schema.label_names or job.cluster is None
 
 
-def _hand_on(job: Job, scores: Array, finish: Callable[[Scored], None]) -> None:
+def _hand_on(job: Job, scores: Array, finishing: Finishing, finish: Callable[[Scored], None]) -> None:
     """Give `finish` the scores of all rows, which are known already, in batches with the rows' labels."""
     source, start = job.source, 0
+    finishing = map_arrays(finishing, job.backend.to_device)
     batches = (block.read() for block in source.blocks(max(1, BATCH_BYTES // source.row_bytes)))
-    labelled = ((batch.values.shape[0], batch.labels) for batch in batches)
+    labelled = ((batch.values.shape[0], batch.labels) for batch in (job.cache.labelled() if job.cache else batches))
     try:
         for count, labels in labelled if source.schema.label_names else [(len(scores), {})]:
             for rows in spans(count, BATCH_BYTES // max(1, scores[0].nbytes)):
                 with job.backend.activate():
-                    own = job.backend.to_device(scores[start:][rows].copy())
+                    own = finishing.apply(job.backend.to_device(scores[start:][rows].copy()))
+                    job.backend.check_finite(own)
                     finish(Scored(own, {name: texts[rows] for name, texts in labels.items()}))
             start += count
     except NonFiniteError:
@@ -123,7 +128,7 @@ def scores_file(
     with open_rows(
         path,
         model.output_names,
-        result_dtype(source.dtype),
+        model.output_dtype(source.dtype),
         source.schema.label_names,
         shape,
         label_types=source.schema.label_types,
@@ -133,18 +138,24 @@ def scores_file(
         def write(scored: Scored) -> None:
             scores = to_host(scored.scores)
             for rows in spans(len(scores), BATCH_BYTES // (8 * model.n_features) if model.is_zca else len(scores)):
-                writer.write(model.outputs(scores[rows]), {name: texts[rows] for name, texts in scored.labels.items()})
+                outputs = scores[rows] if scored.is_final else model.outputs(scores[rows])
+                writer.write(outputs, {name: texts[rows] for name, texts in scored.labels.items()})
 
         yield write
 
 
 def write_scores(job: Job, model: Model, path: Location, list_column: str | None = None) -> None:
     with scores_file(job.source, model, path, list_column) as write:
-        stream_scores(job, model, write)
+        stream_scores(job, model, write, final=True)
 
 
 def collect(
-    job: Job, model: Model, pick: Callable[[Scored], Array], errors: ErrorUnits | None = None, keeps_rows: bool = False
+    job: Job,
+    model: Model,
+    pick: Callable[[Scored], Array],
+    errors: ErrorUnits | None = None,
+    keeps_rows: bool = False,
+    final: bool = False,
 ) -> Array:
     """`pick` of every batch, as one array."""
     rows, parts, filled = job.source.n_rows, [], 0
@@ -161,7 +172,7 @@ def collect(
             parts[0][filled : filled + len(part)] = part
         filled += len(part)
 
-    stream_scores(job, model, keep, errors, keeps_rows=keeps_rows)
+    stream_scores(job, model, keep, errors, keeps_rows=keeps_rows, final=final)
     if not parts:
         raise InputError(f"{job.source.name} has 0 sample(s), and a minimum of 1 is required.")
     if filled not in (0, rows):
@@ -180,11 +191,9 @@ def _beside_source(source: Source, array: Array) -> Array:
         return array if source.access.gpu is None else from_host(sys.modules["cupy"], array)
 
 
-def working_dtype(model: Model, stored: DType, precision: str) -> DType:
-    """Choose the precision of the products that score rows of dtype `stored`."""
-    least, greatest = (spread for _, spread in model.spread_range or ((0, 0.0), (0, 0.0)))
-    in_range = greatest < 1e30 and not 0 < least < 1e-30
-    if precision == "double" or exact_in(stored, SINGLE) != SINGLE or not in_range:
+def _working_dtype(job: Job, model: Model, result: DType) -> DType:
+    """Choose the precision of a pass's products. As in a fit, digits are given up only where they cost time."""
+    seconds = 2.0 * job.source.estimated_rows * model.components.size / job.machine.hardware.double_rate
+    if result == DOUBLE and job.options.precision == "auto" and seconds <= CHEAP_SECONDS:
         return DOUBLE
-    share = SINGLE_SCORES_SHARE if stored == SINGLE else NARROW_INPUT_SHARE
-    return DOUBLE if needs_double_scores(model.variances, model.total_variance, share) else SINGLE
+    return model.least_precision(job.source.dtype, result, job.options.precision)

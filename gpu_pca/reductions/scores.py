@@ -33,18 +33,18 @@ class Projection:
         return Projection(self.components[:, columns], self.mean[columns], scale, self.dtype)
 
     def each(self, backend: Backend, batches: Iterator[Batch]) -> Iterator[tuple[Batch, Array]]:
-        """Yield each batch with its scores."""
+        """Yield each batch with its scores. A value that is not finite shows in them, and the caller must check."""
         score_dense = score_sparse = None
         for batch in batches:
             if is_sparse(batch.values):
                 score_sparse = score_sparse or self._sparse_scorer()
-                scores = score_sparse(batch.values)
+                yield batch, score_sparse(batch.values)
             else:
-                stored = batch.values.dtype
-                score_dense = score_dense or self._byte_scorer(backend, stored) or self._float_scorer(backend, stored)
-                scores = score_dense(batch.values)
-            backend.check_finite(scores)
-            yield batch, scores
+                score_dense = score_dense or self.dense_scorer(backend, batch.values.dtype)
+                yield batch, score_dense(batch.values)
+
+    def dense_scorer(self, backend: Backend, stored: DType) -> Scorer:
+        return self._byte_scorer(backend, stored) or self._float_scorer(backend, stored)
 
     def errors(self, backend: Backend, values: Array, scores: Array, units: ErrorUnits) -> Array:
         """Squared, from the residual itself: ‖x‖² − ‖scores‖² would lose a small error to cancellation.
@@ -121,6 +121,28 @@ class Projection:
 
 
 @dataclass(frozen=True, eq=False)
+class Finishing:
+    """The steps after a projection, on whichever device holds the scores: whitening, unit length, and the cast."""
+
+    factors: Array | None
+    normalize: bool
+    dtype: DType
+
+    def apply(self, scores: Array) -> Array:
+        """Return the finished scores, and overwrite those given. An overflow leaves infinities, and zeros stay."""
+        if self.factors is not None:
+            scores *= self.factors
+        if self.normalize and scores.size:
+            largest = abs(scores).max(axis=1, keepdims=True)
+            scores /= largest + (largest == 0)  # which keeps the squares in range
+            scores /= (scores * scores).sum(axis=1, keepdims=True) ** 0.5 + (largest == 0)
+        return scores.astype(self.dtype, copy=False)
+
+
+UNFINISHED = Finishing(None, False, DOUBLE)
+
+
+@dataclass(frozen=True, eq=False)
 class Scored:
     """The results for consecutive rows."""
 
@@ -133,11 +155,12 @@ class Scored:
     gaps: Array | None = None
     dropped: Array | None = None
     rows: Array | None = None
+    is_final: bool = False  # the scores are what `transform` returns, in the model's `dtype` and normalised
 
 
 @dataclass(frozen=True)
 class ScoresPass(Pass[Scored]):
-    """Scores, not whitened, and reconstruction errors if asked. The rows themselves stay where they are read."""
+    """Finished scores, and reconstruction errors if asked. The rows themselves stay where they are read."""
 
     title = "scores"
     yields_per_batch = True
@@ -148,6 +171,7 @@ class ScoresPass(Pass[Scored]):
     filling: Filling | None = None
     keeps_rows: bool = False  # needs `filling`
     probe_columns: Array | None = None
+    finishing: Finishing = UNFINISHED
 
     def __post_init__(self) -> None:
         vars(self)["takes_gaps"] = self.filling is not None
@@ -174,7 +198,8 @@ class ScoresPass(Pass[Scored]):
     def _scored(self, backend: Backend, batches: Iterator[Batch], unfilled: list[Array]) -> Iterator[Scored]:
         """Scores each batch. If its gaps were filled, `unfilled` holds its values as they were read."""
         for batch, scores in self.projection.each(backend, batches):
-            scored = Scored(scores, batch.labels)
+            scored = Scored(self.finishing.apply(scores.copy() if self.errors else scores), batch.labels)
+            backend.check_finite(scored.scores)
             leading = scores[:, : self.excerpt.rank] if self.excerpt else scores
             if self.errors and self.projection.dtype == SINGLE:
                 scored = replace(scored, errors=self.projection.rough_errors(backend, batch.values, leading))
@@ -190,7 +215,7 @@ class ScoresPass(Pass[Scored]):
 
     def least_segment(self, work_bytes: int) -> int:
         """One block is too little work for a task. Its results, labels included, may fill a work buffer."""
-        row_bytes = len(self.projection.components) * self.projection.dtype.itemsize + _LABEL_BYTES
+        row_bytes = len(self.projection.components) * self.finishing.dtype.itemsize + _LABEL_BYTES
         return 1 if self.excerpt or self.keeps_rows or self.probe_columns is not None else work_bytes // row_bytes
 
 

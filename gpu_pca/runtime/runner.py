@@ -10,7 +10,7 @@ import numpy as np
 
 from gpu_pca.arrays import Array, to_host
 from gpu_pca.backends.base import Backend
-from gpu_pca.errors import InputError, MissingValueError, NonFiniteError
+from gpu_pca.errors import InputError, MissingValueError, NonFiniteError, TooLargeError
 from gpu_pca.io.source import Block, Source
 from gpu_pca.io.stacked import changed_file, leaves
 from gpu_pca.reductions.base import Pass, Reduction, Result, Stored, Summed, dense, map_arrays
@@ -216,7 +216,7 @@ def explain_non_finite(source: Source, clean_rows: int, takes_gaps: bool = False
         bad_value = f"infinity: somewhere in {source.name}"  # a stream notes only its first value that is not finite
     if bad_value:
         return InputError(f"Input contains {bad_value}. PCA needs finite values; drop such rows or correct them.")
-    return InputError(
+    return TooLargeError(
         f"The values of {source.name} are so large that sums of them overflow. Divide the data by a constant."
     )
 

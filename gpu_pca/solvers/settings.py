@@ -24,6 +24,8 @@ class Settings:
     keep_sums: bool = False
     whiten_epsilon: float = 0.0
     missing: str = "error"
+    dtype: str | None = None
+    normalize: bool = False
     feature_weights: Any = None  # `FeatureWeights`, which a job has matched to its features
 
     @property

@@ -93,7 +93,7 @@ class CudaBackend(StripBackend):
             _follow_caller()
             with (
                 cupy.cuda.Stream.null,
-                cupy.cuda.using_allocator(self.memory.allocate),
+                nullcontext() if self.uses_callers_pool else cupy.cuda.using_allocator(self.memory.allocate),
                 cupyx.errstate(linalg="raise"),
             ):
                 state.depth += 1
