@@ -21,7 +21,7 @@ from gpu_pca.core.job import MEMORY_SHARE
 from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
 from gpu_pca.core.transform import open_scoring, write_scores
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, Message
 from gpu_pca.io.fetch.listing import Listing
 from gpu_pca.io.fetch.paths import digest_of_files, suffix_of, version_of
 from gpu_pca.io.fetch.streams import COMPRESSIONS
@@ -32,6 +32,7 @@ from gpu_pca.io.opening import listed_inputs
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.outputs.atomic import unfinished
 from gpu_pca.io.selection import own_output
+from gpu_pca.io.tables.columns import EmptyTableError
 from gpu_pca.runtime.cluster.clients import connect
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.sizes import MIB
@@ -64,16 +65,17 @@ class Tally:
 
     written: int = 0
     current: int = 0  # they were up to date already
+    empty: int = 0  # tables without rows, which get no output
     failures: list[str] = field(default_factory=list)
     notes: dict[str, None] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
     filled: int = 0
     dropped: int = 0
-    worker_peak_memory: int = 0
     _failures_in_a_row: int = 0
 
     def add(self, other: "Tally") -> None:
         self.written += other.written
+        self.empty += other.empty
         self.failures += other.failures
         self.notes |= other.notes if len(self.notes) < MOST_NOTES else {}
         self.skipped |= other.skipped
@@ -81,7 +83,7 @@ class Tally:
         self.dropped += other.dropped
         self._failures_in_a_row = self._failures_in_a_row + 1 if other.failures else 0
         if self._failures_in_a_row == MOST_FAILURES:
-            raise InputError(f"{MOST_FAILURES} files in a row could not be scored. The last: {self.failures[-1]}")
+            raise InputError(f"{MOST_FAILURES} files in a row could not be scored. The last: " + self.failures[-1])
 
 
 def list_shards(inputs: Sequence[str], reading: dict[str, Any], format: str | None) -> tuple[list[Shard], list[str]]:
@@ -145,6 +147,8 @@ class ShardJob:
                 for shard in due:
                     tally.add(_score(shard, self))
                     advance(1)
+        if tally.empty:
+            tally.notes[f"Passed over {tally.empty:,} of {len(shards):,} files, which have no rows."] = None
         return tally
 
     def _due(self, shards: Sequence[Shard]) -> Iterator[Shard]:
@@ -190,7 +194,6 @@ class ShardJob:
             calls = ((partial(_score_on_one_thread, shard), 1) for shard in due)
             with progress.stage("scoring files", len(due)) as advance:
                 Calls(cluster, calls, tasks, advance, tally.add, shared=replace(self, options=each)).complete()
-            tally.worker_peak_memory = cluster.peak_memory
 
 
 def _score_on_one_thread(shard: Shard, job: ShardJob) -> Tally:
@@ -205,35 +208,36 @@ def _score(shard: Shard, job: ShardJob) -> Tally:
         source = open_like(job.model, shard.listing, **reading)
         with open_scoring(job.model, source, job.options, Progress()) as scoring:
             _write_stamped(shard, job, partial(write_scores, scoring, job.model, list_column=job.list_column))
+    except EmptyTableError:  # Spark and Dask leave such parts
+        if shard.outdated:
+            (job.folder / shard.name).unlink(missing_ok=True)
+        return Tally(empty=1)
     except InputError as error:
-        named = shard.listing.files[0].rstrip("/") in str(error)
-        return Tally(failures=[str(error) if named else f"{shard.input}: {error}"])
+        is_named = shard.listing.files[0].rstrip("/") in str(error)
+        return Tally(failures=[Message("" if is_named else f"{shard.input}: ", *error.args)])
     log = scoring.log
     notes = dict.fromkeys(source.schema.notes)
     return Tally(written=1, notes=notes, skipped=log.skipped, filled=log.filled, dropped=log.dropped)
 
 
 def _write_stamped(shard: Shard, job: ShardJob, write: Callable[[Location], None]) -> None:
-    output, stamps = job.folder / shard.name, job.folder / STAMPS
-    if isinstance(output, Url) and isinstance(stamps, Url):
+    output = job.folder / shard.name
+    if isinstance(output, Url):
         write(output)
         output.store.statuses.pop(output.key, None)
         stamp = job.stamp(shard, output)
-        output.store.touch(f"{stamps.key}/{stamp}")
-        for outdated in set(shard.outdated) - {stamp}:
-            output.store.remove(f"{stamps.key}/{outdated}")
-        return
-    assert isinstance(output, Path) and isinstance(stamps, Path)
-    # Unfinished files have a folder of their own, which is quick to search for those of killed runs.
-    with unfinished(stamps / "writing" / _digest(shard.name)) as private:
-        private.mkdir()
-        write(staged := private / f"scores{output.suffix}")
-        stamp = job.stamp(shard, staged)
-        (stamps / stamp).touch()
-        output.parent.mkdir(parents=True, exist_ok=True)
-        staged.replace(output)
+        (job.folder / STAMPS / stamp).touch()
+    else:
+        # Unfinished files have a folder of their own, which is quick to search for those of killed runs.
+        with unfinished(Path(job.folder, STAMPS, "writing", _digest(shard.name))) as private:
+            private.mkdir()
+            write(staged := private / f"scores{output.suffix}")
+            stamp = job.stamp(shard, staged)
+            (job.folder / STAMPS / stamp).touch()
+            output.parent.mkdir(parents=True, exist_ok=True)
+            staged.replace(output)
     for outdated in set(shard.outdated) - {stamp}:
-        (stamps / outdated).unlink(missing_ok=True)
+        (job.folder / STAMPS / outdated).unlink(missing_ok=True)
 
 
 def _prepared(folder: Location) -> list[str]:

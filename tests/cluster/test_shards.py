@@ -82,12 +82,14 @@ def test_tables_keep_their_ids_and_labels(given, flags, written):
     Path("tables").mkdir()
     for number, rows in enumerate([slice(0, 400), slice(400, 600), slice(0, 0)]):
         getattr(table[rows], f"to_{written}")(f"tables/{number}.{given}", index=False)
-    run(f"m.npz tables -o out/ {flags}")
-    parts = [getattr(pd, f"read_{written}")(f"out/{number}.{written}") for number in range(3)]
-    assert list(map(len, parts)) == [400, 200, 0] and list(parts[2]) == list(parts[0])
-    scores = pd.concat(parts[:2])
+    assert "1 of 3 files, which have no rows" in run(f"m.npz tables -o out/ {flags}")
+    assert sorted(outputs()) == [f"0.{written}", f"1.{written}"]
+    scores = pd.concat(getattr(pd, f"read_{written}")(f"out/{number}.{written}") for number in range(2))
     assert scores[["key", "kind"]].to_numpy().tolist() == table[["key", "kind"]].to_numpy().tolist()
     np.testing.assert_allclose(scores[PCS], SCORES, atol=1e-9)
+    shutil.copy(f"tables/2.{given}", f"tables/1.{given}")
+    run(f"m.npz tables -o out/ {flags}")
+    assert list(outputs()) == [f"0.{written}"]
 
 
 def test_archives_of_photos_get_a_table_each():

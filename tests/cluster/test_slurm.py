@@ -24,8 +24,9 @@ import numpy as np
 import psutil
 import pytest
 from cluster_helpers import LOOPBACK, assert_private, assert_right, assert_same, fit, saved, slow_disk, wait_for
-from oracle import ROOT, planted_bytes
+from oracle import ROOT, planted_bytes, svd_pca
 
+from gpu_pca import PCA
 from gpu_pca.core.model_file import load_model
 
 pytestmark = pytest.mark.skipif(os.environ.get("GPU_PCA_TEST_SLURM") != "1", reason="set GPU_PCA_TEST_SLURM=1")
@@ -152,7 +153,6 @@ def test_a_job_survives_pre_emption_and_its_time_limit(tmp_path, slurm, script, 
             assert [path.stat().st_mode & 0o777 for path in (private, private / "key.pem")] == [0o700, 0o600]
             keys.add((private / "key.pem").read_text())
             assert len(keys) == number
-        if "workers" in plan:
             assert_private(one for one in members(slurm) if not re.match("slurm|srun|munge", one.name()))
         run(*stop, job)
         wait_for(lambda: field(job, "JobState") == "PENDING")
@@ -170,8 +170,8 @@ def test_a_job_survives_pre_emption_and_its_time_limit(tmp_path, slurm, script, 
     assert not [*(tmp_path / "scratch").glob("gpu-pca-????????????????"), *tmp_path.glob("*.cluster")]
 
 
-def submit_array(folder, tasks, *arguments, path=ROOT):
-    command = ["sbatch", "--parsable", "--mem=1000", f"--array={tasks}", ROOT / "scripts/slurm/job-array.sbatch"]
+def submit_array(folder, tasks, *arguments, path=ROOT, script="job-array"):
+    command = ["sbatch", "--parsable", "--mem=1000", f"--array={tasks}", ROOT / f"scripts/slurm/{script}.sbatch"]
     return run(*command, *arguments, cwd=folder, env={**os.environ, "PYTHONPATH": str(path)})
 
 
@@ -215,6 +215,31 @@ def test_a_job_array_that_would_leave_out_inputs_is_refused(tmp_path, slurm, tas
     job = submit_array(tmp_path, tasks, "list", "model.npz")
     wait_for(lambda: not run("squeue", "-h"))
     assert field(f"{job}_0", "JobState") == "FAILED" and message in (tmp_path / f"slurm-{job}_0.out").read_text()
+
+
+def test_a_scoring_array_survives_pre_emption_and_its_time_limit(tmp_path, slurm):
+    (tmp_path / "in").mkdir()
+    for number, part in enumerate(np.split(X[:4000], 80)):
+        np.save(tmp_path / "in" / f"{number:02}-x.npy", part)
+    PCA(5).fit(X[:4000]).save(tmp_path / "model.npz")
+    script, settings = "scoring-array", {"path": f"{slow_disk(tmp_path, 0.05)}:{ROOT}"}
+    job = submit_array(tmp_path, "3-4", "model.npz", "in", "-o", "out/", script=script, **settings)
+
+    def log():
+        return "".join(path.read_text() for path in tmp_path.glob(f"slurm-{job}_3.out"))
+
+    for number, stop in enumerate([["scontrol", "requeue"], ["scancel", "--batch", "--signal=USR1"]], 1):
+        wait_for(lambda number=number: log().count("to be scored") == number and "ETA" in log().rpartition("to be")[2])
+        run(*stop, f"{job}_3")
+        wait_for(lambda: field(f"{job}_3", "JobState") == "PENDING")
+        time.sleep(2)  # a node refuses a job in the second in which it killed its earlier run
+        run("scontrol", "update", f"jobid={job}_3", "StartTime=now")
+    wait_for(lambda: not run("squeue", "-h"), 300)
+    assert [field(f"{job}_{task}", "JobState") for task in (3, 4)] == ["COMPLETED"] * 2, log()
+    first, second, third = map(int, re.findall(r"(\d+) of 40 files are to be", log()))
+    assert 40 == first > second > third
+    scores = np.vstack([np.load(path) for path in sorted((tmp_path / "out").glob("*.npy"))])
+    np.testing.assert_allclose(scores, expected := svd_pca(X[:4000], 5).scores, atol=1e-5 * abs(expected).max())
 
 
 def test_a_cluster_from_dask_jobqueue_works_unchanged(tmp_path, slurm):

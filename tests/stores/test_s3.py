@@ -98,6 +98,16 @@ def test_outputs_and_models_stay_in_the_store(bucket):
     assert not any(b"DUMMY" in bucket.get(f"out/{name}").read().replace(b"\0", b"") for name in names)
 
 
+def test_a_folder_of_scores_in_a_bucket_is_kept_up_to_date(bucket):
+    PCA(3).fit(X).save("m.npz")
+    line = f"transform m.npz {bucket}/in -o {bucket}/out/"
+    assert "2 of 2 files are to be" in invoke(line).stderr and "0 of 2 files are to be" in invoke(line).stderr
+    bucket.put("in/part-2.npy", lambda file: np.save(file, X[:50]))
+    assert "1 of 2 files are to be" in invoke(line).stderr and len(bucket.keys_under("out/")) == 4
+    scores = [np.load(bucket.get(f"out/part-{number}.npy")) for number in (2, 10)]
+    np.testing.assert_allclose(np.vstack(scores), svd_pca(X, 3).scores[np.r_[:50, 3000:6000]], atol=1e-8)
+
+
 def test_a_folder_of_images_comes_and_goes(bucket):
     pixels = planted_bytes(4, 6 * 6 * 3).reshape(4, 6, 6, 3)
     for number, image in enumerate(pixels):

@@ -100,6 +100,13 @@ class Url:
         """Open a file that can seek. It fetches what is read, and reads ahead while the reads are consecutive."""
         return io.BufferedReader(_RemoteFile(self))
 
+    def touch(self) -> None:
+        self.store.touch(self.key)
+
+    def unlink(self, missing_ok: bool = True) -> None:
+        """Remove the file, if that is allowed."""
+        self.store.remove(self.key)
+
     def fetch(self, start: int, stop: int) -> Future[bytes]:
         return _requests(os.getpid()).submit(self.store.read, self.key, start, stop)
 

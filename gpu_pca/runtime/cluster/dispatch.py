@@ -11,8 +11,7 @@ from itertools import pairwise
 from typing import Any
 
 from gpu_pca.runtime.cluster.session import Broadcast, Cluster
-from gpu_pca.runtime.cluster.worker import Parcel, Receipt, Site, sender, unpacked
-from gpu_pca.runtime.resources import peak_memory
+from gpu_pca.runtime.cluster.worker import Parcel, Receipt, call
 
 
 @dataclass(eq=False)
@@ -291,10 +290,3 @@ class Calls(Dispatch):
 
     def accept(self, result: Any) -> None:
         self._consume(result)
-
-
-def call(site: Site, ticket: str, pickled: list[bytes], *shared: object) -> Any:
-    """Make one of the `Calls` on a worker."""
-    result = unpacked(pickled, site)(*shared)
-    sender(ticket)(peak_memory=peak_memory())
-    return result

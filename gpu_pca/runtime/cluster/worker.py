@@ -225,19 +225,18 @@ def _arrive(*fields: Any) -> Assignment:
     return _arrived.setdefault(assignment.name, assignment)
 
 
-def deliver(pickled: list[bytes]) -> Assignment:
-    assignment: Assignment = pickle.loads(b"".join(pickled))
-    return assignment
+def deliver(pickled: list[bytes]) -> object:
+    return pickle.loads(b"".join(pickled))
 
 
-def relay(assignment: Assignment) -> Assignment:
+def relay(value: object) -> object:
     """Return it under a key of its own, so that Dask fetches it from this worker and not from the first."""
-    return assignment
+    return value
 
 
-def call(site: Site, ticket: str, pickled: list[bytes]) -> Any:
-    function: Callable[[], Any] = unpacked(pickled, site)
-    result = function()
+def call(site: Site, ticket: str, pickled: list[bytes], *shared: object) -> Any:
+    """Make one of the `Calls` on a worker."""
+    result = unpacked(pickled, site)(*shared)
     sender(ticket)(peak_memory=peak_memory())
     return result
 
