@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from oracle import assert_matches, planted
+from oracle import assert_matches, planted, svd_pca
 
 from gpu_pca import PCA
 from gpu_pca.backends.cpu.backend import CpuBackend
@@ -53,6 +53,14 @@ def assert_refined(pca, X, most_passes=3, **settings):
 def test_thin_passes_make_float16_sums_right(fit, spectrum):
     X = planted(ROWS, WIDTH, spectrum, offset=30, dtype=np.float32)
     assert_refined(fit(X), X)
+
+
+def test_feature_weights(fit):
+    weights = np.geomspace(0.01, 100, WIDTH)
+    X = (planted(ROWS, WIDTH, 1 / PLACE) / weights).astype("f4")
+    pca = fit(X, feature_weights=weights)
+    assert pca.report_.precision == "mixed"
+    np.testing.assert_allclose(pca.explained_variance_, svd_pca(X * weights).variances[:COUNT], rtol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["float16", "float64", "int16", "heavy tails", "columns first", "huge", "one hot"])

@@ -307,7 +307,17 @@ def test_packing_that_cannot_be_told_is_refused(tmp_path):
         for number, scale in enumerate([0.5, 2, [0.5, 2, 2]])
     )
     assert_read_as(open_data(half, twice), np.concatenate([stored / 2, stored * 2.0]))
+    for number, scale in enumerate([0.5, 2.0]):
+        xr.DataArray(
+            stored, {"t": range(8 * number, 8 * number + 8)}, ("t", "x"), "v", {"scale_factor": scale}
+        ).to_netcdf(tmp_path / f"{number}.nc")
+    with h5py.File(tmp_path / "octave.mat", "w") as file:
+        file.create_dataset("X/value", data=stored.T).parent.attrs["OCTAVE_NEW_FORMAT"] = 1
+    with pytest.warns(UserWarning, match="computed from packed numbers"):
+        PCA(1).fit(da.from_zarr(half) - 1)
     for data, message in [
+        (xr.open_mfdataset(sorted(tmp_path.glob("*.nc")), mask_and_scale=False).v, "only the first one's"),
+        (tmp_path / "octave.mat", "axes reversed"),
         (da.concatenate([da.from_zarr(half), da.from_zarr(twice)]), "packed in different ways"),
         (both, "Make it one number"),
         (xr.DataArray(stored / 2, attrs={"scale_factor": 0.5}), "may be unpacked already"),

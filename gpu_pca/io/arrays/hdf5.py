@@ -96,6 +96,8 @@ def hdf5_encoding(item: Any) -> Encoding:
 
 
 def _open_member(group: Any, path: Path | None, wanted: str | None, name: str, held: bool = False) -> Source:
+    if wanted is None and any("OCTAVE_NEW_FORMAT" in getattr(item, "attrs", ()) for item in group.values()):
+        raise InputError(f"Octave wrote {name}, and stored its arrays with their axes reversed. Save it with -v7.")
     annotated = anndata.matrix_key(group, wanted, name)
     key = annotated or choose_dataset(group, wanted, name)
     open_dense = partial(_open_dataset, group[key], path, posixpath.join(group.name, key), f"{name}:{key}", held)
@@ -109,7 +111,8 @@ def _open_member(group: Any, path: Path | None, wanted: str | None, name: str, h
 def _open_dataset(item: Any, opened: Path | None, key: str, name: str, held: bool) -> Source:
     """Open the dataset that `key` names in the file `opened`. Behind an external link, another file holds it."""
     Schema.of_array(name, item.shape or (), item.dtype)  # refuses what is not rows of numbers
-    filters, notes = filters_of(item), absence_notes_of(item, name)
+    filters = filters_of(item)
+    notes = absence_notes_of(item, name)
     files_behind = [file for file, _, _ in item.external or ()]
     encodings = []
     for part in virtual_sources(item, name):
@@ -118,7 +121,8 @@ def _open_dataset(item: Any, opened: Path | None, key: str, name: str, held: boo
         notes += absence_notes_of(part, f"{part.file.filename}:{part.name}")
         files_behind.append(str(Path(part.file.filename).resolve()))
     load_filters(frozenset(filters), name)
-    own, behind = hdf5_encoding(item), joint_encoding(encodings, name)
+    own = hdf5_encoding(item)
+    behind = joint_encoding(encodings, name)
     encoding = replace(own, markers=own.markers + behind.markers, packing=own.packing or behind.packing)
 
     source: Source
@@ -142,7 +146,7 @@ def _open_dataset(item: Any, opened: Path | None, key: str, name: str, held: boo
 
 
 def _dimension(axis: Any) -> tuple[str | None, Any]:
-    """The name and the coordinates of an axis, which HDF5 keeps as a "dimension scale"."""
+    """Return the name and the coordinates of an axis, which HDF5 keeps as a "dimension scale"."""
     try:
         scale = axis[0]
     except (RuntimeError, KeyError, OSError):  # it has none, or was copied from another file without it
@@ -152,7 +156,7 @@ def _dimension(axis: Any) -> tuple[str | None, Any]:
 
 
 def _plain_layout(item: Any) -> Layout | None:
-    """Values that lie in the file as in an array are read directly: by columns too, and past h5py's one lock."""
+    """Locate values that lie in the file as in an array, to be read by columns too, and past h5py's one lock."""
     path = path_of(item)
     offset = item.id.get_offset() if item.id.get_storage_size() and not item.external else None
     if path and offset is not None and item.id.get_type() == h5py().h5t.py_create(item.dtype):
@@ -161,7 +165,7 @@ def _plain_layout(item: Any) -> Layout | None:
 
 
 def _plain_chunks(item: Any) -> tuple[int, ...] | None:
-    """An uncompressed chunk that is too large for the cache can be read a few rows at a time."""
+    """Shorten an uncompressed chunk that is too large for the cache, since it can be read a few rows at a time."""
     if not item.chunks:
         return None
     rows, *rest = item.chunks
@@ -184,7 +188,7 @@ def h5py() -> Any:
 
 
 def open_file(path: Path) -> Any:
-    """Without a lock, since locks fail on many cluster file systems."""
+    """Open a file without a lock, since locks fail on many cluster file systems."""
     failures = []
     # HDF5 opens a file that this process holds already only with the same settings, and one with a live
     # single writer (SWMR) only as its reader.
@@ -209,7 +213,7 @@ def _is_being_written(path: Path) -> bool:
 
 
 def path_of(item: Any) -> Path | None:
-    """The file that holds a dataset, unless it is not on disk or its name has come to mean another."""
+    """Return the file that holds a dataset, unless it is not on disk or its name has come to mean another."""
     path = Path(item.file.filename).absolute()
     if item.file.driver != "sec2" or not path.is_file():
         return None
@@ -221,7 +225,8 @@ def choose_dataset(group: Any, wanted: str | None, name: str) -> str:
         return wanted
     if matrix := anndata.matrix_key(group, wanted, name):
         return matrix
-    arrays, attributes = {}, []
+    arrays = {}
+    attributes = []
     for key, item in _members(group, "", {group}):
         if isinstance(item, h5py().Dataset):
             arrays[key] = (item.shape or (), item.dtype)
@@ -237,7 +242,7 @@ def choose_dataset(group: Any, wanted: str | None, name: str) -> str:
 
 
 def _members(group: Any, prefix: str, seen: set[Any]) -> Iterator[tuple[str, Any]]:
-    """Each object below a group once, and each broken link. h5py's own walk follows no soft or external link."""
+    """Yield each object below a group once, and each broken link. h5py's own walk follows no soft or external link."""
     for key in group:
         item = group.get(key)
         if item is None:
@@ -255,7 +260,7 @@ def filters_of(item: Any) -> set[int]:
 
 
 def load_filters(codes: frozenset[int], name: str) -> None:
-    """Importing hdf5plugin gives HDF5 the filters that it lacks, such as Blosc, LZ4 and Zstandard."""
+    """Give HDF5 the filters that it lacks, such as Blosc, LZ4 and Zstandard, by importing hdf5plugin."""
     is_available = h5py().h5z.filter_avail
     if not all(map(is_available, codes)):
         require("hdf5plugin", "hdf5", f"The compression of {name}")
@@ -267,7 +272,7 @@ def load_filters(codes: frozenset[int], name: str) -> None:
 
 
 def virtual_sources(item: Any, name: str, above: tuple[Any, ...] = ()) -> Iterator[Any]:
-    """The datasets that a virtual one takes its values from, at any depth, each open while it is looked at.
+    """Yield the datasets that a virtual one takes its values from, at any depth, each open while it is looked at.
 
     HDF5 reads an absent source as the fill value without complaint, so that is refused here.
     """
@@ -287,7 +292,7 @@ def virtual_sources(item: Any, name: str, above: tuple[Any, ...] = ()) -> Iterat
 
 
 def _mappings(item: Any) -> Iterator[tuple[str, str, Any]]:
-    """The file, dataset and selection of each source. A name with %b stands for a numbered series."""
+    """Yield the file, dataset and selection of each source. A name with %b stands for a numbered series."""
     for _, file_name, key, selection in item.virtual_sources():
         if "%b" not in file_name + key:
             yield file_name.replace("%%", "%"), key.replace("%%", "%"), selection
@@ -318,7 +323,7 @@ def _source_dataset(item: Any, file_name: str, key: str, name: str) -> Iterator[
 
 
 def _find_source(given: Path, folder: Path) -> Path | None:
-    """In HDF5's order: an absolute path as it is, then under each prefix, beside the file, in the current folder."""
+    """Search as HDF5 does: an absolute path, then under each prefix, beside the file, and in the current folder."""
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(folder)).split(os.pathsep)
     relative = Path(given.name) if given.is_absolute() else given
     places = [Path(prefix, relative) for prefix in prefixes if prefix] + [folder / relative, relative.absolute()]
@@ -336,7 +341,7 @@ def _lies_within(selection: Any, shape: tuple[int, ...]) -> bool:
 
 
 def mapped_values(item: Any) -> int:
-    """At most how many values of a virtual dataset come from a source."""
+    """Bound how many values of a virtual dataset come from a source."""
     places = [source.vspace for source in item.virtual_sources()]
     if any(map(_is_unlimited, places)):
         return math.prod(item.shape)

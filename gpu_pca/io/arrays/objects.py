@@ -117,7 +117,7 @@ def _row_texts(window: Window) -> dict[str, Sequence[str]]:
 
 
 def unpacked_series(data: Any) -> Any:
-    """A series of vectors as a frame with one list column, and one of matrices as a list."""
+    """Turn a series of vectors into a frame with one list column, and one of matrices into a list."""
     if is_instance(data, "polars", "Series") and data.dtype.is_nested():
         return data.to_frame(data.name or "vector")
     if is_instance(data, "pandas", "Series") and data.dtype.kind == "O":
@@ -132,7 +132,7 @@ def unpacked_series(data: Any) -> Any:
 
 
 def as_array(data: Any) -> Array:
-    """A NumPy or CuPy array, with any mask."""
+    """Return a NumPy or CuPy array, with any mask."""
     if (bits := _bits_of(data)) is not None:
         return widened(as_array(bits))
     if isinstance(data, np.ndarray) or is_on_gpu(data):
@@ -194,7 +194,7 @@ def values_of(item: Any) -> Any:
 
 
 def _share(data: Any) -> Array | None:
-    """Another library's memory as a NumPy or CuPy array, with no copy."""
+    """View another library's memory as a NumPy or CuPy array, with no copy."""
     if is_instance(data, "torch", "Tensor"):
         data = data.detach()  # a tensor that records gradients refuses to be exported
     try:
@@ -238,7 +238,7 @@ def is_scalar(value: object) -> bool:
 
 
 def _bits_of(data: Any) -> Any:
-    """A bfloat16 tensor or array as 16-bit integers, in the same memory. None for anything else."""
+    """View a bfloat16 tensor or array as 16-bit integers. Returns None for anything else."""
     if not str(getattr(data, "dtype", "")).endswith("bfloat16"):
         return None
     if is_instance(data, "torch", "Tensor"):
@@ -255,7 +255,8 @@ def encoding_of(data: Any) -> Encoding:
     if is_instance(data, "dask.array", "Array"):
         return joint_encoding(_stored_encodings(data), "The Dask array") if _only_moves(data) else Encoding()
     if is_xarray(data):
-        own, inner = _xarray_encoding(data), encoding_of(data.data)
+        own = _xarray_encoding(data)
+        inner = encoding_of(data.data)
         return own if own.packing else replace(inner, markers=own.markers + inner.markers)
     if is_instance(data, "netCDF4", "Variable"):
         return replace(_netcdf_encoding(vars(data), data.dtype), unpacked_from=data.dtype if data.scale else None)
@@ -285,12 +286,16 @@ def _unchecked_notes(data: Any) -> tuple[str, ...]:
         )
     if not is_instance(data, "dask.array", "Array") or _only_moves(data):
         return ()
-    marks = [marker.reason for one in _stored_encodings(data) for marker in one.markers]
-    return tuple(
-        f"The Dask array is computed from one in which a value is missing if it {reason}. The result is not checked "
-        "for such values, so make sure that the computation fills them in or leaves them out."
-        for reason in marks[:1]
-    )
+    stored = _stored_encodings(data)
+    notes = [
+        f"The Dask array is computed from one in which a value is missing if it {marker.reason}. The result is not "
+        "checked for such values, so make sure that the computation fills them in or leaves them out."
+        for one in stored
+        for marker in one.markers
+    ][:1]
+    if any(one.unpacks for one in stored):
+        notes.append("The Dask array is computed from packed numbers, so make sure that the computation unpacks them.")
+    return tuple(notes)
 
 
 def _netcdf_encoding(attributes: Any, stored: Any) -> Encoding:
@@ -302,6 +307,13 @@ def _xarray_encoding(data: Any) -> Encoding:
 
     It applies neither valid ranges nor netCDF's default fill.
     """
+    if is_instance(data.data, "dask.array", "Array") and Encoding.declared(data.attrs, data.dtype).unpacks:
+        layers = data.data.__dask_graph__().layers
+        if any(str(name).startswith("concatenate-") for name in layers):
+            raise InputError(
+                "The xarray joins arrays that are still packed, and has kept only the first one's scale_factor and "
+                "add_offset. Open the files with mask_and_scale=True, or pass their paths."
+            )
     if not data.encoding:
         attributes = {key: value for key, value in data.attrs.items() if key not in RANGE_ATTRIBUTES}
         # No measurement equals the default fill of floats. Looking for it on a GPU would copy every row back.
@@ -334,14 +346,15 @@ def _stored_encodings(array: Any) -> list[Encoding]:
 
 
 def _only_moves(array: Any) -> bool:
-    """Whether a Dask graph leaves the stored values as they are. If it computes, it may have filled them in."""
+    """Tell whether a Dask graph leaves the stored values as they are. If it computes, it may have filled them in."""
     reads = _stored_arrays(array)
     return all(key in reads or str(key).startswith((_WRAPPED, *_MOVES)) for key in array.__dask_graph__().layers)
 
 
 def _stored_arrays(array: Any) -> dict[str, Any]:
-    """By the name of the layer that cuts each into chunks."""
-    layers, stored = array.__dask_graph__().layers, {}
+    """Find the arrays that a graph reads, by the name of the layer that cuts each into chunks."""
+    layers = array.__dask_graph__().layers
+    stored = {}
     for key, layer in layers.items():
         if (wrapped := f"{_WRAPPED}{key}") in layers:
             stored[key] = layers[wrapped][wrapped]

@@ -73,12 +73,13 @@ class Layout:
         return self.offset + (reach + self.dtype.itemsize if all(self.shape) else 0)
 
     def read(self, rows: slice, columns: slice) -> Array:
-        """A window of the array, whose trailing axes are flattened in C order."""
+        """Read a window of the array, whose trailing axes are flattened in C order."""
         with reading(str(self.path)), self.path.open("rb", buffering=1024) as file:
             return self.read_from(file, rows, columns)
 
     def read_from(self, file: IO[bytes], rows: slice, columns: slice) -> Array:
-        count, row_step = rows.stop - rows.start, self.steps[0]
+        count = rows.stop - rows.start
+        row_step = self.steps[0]
         start = self.offset + rows.start * row_step
         if (step := self.column_step) is None:
             out = np.empty((count, *self.shape[1:]), self.dtype)
@@ -91,7 +92,7 @@ class Layout:
 
 
 def possible_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A header's shape, if NumPy could make an array of it."""
+    """Return a header's shape, if NumPy could make an array of it."""
     if len(shape) > _MOST_AXES or min(shape, default=0) < 0 or math.prod(filter(None, shape)) > sys.maxsize:
         raise ValueError(f"its header gives the shape {reprlib.repr(shape)}")
     return shape
@@ -111,7 +112,8 @@ def _gather(file: IO[bytes], start: int, strides: tuple[int, ...], out: Array) -
         return
     # The axis with the longest stride comes first.
     axes = sorted(range(out.ndim), key=lambda axis: (out.shape[axis] == 1, -abs(strides[axis])))
-    out, strides = out.transpose(axes), tuple(strides[axis] for axis in axes)
+    out = out.transpose(axes)
+    strides = tuple(strides[axis] for axis in axes)
     reaches = [(length - 1) * stride for length, stride in zip(out.shape, strides, strict=True)]
     span = sum(map(abs, reaches)) + out.itemsize
     far_apart = len(out) > 1 and abs(strides[0]) - (span - abs(reaches[0])) > _SMALL_GAP
@@ -173,7 +175,10 @@ class RawSource(Source):
 
 class _Window(Block):
     def __init__(self, source: RawSource, rows: slice, columns: slice, size: int) -> None:
-        self.source, self.rows, self.columns, self.size = source, rows, columns, size
+        self.source = source
+        self.rows = rows
+        self.columns = columns
+        self.size = size
 
     def read(self) -> Batch:
         return Batch(as_dtype(self.source.layout.read(self.rows, self.columns), self.source.dtype))
@@ -190,7 +195,7 @@ class _Window(Block):
 
 
 def as_dtype(values: Array, dtype: DType) -> Array:
-    """Freshly read values in the source's dtype: in place, where no value changes."""
+    """Give freshly read values the source's dtype: in place, where no value changes."""
     if not values.dtype.isnative:
         values = values.byteswap(inplace=True).view(values.dtype.newbyteorder())
     return values.view(dtype) if values.dtype == bool else values.astype(dtype, copy=False)
@@ -202,7 +207,7 @@ def row_name(row: int, source_name: str) -> str:
 
 class StreamSource(Source):
     def __init__(self, layout: Layout, unpack: Callable[[], AbstractContextManager[IO[bytes]]], name: str) -> None:
-        """`layout` describes the unpacked bytes."""
+        """Describe the array, whose `layout` is that of the unpacked bytes."""
         access = Access((layout.path,), layout.describe(), costly=True, sequential=True, read_overhead=4 * _PIECE_BYTES)
         super().__init__(Schema.of_array(name, layout.shape, layout.dtype), access)
         self.layout = layout
@@ -233,7 +238,7 @@ class StreamSource(Source):
             raise ValueError(f"it goes on after the {self.layout.shape[0]:,} rows that its header calls for")
 
     def _through_scratch(self, stream: IO[bytes], runs: Iterator[slice]) -> Iterator[Array]:
-        """In Fortran order no row is complete before the last column."""
+        """Unpack the whole array first, since in Fortran order no row is complete before the last column."""
         with tempfile.TemporaryFile() as scratch:
             shutil.copyfileobj(stream, scratch, _PIECE_BYTES)
             for rows in runs:
@@ -241,7 +246,7 @@ class StreamSource(Source):
 
 
 def open_layout(layout: Layout, name: str) -> Source:
-    """An uncompressed array. A remote one in Fortran order is read once, since a block would need all of it."""
+    """Open an uncompressed array. A remote one in Fortran order is read once, since a block needs all of it."""
     raw = RawSource(layout, name)
     return (
         StreamSource(layout, partial(open_bytes, layout.path), name) if raw.access.is_remote and layout.strides else raw
@@ -249,13 +254,13 @@ def open_layout(layout: Layout, name: str) -> Source:
 
 
 def is_gzip(path: Location) -> bool:
-    """By content: browsers unpack a download and keep its name."""
+    """Tell by the content, since browsers unpack a download and keep its name."""
     with open_bytes(path) as file:
         return file.read(2) == b"\x1f\x8b"
 
 
 def check_unpacks_to(layout: Layout) -> None:
-    """Of an array in a gzip file."""
+    """Refuse a header that calls for more than its gzip file can hold."""
     if layout.end > _BEST_GZIP_RATIO * layout.path.stat().st_size:
         raise ValueError(f"its header calls for {layout.end:,} bytes, more than it can unpack to")
 
@@ -263,14 +268,15 @@ def check_unpacks_to(layout: Layout) -> None:
 class LoadedRows(LoadedBlock):
     def __init__(self, values: Array, first_row: int, name: str) -> None:
         super().__init__(Batch(values))
-        self.first_row, self.name = first_row, name
+        self.first_row = first_row
+        self.name = name
 
     def locate(self, row: int) -> str:
         return row_name(self.first_row + row, self.name)
 
 
 def layout_on_disk(array: Array) -> Layout | None:
-    """Where the array lies in a file, if it is mapped from one that is sure to hold the same values."""
+    """Find where the array lies in a file, if it is mapped from one that is sure to hold the same values."""
     owner = array
     while (base := getattr(owner, "base", getattr(owner, "obj", None))) is not None:
         owner = base
