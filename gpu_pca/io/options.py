@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ def _sides(value: Any) -> tuple[int, int]:
 
 def _names(value: Any) -> tuple[str, ...]:
     names = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
-    if not all(isinstance(name, str | float | os.PathLike) or is_integer(name) for name in names):
+    if not all(isinstance(name, str | float | date | os.PathLike) or is_integer(name) for name in names):
         raise ValueError(value)
     return tuple(map(str, names))
 

@@ -220,7 +220,9 @@ class Source(ABC):
         return ((block, self.sample_shape) for block in self.blocks(most(self.sample_shape)))
 
     def row_labels(self) -> dict[str, list[str]]:
-        """Return every label of every row."""
+        """Return every label of every row or, if they have none, their coordinates."""
+        if not self.schema.label_names and self.schema.row_axis and (axis := self.schema.row_axis()).labels:
+            return {", ".join(axis.names): list(map(str, axis.labels))}
         labels: dict[str, list[str]] = {name: [] for name in self.schema.label_names}
         for block in self.blocks(max(1, 4 * MIB // self.row_bytes)) if labels else ():
             batch = block.read()

@@ -117,7 +117,7 @@ class StackedSource(Source):
         return _Column(panels, self.estimated_rows)
 
     def row_labels(self) -> dict[str, list[str]]:
-        if self.schema.grid or not all(part.schema.label_names == self.schema.label_names for part in self.parts):
+        if not self.schema.is_image or self.schema.grid or len({part.schema.label_names for part in self.parts}) > 1:
             return super().row_labels()
         each = [part.row_labels() for part in self.parts]
         return {name: [text for labels in each for text in labels[name]] for name in self.schema.label_names}

@@ -209,8 +209,9 @@ def spellings(name: str, folders: Sequence[str] = ()) -> list[str]:
     with suppress(csv.Error, ValueError):  # a spreadsheet adds quotes, and commas for empty cells
         (cell,) = filter(None, next(csv.reader([name.strip()])))
         found += [cell.strip(), cell.removeprefix("'")]
+    found.append(name.strip().removesuffix(" 00:00:00"))  # as a date is written in a label
     found += [os.path.normpath(one.replace("\\", "/")) for one in found if one]
-    for path in map(os.path.abspath, found[-2:]):
+    for path in map(os.path.abspath, dict.fromkeys(found)):
         found += [path.removeprefix(os.path.join(folder, "")) for folder in folders]
     return list(dict.fromkeys(chain(found, *(map(partial(unicodedata.normalize, form), found) for form in _FORMS))))
 

@@ -73,6 +73,15 @@ def test_maps_whose_times_are_not_first(kind, dims):
 
 
 @pytest.mark.parametrize("kind", ["memory", "NETCDF4"])
+def test_times_are_left_out_by_their_coordinates(kind):
+    times = MAPS.indexes["time"]
+    data = open_data(stored(MAPS, kind), exclude_rows=[times[2], "2020-01-05"])
+    assert_matches(pca := PCA(2).fit(data), np.delete(VALUES, [2, 4], 0))
+    assert list(data.labels.time) == list(times.delete([2, 4]).astype(str))
+    assert list(pca.scores(data[:3]).index) == list(times[[0, 1, 3]])
+
+
+@pytest.mark.parametrize("kind", ["memory", "NETCDF4"])
 def test_a_cube_with_its_bands_last_is_asked_about_and_series_are_not(kind):
     cube = stored(xarray.DataArray(VALUES.reshape(5, 6, 12), dims=["y", "x", "band"], name="heat"), kind)
     with pytest.raises(InputError, match=r"--sample-dim band.*--feature-axis 2"):
