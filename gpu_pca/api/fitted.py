@@ -31,10 +31,10 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location, locate
 from gpu_pca.io.opening import as_source
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.origins import LocatedSource
 from gpu_pca.io.outputs.atomic import check_output
 from gpu_pca.io.outputs.rows import check_list_column, check_rows_path
 from gpu_pca.io.source import Source
+from gpu_pca.io.transforms import LocatedSource
 from gpu_pca.runtime.progress import make_progress
 
 

@@ -13,7 +13,7 @@ from gpu_pca.core.model import Model
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.aligned import ReorderedSource, column_labels
 from gpu_pca.io.feature_labels import LABEL_TYPES, LabelledAxis
-from gpu_pca.io.positions import Positions
+from gpu_pca.io.row_labels import Positions
 from gpu_pca.io.source import Source
 from gpu_pca.io.tables.columns import TableSource
 

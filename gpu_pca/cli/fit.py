@@ -100,9 +100,9 @@ def fit(
     from gpu_pca.io.fetch.urls import locate, shown
     from gpu_pca.io.opening import open_inputs
     from gpu_pca.io.options import ReadOptions
-    from gpu_pca.io.origins import LocatedSource
     from gpu_pca.io.outputs.atomic import check_outputs
     from gpu_pca.io.outputs.rows import check_list_column, check_rows_path
+    from gpu_pca.io.transforms import LocatedSource
     from gpu_pca.report import check_report
     from gpu_pca.runtime.journal import check_apart
     from gpu_pca.runtime.progress import make_progress

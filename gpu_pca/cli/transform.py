@@ -174,7 +174,7 @@ def open_model_and_inputs(
     from gpu_pca.core.features import open_like
     from gpu_pca.core.filling import for_imputing, gaps_lines
     from gpu_pca.core.transform import open_scoring
-    from gpu_pca.io.origins import LocatedSource
+    from gpu_pca.io.transforms import LocatedSource
     from gpu_pca.runtime.progress import make_progress
 
     progress = make_progress(not flags.pop("quiet"))

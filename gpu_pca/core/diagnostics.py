@@ -20,9 +20,9 @@ from gpu_pca.core.model import Model
 from gpu_pca.core.transform import scores_file, stream_scores
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.origins import INPUT, LINE
 from gpu_pca.io.outputs.rows import open_rows
 from gpu_pca.io.source import Source
+from gpu_pca.io.transforms import INPUT, LINE
 from gpu_pca.reductions.scores import Scored
 from gpu_pca.sizes import MIB
 

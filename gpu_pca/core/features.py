@@ -58,7 +58,7 @@ def in_component_order(scores: Source, model: Model) -> Source:
 
 
 def _read_options(model: Model, reading: dict[str, Any], whole_images: bool) -> ReadOptions:
-    options = model.read_options.as_stored().overridden(reading)
+    options = model.read_options.overridden(reading)
     if reading.get("exclude") and (
         needed := [one for one in options.exclude or () if one in (model.feature_names or ())]
     ):
@@ -66,20 +66,19 @@ def _read_options(model: Model, reading: dict[str, Any], whole_images: bool) -> 
             f"The model was fitted with the column {needed[0]!r}, and needs it. To do without it, fit again with "
             "--exclude."
         )
-    options = replace(
+    # Transposed, a table's columns are samples, and new data has others.
+    own_columns = None if options.feature_axis in (0, -2) else model.feature_names or options.columns
+    return replace(
         options,
+        columns=options.columns if reading.get("columns") else own_columns,
         model_dims=tuple(", ".join(axis.names) for axis in model.feature_axes or () if axis.names),
+        model_features=model.n_features,
         model_size=_image_size(model),
         model_type=model.stored_dtype,
         unpacked=model.read_options.unpacked or not _may_be_of_the_first_release(model),
         whole_images=whole_images,
         gaps=model.missing != "error",
     )
-    if reading.get("columns"):
-        return options
-    # Transposed, a table's columns are samples, and new data has others.
-    is_transposed = options.feature_axis in (0, -2)
-    return replace(options, columns=None if is_transposed else model.feature_names or options.columns)
 
 
 def _may_be_of_the_first_release(model: Model) -> bool:

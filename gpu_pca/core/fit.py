@@ -18,7 +18,7 @@ from gpu_pca.core.model_file import save_model
 from gpu_pca.core.options import Options
 from gpu_pca.core.resuming import begin_attempt, recover, resumed_plan, rewound_plan
 from gpu_pca.io.source import Source
-from gpu_pca.io.weighted import checked_weights, weighted
+from gpu_pca.io.transforms import checked_weights, weighted
 from gpu_pca.planner.passes import reading_schedule
 from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner

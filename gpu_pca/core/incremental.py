@@ -24,7 +24,7 @@ from gpu_pca.core.summing import SumsTooLargeError, checked_finite, scatter_of
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.io.source import Source
-from gpu_pca.io.weighted import checked_weights
+from gpu_pca.io.transforms import checked_weights
 from gpu_pca.pickling import StablePickle
 from gpu_pca.reductions.base import dense
 from gpu_pca.reductions.scatter import ScatterStatistics

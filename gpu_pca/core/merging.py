@@ -19,13 +19,16 @@ from gpu_pca.core.options import Options
 from gpu_pca.core.summed import Summed
 from gpu_pca.core.summing import checked_finite
 from gpu_pca.errors import InputError
-from gpu_pca.io.aligned import column_labels
+from gpu_pca.io.aligned import axes_of, column_labels
 from gpu_pca.reductions.scatter import LowRankScatter, ScatterStatistics
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.solvers.columns import check_count
 
 # Reading options that say how a file is laid out, and not what its rows mean. Columns are compared by their names.
-_OF_THE_FILE = ("skip_bad", "dataset", "delimiter", "decimal", "header", "skip_rows", "encoding", "keep_totals")
+_OF_THE_FILE = (
+    *("sample_dim", "keep_totals"),
+    *("skip_bad", "dataset", "delimiter", "decimal", "header", "skip_rows", "encoding"),
+)
 # Only an image source fills these in.
 _OF_IMAGES = ("channels", "pixel_type")
 
@@ -165,7 +168,7 @@ def _comparisons(first: Model, other: Model) -> Iterable[tuple[str, object, obje
     theirs = shared_settings(other)
     for option, value in shared_settings(first).items():
         yield f"the option '{option}'", value, theirs[option], alike
-    is_named = first.feature_names and other.feature_names
+    is_named = axes_of(first) and axes_of(other)
     for option, value in asdict(first.read_options.as_stored()).items():
         given = getattr(other.read_options.as_stored(), option)
         is_settled = option in _OF_THE_FILE or (is_named and option in ("columns", "exclude"))

@@ -7,10 +7,10 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, result_dtype
 from gpu_pca.core.model import Model
-from gpu_pca.io.grids.cutters import Patches, box_of, box_runs
+from gpu_pca.io.grids.cut import Patches, box_of, box_runs
 from gpu_pca.io.grids.rows import patches_of
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.positions import runs_of
+from gpu_pca.io.row_labels import runs_of
 from gpu_pca.sizes import MIB
 
 _PATCH_BYTES = 16 * MIB

@@ -10,7 +10,7 @@ from gpu_pca.core.job import Job
 from gpu_pca.core.options import Options
 from gpu_pca.errors import InputError
 from gpu_pca.io.source import Source
-from gpu_pca.io.weighted import checked_weights, weighted
+from gpu_pca.io.transforms import checked_weights, weighted
 from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner
 from gpu_pca.reductions.base import map_arrays

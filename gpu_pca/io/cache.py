@@ -22,8 +22,8 @@ from gpu_pca.arrays import Array, DType, is_sparse, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.raw import Layout
 from gpu_pca.io.fetch.ahead import ByteRange
-from gpu_pca.io.positions import Positions
-from gpu_pca.io.source import Batch, Block, LoadedBlock, Origin, Placement, Source
+from gpu_pca.io.row_labels import Origin, Positions
+from gpu_pca.io.source import Batch, Block, LoadedBlock, Placement, Source
 from gpu_pca.io.transforms import MappedSource
 from gpu_pca.scratch import NoScratchRoomError, ScratchArray, no_room
 from gpu_pca.sizes import MIB

@@ -51,7 +51,7 @@ def open_data(*inputs: Any, **options: Any) -> "OpenedData":
     items, checked = listed_inputs(inputs, ReadOptions().overridden(options))
     refuse_unused(checked, items)
     # Whether gaps are allowed is up to a later fit. A stream cannot be asked again, so it lets them through.
-    checked = replace(checked, gaps=any(map(is_streamed, items)))
+    checked = replace(checked, gaps=checked.gaps or any(map(is_streamed, items)))
     data = OpenedData([stored_input(item, checked) for item in items], checked, None)
     vars(data)["_items"] = items
     check_chosen(data.source, items, checked)
@@ -111,7 +111,7 @@ class OpenedData(Opened):
             self._latest = None
             for name in ("_items", "_rows"):
                 vars(self).pop(name, None)
-        wanted = replace(self.read_options, gaps=options.gaps or has_stream)
+        wanted = replace(self.read_options, gaps=options.gaps or has_stream or bool(self.read_options.exclude_rows))
         if options.for_model and not options.unpacked:  # such a model cannot take packed files
             wanted = replace(wanted, model_type=options.model_type)
         return self._latest[1] if self._latest and self._latest[0] == wanted else self._assembled(wanted)
@@ -226,7 +226,8 @@ class _ChosenRows(Opened):
         self.read_options = whole.read_options
 
     def source_for(self, options: ReadOptions) -> Source:
-        source = self.whole.source_for(options)
+        # A gap in another row must not be refused. Every pass finds those in these.
+        source = self.whole.source_for(options if self.whole.source.schema.is_image else replace(options, gaps=True))
         if source.n_rows is not None and self.positions.max(initial=-1) >= source.n_rows:
             raise InputError(f"{source.name} has lost rows since some were chosen from it. Choose them again.")
         return Subset(source, self.positions)

@@ -8,12 +8,16 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from gpu_pca.arrays import is_instance
 from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import axes_of, chosen_features
 from gpu_pca.io.arrays.batches import BatchSource, is_stream, outline
 from gpu_pca.io.arrays.encoding import decoded
+from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.io.arrays.objects import as_array, is_container, open_object, unpacked_series
+from gpu_pca.io.arrays.raw import layout_on_disk
 from gpu_pca.io.feature_labels import dimension_axis, feature_axes_of
 from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.errors import reading
@@ -42,10 +46,12 @@ class Opened(ABC):
 
 def as_source(data: Any, options: ReadOptions) -> Source:
     """Open anything that `fit` takes, ignoring options that are not for it. Data that is open keeps its own."""
+    is_plain = type(data) is np.ndarray and data.dtype.kind in "biuf" and not options.has_keywords
+    if is_plain and layout_on_disk(data) is None:  # no stage has anything to do, and a tiny job would notice them
+        return ArraySource(data, options=options)
     if not isinstance(data, str | os.PathLike | Listing | list | tuple):
         return assembled([_read_object(data, options)], [], options)
-    are_listed = options.files_from is not None and isinstance(data, list)
-    items, options = listed_inputs(data if are_listed else [data], options)
+    items, options = listed_inputs(data if options.files_from and isinstance(data, list) else [data], options)
     return assembled(read_inputs(items, options), items, options)
 
 
@@ -69,7 +75,8 @@ def listed_inputs(inputs: Sequence[Any], options: ReadOptions) -> tuple[list[Any
         items, names = _without_images(items, names)
     listings = [item for item in items if isinstance(item, Listing)]
     list(side_by_side(lambda one: check_named(one, options.dataset), listings, any(one.is_remote for one in listings)))
-    return items, replace(options, files_from=None, exclude_rows=names or None)
+    # A gap in a row that is left out must not be refused. Every pass finds those in the others.
+    return items, replace(options, files_from=None, exclude_rows=names or None, gaps=options.gaps or bool(names))
 
 
 def _listed(inputs: Sequence[Any]) -> list[Any]:
@@ -266,10 +273,22 @@ def _rows(parts: Parts, options: ReadOptions) -> Source:
     """Take each part through the stages that are left, and stack them."""
     sources = parts.sources
     if not parts.is_decoded:  # each file may be packed in its own way
-        sources = [decoded(rows_first(one, options), options) for one in sources]
+        sources = [_decoded(rows_first(one, options), options) for one in sources]
     if not parts.is_cut:
         sources = [make_rows(one, options) for one in sources]
     if not parts.is_chosen and not (parts.was_open and options.for_model):
         sources = [chosen_features(one, options) for one in sources]
     source = stack(sources, parts.name)
     return source.amend(notes=parts.notes + source.schema.notes) if parts.notes else source
+
+
+def _decoded(source: Source, options: ReadOptions) -> Source:
+    """Decode an array. If some of its features will be left out, gaps are left for a pass to find among the rest."""
+    if options.model_features:
+        is_narrowed = not options.cuts and source.n_features > options.model_features
+    else:
+        is_narrowed = bool(options.columns or options.exclude) and bool(axes_of(source.schema))
+    if options.gaps or not is_narrowed:
+        return decoded(source, options)
+    values = decoded(source, replace(options, gaps=True))
+    return values.amend(options=replace(values.schema.options, gaps=False))

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import date
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -142,10 +143,11 @@ class ReadOptions(StablePickle):
 
     gaps: bool = _of_a_call(False)  # a missing value is read as NaN, and is not refused
     whole_images: bool = _of_a_call(False)  # patches must cover every pixel, since the images are to be rebuilt
-    # While a model is applied: the size to advise, the dtype that it was fitted on, and its features' dimensions.
+    # While a model is applied: the size to advise, the dtype that it was fitted on, and its features.
     model_size: tuple[int, int] | None = _of_a_call()
     model_type: str | None = _of_a_call()
     model_dims: tuple[str, ...] = _of_a_call(())
+    model_features: int | None = _of_a_call()
 
     @property
     def for_model(self) -> bool:
@@ -165,6 +167,11 @@ class ReadOptions(StablePickle):
         """Whether images may differ in size."""
         return not self.resize and (self.patches is not None or self.feature_axis in (-1, 3))
 
+    @property
+    def has_keywords(self) -> bool:
+        """Whether anything is set that a user can give."""
+        return bool(_keywords(self) != _keywords(AS_STORED))
+
     def changed(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults."""
         return {one.name: value for one in fields(self) if (value := getattr(self, one.name)) != one.default}
@@ -178,6 +185,8 @@ class ReadOptions(StablePickle):
 
     def overridden(self, given: Mapping[str, Any]) -> "ReadOptions":
         """Return these options, with those of a user's keywords in their place. None is as good as absent."""
+        if not given:
+            return self
         if unknown := given.keys() - READ_OPTIONS.keys():
             raise TypeError(f"open_data() got an unexpected keyword argument {min(unknown)!r}")
         own = {name: READ_OPTIONS[name].checked(value) for name, value in given.items() if value is not None}
@@ -200,6 +209,8 @@ class ReadOptions(StablePickle):
 READ_OPTIONS = options_of(ReadOptions)
 _NOT_STORED = {one.name for one in fields(ReadOptions) if "of a call" in one.metadata}
 _NOT_STORED |= {name for name, one in READ_OPTIONS.items() if not one.stored}
+AS_STORED = ReadOptions()
+_keywords = attrgetter(*READ_OPTIONS)
 _OF_ROWS = ("patches", "feature_axis", "sample_dim")
 
 

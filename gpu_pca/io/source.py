@@ -8,20 +8,19 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpu_pca.arrays import Array, DType, gpu_of, is_sparse, module_of
+from gpu_pca.arrays import Array, DType, gpu_of, is_sparse, module_of, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.feature_labels import FeatureAxes, LabelledAxis
 from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.paths import version_of
 from gpu_pca.io.fetch.urls import Location, Url
-from gpu_pca.io.label_types import LabelTypes
-from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.positions import joined_labels
+from gpu_pca.io.options import AS_STORED, ReadOptions
+from gpu_pca.io.row_labels import BadValue, LabelTypes, Origin, RowKind, joined_labels
 from gpu_pca.sizes import MIB
 
 
@@ -37,13 +36,6 @@ class Batch:
     kept: Array | None = None  # the rows' positions in their block, where a row transform has left some out
 
 
-class Origin(NamedTuple):
-    """Where a block's rows are in the user's inputs."""
-
-    name: str
-    lines: Sequence[int]  # one for each row, counted from 1
-
-
 class Block(ABC):
     """A small picklable reference to consecutive rows, or to a panel of consecutive columns."""
 
@@ -53,7 +45,7 @@ class Block(ABC):
     key: Hashable = None
     # It has its rows in memory, and not only their address.
     holds_rows: bool = False
-    # Unless its rows are simply the next ones of its source.
+    # Unless its rows are simply the next ones of its source. `with_origins` gives every block's.
     origin: Origin | None = None
 
     @abstractmethod
@@ -65,12 +57,8 @@ class Block(ABC):
         return self.read()
 
     def remote_ranges(self) -> Sequence[ByteRange]:
-        """What `read` will need of remote files, so that it can be fetched ahead. A wrapper passes on its block's."""
+        """Say what `read` will need of remote files, so that it can be fetched ahead. Wrappers pass it on."""
         return ()
-
-    def locate(self, row: int) -> str | None:
-        """Name a row of the batch for a message ("row 7 of a.npy"), where its overall number would not do."""
-        return None
 
 
 class LoadedBlock(Block):
@@ -91,7 +79,7 @@ class SingleRead:
     """The state of rows that cannot be read again."""
 
     is_spent: bool = False
-    bad_value: str | None = None  # the first NaN or infinity, and where it was
+    bad_value: BadValue | None = None  # it could not be looked for afterwards
 
 
 class Placement(NamedTuple):
@@ -124,7 +112,7 @@ class Schema:
     label_names: tuple[str, ...] = ()  # the keys of each batch's labels; the row's own name comes first
     label_types: LabelTypes = field(default_factory=dict)
     notes: tuple[str, ...] = ()  # what the user should be told, such as columns that were set aside
-    options: ReadOptions = field(default_factory=ReadOptions)
+    options: ReadOptions = AS_STORED
     is_image: bool = False  # the rows are pictures, of `sample_shape`
 
     # The share of stored entries, where blocks are CSR matrices.
@@ -140,10 +128,10 @@ class Schema:
     grid: tuple[int, ...] | None = None
 
     @classmethod
-    def of_array(cls, name: str, shape: Sequence[int], dtype: DType) -> Schema:
+    def of_array(cls, name: str, shape: Sequence[int], dtype: DType, **rest: Any) -> Schema:
         """Describe a stored array whose first axis runs over samples, or refuse one that cannot be rows of numbers."""
         sample_shape = checked_shape(shape, name)
-        return cls(name, checked_dtype(dtype, name), sample_shape, shape[0])
+        return cls(name, checked_dtype(dtype, name), sample_shape, shape[0], **rest)
 
 
 @dataclass(frozen=True)
@@ -292,14 +280,6 @@ class Source(ABC):
     def row_bytes(self) -> int:
         return self.n_features * self.dtype.itemsize
 
-    if not TYPE_CHECKING:  # until every reader of a field names its record
-
-        def __getattr__(self, name):
-            for record in map(vars(self).get, ("schema", "access")):
-                if not name.startswith("_") and record is not None and hasattr(record, name):
-                    return getattr(record, name)
-            raise AttributeError(name)
-
     def describe(self, counted: int | None = None) -> str:
         known = counted if self.n_rows is None else self.n_rows
         rows = f"about {self.estimated_rows:,}" if known is None else f"{known:,}"
@@ -307,8 +287,38 @@ class Source(ABC):
         return f"{self.name}: {rows} rows × {self.n_features:,} features{shape}, {self.dtype}"
 
 
+def origin_of(source: Source, positions: Sequence[int]) -> Origin:
+    """Say where the rows at these positions are, in a source that is one input."""
+    kind: RowKind = "position" if source.schema.grid else "image" if source.schema.is_image else "row"
+    is_range = isinstance(positions, range)
+    lines = range(positions[0] + 1, positions[-1] + 2) if is_range and positions else [at + 1 for at in positions]
+    return Origin(source.name, lines, kind)
+
+
+def with_origins(source: Source, max_rows: int) -> Iterator[tuple[Block, Origin]]:
+    start = 0
+    for block in source.blocks(max_rows):
+        yield block, block.origin or origin_of(source, range(start, start + block.size))
+        start += block.size
+
+
+def first_bad_value(batch: Batch, origin: Origin, schema: Schema, takes_gaps: bool = False) -> BadValue | None:
+    """Find the first infinity in a batch or, unless gaps are taken, the first NaN."""
+    values = batch.values
+    if module_of(values).isfinite(values.data if is_sparse(values) else values).all():
+        return None
+    values = to_host(values).tocoo() if is_sparse(values) else to_host(values)
+    numbers = values.data if is_sparse(values) else values.ravel()
+    if not (is_bad := np.isinf(numbers) if takes_gaps else ~np.isfinite(numbers)).any():
+        return None
+    at = int(is_bad.argmax())
+    row, column = (values.row[at], values.col[at]) if is_sparse(values) else divmod(at, values.shape[1])
+    name = repr(schema.feature_names[column]) if schema.feature_names else str(column)
+    return BadValue(bool(np.isnan(numbers[at])), origin.place(int(row), batch.labels), name)
+
+
 def checked_dtype(dtype: DType, name: str) -> DType:
-    """The dtype in which a source hands out values stored as `dtype`."""
+    """Return the dtype in which a source hands out values stored as `dtype`."""
     if dtype.kind == "c":
         raise InputError(f"Complex data not supported: {name} is {dtype}. Pass its real part or its modulus.")
     if dtype.kind not in "biuf":
@@ -319,7 +329,7 @@ def checked_dtype(dtype: DType, name: str) -> DType:
 
 
 def checked_shape(shape: Sequence[int], name: str) -> tuple[int, ...]:
-    """The shape of one sample of an array whose first axis runs over samples."""
+    """Return the shape of one sample of an array whose first axis runs over samples."""
     if len(shape) < 2:
         raise InputError(
             f"Expected 2D array, got {len(shape)}D array instead: {name} has shape {tuple(shape)}. Reshape your "

@@ -15,9 +15,8 @@ from gpu_pca.gpus import on_gpu
 from gpu_pca.io.aligned import aligned, axes_of
 from gpu_pca.io.cache import on_workers
 from gpu_pca.io.feature_labels import LabelledAxis
-from gpu_pca.io.label_types import common_types
-from gpu_pca.io.positions import Positions
-from gpu_pca.io.source import Access, Batch, Block, Origin, Placement, Schema, Source, concatenate
+from gpu_pca.io.row_labels import Positions, common_types
+from gpu_pca.io.source import Access, Batch, Block, Placement, Schema, Source, concatenate, with_origins
 from gpu_pca.io.transforms import MappedBlock, MappedSource
 
 
@@ -105,12 +104,11 @@ class StackedSource(Source):
     def blocks(self, max_rows: int) -> Iterator[Block]:
         samples = 0
         for part in self.parts:
-            done, conformed = 0, partial(self._conformed, samples=samples)
+            for block, origin in with_origins(part, max_rows):
+                conformed = self._conformed(block, samples)
+                conformed.origin = origin
+                yield conformed
             samples += part.schema.grid[0] if part.schema.grid else 0
-            for block in map(conformed, part.blocks(max_rows)):
-                block.origin = block.origin or Origin(part.name, range(done + 1, done + block.size + 1))
-                done += block.size
-                yield block
 
     def panel(self, columns: slice) -> Block:
         panels = [self._conformed(part.panel(columns)) for part in self.parts if part.n_rows]
@@ -189,7 +187,7 @@ def _check_alike(first: Source, part: Source) -> None:
 
 
 def _conform(dtype: DType, label_names: tuple[str, ...], gpu: int | None, samples: int, batch: Batch) -> Batch:
-    """A part's batch with the dtype, labels and device of the whole. `samples` come before it on a grid."""
+    """Give a part's batch the dtype, labels and device of the whole. `samples` come before it on a grid."""
     values = to_host(batch.values) if gpu is None else batch.values
     given = {name: one.after(samples) if isinstance(one, Positions) else one for name, one in batch.labels.items()}
     labels = {name: given[name] if name in given else [""] * values.shape[0] for name in label_names}

@@ -3,12 +3,13 @@
 import csv
 import hashlib
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, combinations
 from typing import Any, Self
 
 import numpy as np
@@ -17,7 +18,8 @@ from gpu_pca.arrays import Array, beside, from_host, lazy_spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.feature_labels import LabelledAxis, listed
 from gpu_pca.io.fetch.ahead import ByteRange
-from gpu_pca.io.source import Batch, Block, LoadedBlock, Origin, Source, concatenate
+from gpu_pca.io.row_labels import Origin
+from gpu_pca.io.source import Batch, Block, LoadedBlock, Source, concatenate, origin_of, with_origins
 from gpu_pca.io.transforms import MappedSource
 from gpu_pca.sizes import MIB
 
@@ -25,6 +27,11 @@ from gpu_pca.sizes import MIB
 _PIECE_BYTES = MIB // 16
 # Decoding more would keep progress and cancellation waiting.
 _IMAGES_IN_A_BLOCK = 32
+
+_PAIRED_LABELS = 8
+_PLACE = re.compile(r"(?:Row|(.+), (?:row|line)) ([0-9][0-9,]*)")
+# macOS spells accents in file names in the second way.
+_FORMS: tuple[Any, ...] = ("NFC", "NFD")
 
 # A block, after the position of its first row.
 _Placed = tuple[int, Block]
@@ -84,7 +91,7 @@ class Subset(MappedSource):
         origin = block.origin if len(pieces) == 1 else None
         if origin:
             return _Taken(pieces, rows, origin._replace(lines=np.asarray(origin.lines)[rows - first].tolist()))
-        return _Taken(pieces, rows, Origin(self.name, rows + 1))
+        return _Taken(pieces, rows, origin_of(self.source, rows.tolist()))
 
     def _shuffled(self, max_rows: int, piece_rows: int) -> Iterator[Block]:
         is_sequential = self.source.access.sequential
@@ -96,7 +103,7 @@ class Subset(MappedSource):
                 yield LoadedBlock(_gathered(_holding(self.source.blocks(piece_rows), np.sort(rows)), rows))
             else:
                 needed = np.unique(np.searchsorted(starts, rows, "right") - 1)
-                yield _Taken([pieces[number] for number in needed], rows, Origin(self.name, rows + 1))
+                yield _Taken([pieces[number] for number in needed], rows, origin_of(self.source, rows.tolist()))
 
     def row_labels(self) -> dict[str, list[str]]:
         positions = self.positions.tolist()
@@ -143,11 +150,6 @@ class _Taken(Block):
 
     def remote_ranges(self) -> Sequence[ByteRange]:
         return [one for _, block in self.pieces for one in block.remote_ranges()]
-
-    def locate(self, row: int) -> str | None:
-        position = int(self.rows[row])
-        start, block = next(piece for piece in reversed(self.pieces) if piece[0] <= position)
-        return block.locate(position - start)
 
 
 def _gathered(pieces: Iterable[_Placed], rows: Array) -> Batch:
@@ -216,24 +218,25 @@ def spellings(name: str, folders: Sequence[str] = ()) -> list[str]:
     return list(dict.fromkeys(chain(found, *(map(partial(unicodedata.normalize, form), found) for form in _FORMS))))
 
 
-# macOS spells accents in file names in the second way.
-_FORMS: tuple[Any, ...] = ("NFC", "NFD")
-
-
 def without_rows(source: Source, names: Sequence[str], folders: Sequence[str]) -> Source:
-    """Leave out the rows that have these names in one label. Rows with no labels are named by number, from 0."""
+    """Leave out the rows that have these names, as the scores or the report give them."""
     if source.access.once:
         raise InputError(f"{source.name} can be read only once, so its rows cannot be chosen. Leave out exclude_rows=.")
-    labels = source.row_labels() or {"number": list(map(str, range(_count(source))))}
+    labels = source.row_labels() or {"number from 0": list(map(str, range(_count(source))))}
     meanings = {name: spellings(name, folders) for name in names}
+    placed = _by_place(source, meanings, len(next(iter(labels.values()))))
     failures = []
-    for title, texts in labels.items():
+    for title, texts in _namings(labels):
         present = set(texts)
         found = {name: next((one for one in meanings[name] if one in present), None) for name in meanings}
+        others = [name for name in found if found[name] is None]
         # The first line may be a heading.
-        unknown = [name for name in found if found[name] is None and not (name == names[0] and title in meanings[name])]
+        unknown = [name for name in others if name not in placed and not (name == names[0] and title in meanings[name])]
         if not unknown:
-            return _without(source, texts, set(found.values()), title)
+            excluded = set(found.values())
+            is_kept = np.array([text not in excluded for text in texts])
+            is_kept[[placed[name] for name in others if name in placed]] = False
+            return _with_only(source, is_kept, title if any(excluded) else "place")
         failures.append((unknown, title, texts[:3]))
     unknown, title, examples = min(failures, key=lambda failure: len(failure[0]))
     raise InputError(
@@ -242,9 +245,35 @@ def without_rows(source: Source, names: Sequence[str], folders: Sequence[str]) -
     )
 
 
-def _without(source: Source, texts: Sequence[str], names: set[str | None], title: str) -> Source:
-    kept = np.flatnonzero([text not in names for text in texts])
-    if not len(kept):
+def _namings(labels: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
+    """Yield each label, with those that tell most rows apart first, and then pairs such as "Ohio, 1990"."""
+    yield from sorted(labels.items(), key=lambda label: 2 * len(set(label[1])) <= len(label[1]))
+    for pair in combinations(list(labels)[:_PAIRED_LABELS], 2):
+        yield (
+            " and ".join(pair),
+            [", ".join(filter(str.strip, texts)) for texts in zip(*map(labels.__getitem__, pair), strict=True)],
+        )
+
+
+def _by_place(source: Source, meanings: dict[str, list[str]], n_rows: int) -> dict[str, int]:
+    """Find the rows that the report calls "Row 7" or "a.csv, line 7", for want of a name."""
+    matches = {name: next(filter(None, map(_PLACE.fullmatch, each)), None) for name, each in meanings.items()}
+    places = {name: (match[1], int(match[2].replace(",", ""))) for name, match in matches.items() if match}
+    found = {name: number - 1 for name, (file, number) in places.items() if not file and 0 < number <= n_rows}
+    lines: dict[str, dict[int, list[str]]] = {}
+    for name, (file, number) in places.items():
+        if file:
+            lines.setdefault(f"/{file}", {}).setdefault(number, []).append(name)
+    start = 0
+    for block, origin in with_origins(source, max(1, 4 * MIB // source.row_bytes)) if lines else ():
+        for wanted in (lines[file] for file in lines if f"/{origin.name}".endswith(file)):
+            found |= {name: at for at, line in enumerate(origin.lines, start) for name in wanted.get(line, ())}
+        start += block.size
+    return found
+
+
+def _with_only(source: Source, is_kept: Array, title: str) -> Source:
+    if not is_kept.any():
         raise InputError(f"--exclude-rows names every row of {source.name}. List only those to leave out.")
-    subset = Subset(source, kept, may_skip=source.n_rows is None and source.schema.options.skip_bad)
-    return subset.add_notes(f"Left out {len(texts) - len(kept):,} of {len(texts):,} rows, by their {title}.")
+    subset = Subset(source, np.flatnonzero(is_kept), may_skip=source.n_rows is None and source.schema.options.skip_bad)
+    return subset.add_notes(f"Left out {np.count_nonzero(~is_kept):,} of {len(is_kept):,} rows, by their {title}.")

@@ -18,7 +18,7 @@ from gpu_pca.core.model import Model
 from gpu_pca.core.transform import open_scoring, stream_scores
 from gpu_pca.errors import InputError
 from gpu_pca.io.feature_labels import LabelledAxis, as_written
-from gpu_pca.io.positions import Run, runs_of
+from gpu_pca.io.row_labels import Run, runs_of
 from gpu_pca.plots.image_grids import draw_grid
 from gpu_pca.plots.image_tiles import is_map, upright, with_blanks
 from gpu_pca.plots.style import shorten_distinctly

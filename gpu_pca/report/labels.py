@@ -9,8 +9,8 @@ import numpy as np
 
 from gpu_pca.arrays import Array
 from gpu_pca.errors import InputError
-from gpu_pca.io.origins import INPUT, LINE
 from gpu_pca.io.source import Source
+from gpu_pca.io.transforms import INPUT, LINE
 from gpu_pca.plots.colouring import Colouring, default_colouring
 from gpu_pca.plots.sampling import ScoreSample
 

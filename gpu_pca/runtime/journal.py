@@ -36,7 +36,8 @@ def identify(source: Source, settings: dict[str, Any], sample_weight: Any) -> Id
     settings = settings | {
         name: value for name, value in asdict(source.schema.options).items() if value not in (None, False)
     }
-    settings.pop("model_dims")  # they follow from the model that is updated
+    for name in ("model_dims", "model_features"):  # they follow from the model that is updated
+        settings.pop(name, None)
     if source.schema.options.header is False:
         settings["header"] = False
     if source.schema.options.feature_axis == 0:

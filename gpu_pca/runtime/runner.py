@@ -6,14 +6,13 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-import numpy as np
-
-from gpu_pca.arrays import Array, to_host
+from gpu_pca.arrays import Array
 from gpu_pca.backends.base import Backend
 from gpu_pca.errors import InputError, MissingValueError, NonFiniteError, TooLargeError
-from gpu_pca.io.source import Block, Source
+from gpu_pca.io.row_labels import BadValue
+from gpu_pca.io.source import Block, Source, first_bad_value, with_origins
 from gpu_pca.io.stacked import changed_file, leaves
-from gpu_pca.reductions.base import Pass, Reduction, Result, Stored, Summed, dense, map_arrays
+from gpu_pca.reductions.base import Pass, Reduction, Result, Stored, Summed, map_arrays
 from gpu_pca.reductions.gaps import FilledPass, Filling
 from gpu_pca.runtime.executor import Executor, PassRun
 from gpu_pca.runtime.journal import Journal
@@ -210,30 +209,22 @@ def explain_non_finite(source: Source, clean_rows: int, takes_gaps: bool = False
         bad_value = next(filter(None, found), None)
     else:
         bad_value = _first_bad_value(source, clean_rows, takes_gaps)
-    if bad_value and bad_value.startswith("NaN"):
-        if not takes_gaps:
-            return MissingValueError(f"Input contains {bad_value}. {MissingValueError.REMEDY}")
-        bad_value = f"infinity: somewhere in {source.name}"  # a stream notes only its first value that is not finite
+    if bad_value and bad_value.is_nan and not takes_gaps:
+        return MissingValueError(f"Input contains {bad_value}. {MissingValueError.REMEDY}")
     if bad_value:
-        return InputError(f"Input contains {bad_value}. PCA needs finite values; drop such rows or correct them.")
+        # A stream notes only its first value that is not finite.
+        what = f"infinity: somewhere in {source.name}" if bad_value.is_nan else bad_value
+        return InputError(f"Input contains {what}. PCA needs finite values; drop such rows or correct them.")
     return TooLargeError(
         f"The values of {source.name} are so large that sums of them overflow. Divide the data by a constant."
     )
 
 
-def _first_bad_value(source: Source, clean_rows: int, takes_gaps: bool) -> str | None:
+def _first_bad_value(source: Source, clean_rows: int, takes_gaps: bool) -> BadValue | None:
     start = 0
-    for block in source.blocks(max(1, 4 * MIB // source.row_bytes)):
-        if source.n_rows is not None and start + block.size <= clean_rows:
-            start += block.size
-            continue
-        values = dense(to_host(block.read().values))
-        finite = ~np.isinf(values) if takes_gaps else np.isfinite(values)
-        if not finite.all():
-            row, column = (int(index) for index in np.unravel_index(finite.argmin(), finite.shape))
-            place = block.locate(row) or f"row {start + row} (counting from 0) of {source.name}"
-            name = repr(source.schema.feature_names[column]) if source.schema.feature_names else column
-            kind = "NaN" if np.isnan(values[row, column]) else "infinity"
-            return f"{kind}: {place}, column {name}"
-        start += len(values)
+    for block, origin in with_origins(source, max(1, 4 * MIB // source.row_bytes)):
+        start += block.size
+        is_clean = source.n_rows is not None and start <= clean_rows
+        if not is_clean and (found := first_bad_value(block.read(), origin, source.schema, takes_gaps)):
+            return found
     return None

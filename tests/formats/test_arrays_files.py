@@ -60,7 +60,7 @@ def test_uneven_shards_in_natural_order(tmp_path):
     assert "preview.png" in source.notes[0]
     assert "labels.npy" in source.notes[1]
     assert_holds(open_data(f"{tmp_path}/x_*.npy"), VALUES)
-    assert list(source.blocks(4))[-1].locate(1) == f"row 5 (counting from 0) of {tmp_path}/x_10.npy"
+    assert list(source.blocks(4))[-1].origin.place(1, {}) == f"row 5 (counting from 0) of {tmp_path}/x_10.npy"
 
 
 def test_shards_of_different_float_types_widen(tmp_path):

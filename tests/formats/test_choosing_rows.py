@@ -100,6 +100,29 @@ def test_rows_are_left_out_by_the_names_that_their_scores_have(kind):
     assert kind == "npy" or list(pca.scores(data).index) == list(scores.index[KEPT])
 
 
+@pytest.mark.parametrize("kind", ["numbers", "places", "pairs"])
+def test_rows_are_left_out_by_the_names_that_the_report_gives(kind):
+    np.save("a.npy", VALUES[:10])
+    np.save("b.npy", VALUES[10:])
+    index = pd.MultiIndex.from_product([list("ABCD"), [f"y{year}" for year in range(6)]], names=["state", "year"])
+    inputs, names = {
+        "numbers": (["x.npy"], ["Row 4", "Row 15"]),
+        "places": (["a.npy", "b.npy"], ["a.npy, row 4", "b.npy, row 5"]),
+        "pairs": ([pd.DataFrame(VALUES, index)], ["A, y3", "C, y2"]),
+    }[kind]
+    assert_matches(PCA(2).fit(open_data(*inputs, exclude_rows=names)), VALUES[KEPT])
+
+
+def test_a_gap_counts_only_in_a_row_that_is_kept():
+    frame = pd.DataFrame(VALUES.copy(), [f"s{row}" for row in range(24)], list("abcde"))
+    frame.iloc[DROPPED, 2] = np.nan
+    frame.to_csv("x.csv")
+    for data in (open_data("x.csv", exclude_rows=["s3", "s14"]), open_data("x.csv")[KEPT]):
+        assert_matches(PCA(2).fit(data), VALUES[KEPT])
+    with pytest.raises(InputError, match=r"NaN: line 16 of .*x\.csv, column 'c'"):
+        PCA(2).fit(open_data("x.csv", exclude_rows=["s3"]))
+
+
 @pytest.mark.parametrize("name", ["photos", "photos.tar", "x.npy"])
 def test_a_name_that_matches_nothing_is_refused(name):
     with pytest.raises(InputError, match=r"No row of .* is named 'cats/0\.png'"):

@@ -13,6 +13,7 @@ from PIL import Image
 
 from gpu_pca import InputError, open_data
 from gpu_pca.io.images import formats
+from gpu_pca.io.source import with_origins
 
 NAMES = ["cats/img_2.png", "cats/IMG_10.PNG", "cats-2/é 1.png", "dogs/1.png", "猫/1.png"]
 IMAGES = noise(5, 6, 8, 3)
@@ -129,7 +130,8 @@ def test_a_damaged_image_is_named_or_skipped(tmp_path, kind, bad):
     for max_rows in (1, 4):
         whole = assert_holds(source, IMAGES, max_rows)
         assert (whole.labels["file"], list(whole.skipped)) == (NAMES, ["a/bad.jpg"])
-    assert NAMES[0] in next(source.blocks(4)).locate(0)
+    block, origin = next(with_origins(source.source, 4))
+    assert NAMES[0] in origin.place(0, block.read().labels)
 
 
 def test_a_broken_link_is_reported(tmp_path):

@@ -130,6 +130,18 @@ def test_a_model_of_some_genes_takes_them_from_all(kind, matrix):
         PCA(1).fit(pd.DataFrame(VALUES[:, :2], columns=["g1", "other"])).transform(data)
 
 
+def test_a_fill_value_counts_only_in_a_feature_that_is_kept():
+    MAPS.where(MAPS.lat < 30).to_netcdf("x.nc", encoding={"heat": {"_FillValue": -999.0}}, format="NETCDF3_64BIT")
+    assert_matches(pca := PCA(2).fit(open_data("x.nc", exclude="lat=30")), VALUES[:, :8])
+    np.testing.assert_allclose(PCA(2).fit(MAPS[:, :2]).transform("x.nc"), pca.transform(VALUES[:, :8]), atol=1e-9)
+    with pytest.raises(InputError, match="NaN"):
+        PCA(2).fit(open_data("x.nc", exclude="lat=10"))
+
+
+def test_the_features_of_labelled_batches_are_chosen():
+    assert_matches(PCA(2).fit(open_data(iter([MAPS[:20], MAPS[20:]]), exclude="lat=10")), VALUES[:, 4:])
+
+
 def test_numbered_columns_do_not_say_which_are_wanted():
     with pytest.raises(InputError, match="X has 12 features"):
         PCA(2).fit(pd.DataFrame(VALUES[:, :5])).transform(pd.DataFrame(VALUES))

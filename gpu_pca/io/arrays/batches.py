@@ -13,14 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, Array, beside, gpu_of, is_instance, is_sparse, module_of, spans, to_host
+from gpu_pca.arrays import DOUBLE, Array, beside, gpu_of, is_instance, is_sparse, spans
 from gpu_pca.errors import InputError
-from gpu_pca.io.aligned import aligned
+from gpu_pca.io.aligned import aligned, axes_of
 from gpu_pca.io.arrays.objects import NotNumbersError, as_array, is_array, is_scalar, type_name, values_of
-from gpu_pca.io.arrays.raw import LoadedRows, row_name
-from gpu_pca.io.label_types import NUMBERS
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.source import Access, Batch, Block, Schema, SingleRead, Source
+from gpu_pca.io.row_labels import NUMBERS, Origin
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, SingleRead, Source, first_bad_value
 from gpu_pca.io.tables import is_frame
 from gpu_pca.sizes import MIB
 
@@ -92,13 +91,10 @@ class BatchSource(Source):
         return (block for block, _ in self.shaped_blocks(lambda shape: max_rows))
 
     def shaped_blocks(self, most: Callable[[Shape], int]) -> Iterator[tuple[Block, Shape]]:
-        first_row = 0
         for batch, shape in self._once_only() if self.access.once else self._held:
             for rows in spans(batch.values.shape[0], most(shape)):
-                block = LoadedRows(batch.values[rows], first_row + rows.start, self.name)
-                block.batch.labels.update({name: texts[rows] for name, texts in batch.labels.items()})
-                yield block, shape
-            first_row += batch.values.shape[0]
+                labels = {name: texts[rows] for name, texts in batch.labels.items()}
+                yield LoadedBlock(Batch(batch.values[rows], labels)), shape
 
     def _once_only(self) -> Iterator[tuple[Batch, Shape]]:
         if self._state.is_spent:
@@ -142,8 +138,8 @@ class BatchSource(Source):
 
     def _describe(self, first: Source, is_table: bool) -> Source:
         options = self.schema.options
-        if not is_table and not options.for_model and (options.columns or options.exclude):
-            raise InputError("columns= and exclude= are for tables, and it is an array. Leave them out.")
+        if not (is_table or axes_of(first.schema) or options.for_model) and (options.columns or options.exclude):
+            raise InputError("columns= and exclude= are for tables and labelled arrays, and it is neither. Omit them.")
         self._first = first
         # Later batches may have other types. Whole numbers often turn into fractions later in a table, or in lists.
         is_guess = first.dtype.kind != "f" and first.dtype.itemsize > (1 if is_table else 4)
@@ -180,26 +176,13 @@ class BatchSource(Source):
         with beside(batch.values) as xp:
             values = batch.values.astype(self.dtype, copy=True)
             if self.access.once and self._state.bad_value is None and self.dtype.kind == "f":
-                self._note_bad_value(values)
+                origin = Origin(self.name, range(self._rows + 1, self._rows + values.shape[0] + 1), "row")
+                self._state.bad_value = first_bad_value(Batch(values), origin, self.schema)
             if xp is not np:
                 xp.cuda.get_current_stream().synchronize()
         rows = values.shape[0]
         self._rows += rows
         return Batch(values, {name: batch.labels.get(name, [""] * rows) for name in self.schema.label_names})
-
-    def _note_bad_value(self, values: Array) -> None:
-        """Record the first NaN or infinity, which could not be looked for afterwards."""
-        if not module_of(values).isfinite(values.data if is_sparse(values) else values).all():
-            host = to_host(values)
-            if is_sparse(host):
-                entries = host.tocoo()
-                at = np.isfinite(entries.data).argmin()
-                row, column = entries.row[at], entries.col[at]
-            else:
-                row, column = np.unravel_index(np.isfinite(host).argmin(), host.shape)
-            kind = "NaN" if np.isnan(host[row, column]) else "infinity"
-            name = repr(self.schema.feature_names[column]) if self.schema.feature_names else column
-            self._state.bad_value = f"{kind}: {row_name(self._rows + int(row), self.name)}, column {name}"
 
 
 def is_stream(data: object) -> bool:

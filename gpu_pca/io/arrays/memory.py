@@ -8,15 +8,16 @@ import numpy as np
 from gpu_pca.arrays import Array, DType, gpu_of, lazy_spans, to_host
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.encoding import Encoding
+from gpu_pca.io.options import AS_STORED, ReadOptions
 from gpu_pca.io.source import Access, Batch, Block, Schema, Source
 from gpu_pca.sizes import MIB
 
 
 class ArraySource(Source):
-    def __init__(self, array: Array, name: str = "the array") -> None:
+    def __init__(self, array: Array, name: str = "the array", options: ReadOptions = AS_STORED) -> None:
         gpu = gpu_of(array)
         self.array = np.asarray(array) if gpu is None and not np.ma.is_masked(array) else array
-        schema = Schema.of_array(name, array.shape, array.dtype)
+        schema = Schema.of_array(name, array.shape, array.dtype, options=options)
         # Flattening other layouts would copy the whole array, so they are flattened block by block.
         is_flat = array.ndim == 2 or self.array[:1].flags.c_contiguous
         super().__init__(schema, Access(has_panels=is_flat, in_memory=is_flat and schema.dtype == array.dtype, gpu=gpu))

@@ -13,9 +13,8 @@ from gpu_pca.io.arrays.chunked import ChunkedSource, Stored
 from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.io.arrays.raw import Layout, RawSource, as_dtype
 from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.grids.cut import Labelling
-from gpu_pca.io.grids.cutters import Box, box_of, box_runs
-from gpu_pca.io.positions import Axis, Run
+from gpu_pca.io.grids.cut import Box, Labelling, box_of, box_runs
+from gpu_pca.io.row_labels import Axis, Run
 from gpu_pca.io.source import Batch, Block, LoadedBlock, Source
 from gpu_pca.io.transforms import MappedSource
 from gpu_pca.sizes import MIB
@@ -89,9 +88,6 @@ class _Box(Block):
     def read(self) -> Batch:
         with beside(box := self._read()) as xp:
             return Batch(xp.moveaxis(box, self.axis, -1).reshape(-1, box.shape[self.axis]), self.labels)
-
-    def locate(self, row: int) -> str:
-        return self.labelling.place(Batch(None, self.labels), row)
 
 
 def _part_of(layout: Layout, box: Box) -> Layout:

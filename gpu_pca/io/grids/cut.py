@@ -1,19 +1,127 @@
-"""A source whose samples are each cut into many rows."""
+"""Cutting samples into rows, along a feature axis or into patches. Neither changes a value."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from itertools import product
 from typing import Any, Self
 
-from gpu_pca.arrays import beside
+import numpy as np
+
+from gpu_pca.arrays import Array, beside, module_of
 from gpu_pca.io.fetch.ahead import ByteRange
-from gpu_pca.io.grids.cutters import Cutter, Shape, box_of, box_runs
-from gpu_pca.io.label_types import POSITIONS, LabelTypes
-from gpu_pca.io.positions import Axis, Positions, Run
-from gpu_pca.io.shared_rows import SharedRows
+from gpu_pca.io.row_labels import POSITIONS, Axis, LabelTypes, Positions, Run
 from gpu_pca.io.source import Batch, Block, Source
-from gpu_pca.io.transforms import MappedBlock, MappedSource
+from gpu_pca.io.transforms import MappedBlock, MappedSource, SharedRows
+
+Shape = tuple[int, ...]
+Box = tuple[slice, ...]
+
+
+class Cutter(ABC):
+    @abstractmethod
+    def grid(self, sample_shape: Shape) -> Shape:
+        """Return the positions that one sample has rows at."""
+
+    @abstractmethod
+    def row_shape(self, sample_shape: Shape) -> Shape: ...
+
+    @abstractmethod
+    def view(self, samples: Array) -> Array:
+        """View samples as an array of shape (n, *grid, *row_shape)."""
+
+    def axis(self, number: int) -> Axis:
+        """Say how to label rows along an axis of (n, *grid)."""
+        return Axis(number)
+
+
+@dataclass(frozen=True)
+class FeatureAxis(Cutter):
+    number: int  # among the axes of (n, *sample_shape), from 1
+
+    def grid(self, sample_shape: Shape) -> Shape:
+        return sample_shape[: self.number - 1] + sample_shape[self.number :]
+
+    def row_shape(self, sample_shape: Shape) -> Shape:
+        return sample_shape[self.number - 1 : self.number] or (1,)  # grey images have no axis for their channel
+
+    def view(self, samples: Array) -> Array:
+        return module_of(samples).moveaxis(samples, self.number, -1) if self.number < samples.ndim else samples
+
+
+@dataclass(frozen=True)
+class Patches(Cutter):
+    """Cuts samples of height × width, or height × width × channels. Pairs are in that order too."""
+
+    size: tuple[int, int]
+    stride: tuple[int, int]
+    # To rebuild a picture, its patches must cover it. It is mirrored at its lower and right edges until they do.
+    cover: bool = False
+
+    def grid(self, sample_shape: Shape) -> Shape:
+        sides = zip(sample_shape, self.size, self.stride, strict=False)
+        return tuple(max(0, (side - size + self.cover * (step - 1)) // step + 1) for side, size, step in sides)
+
+    def row_shape(self, sample_shape: Shape) -> Shape:
+        return (*self.size, *sample_shape[2:])
+
+    def extent(self, grid: Shape) -> Shape:
+        """Return the height and width that a grid of patches reaches."""
+        return tuple((count - 1) * step + size for count, size, step in zip(grid, self.size, self.stride, strict=True))
+
+    def view(self, samples: Array) -> Array:
+        xp, grid = module_of(samples), self.grid(samples.shape[1:])
+        if self.cover and self.extent(grid) != samples.shape[1:3]:
+            margins = [(0, reach - side) for reach, side in zip(self.extent(grid), samples.shape[1:], strict=False)]
+            samples = xp.pad(samples, [(0, 0), *margins, (0, 0)][: samples.ndim], "symmetric")
+        between, down, across = samples.strides[:3]
+        strides = (between, down * self.stride[0], across * self.stride[1], *samples.strides[1:])
+        return xp.lib.stride_tricks.as_strided(
+            samples, (len(samples), *grid, *self.row_shape(samples.shape[1:])), strides
+        )
+
+    def axis(self, number: int) -> Axis:
+        """Place a patch at its top left pixel."""
+        return Axis(number, step=(1, *self.stride)[number])
+
+    def add(self, canvas: Array, patches: Array, top: int = 0, left: int = 0) -> None:
+        """Add patches of shape (n, *grid, *row_shape) to pictures, from that position of their grid on."""
+        (rows, columns), (down, across) = patches.shape[1:3], self.stride
+        (height, width), canvas = self.size, canvas[:, top * down :, left * across :]
+        if rows * columns < height * width:
+            for row, column in product(range(rows), range(columns)):
+                canvas[:, row * down :, column * across :][:, :height, :width] += patches[:, row, column]
+        else:
+            for y, x in product(range(height), range(width)):
+                canvas[:, y::down, x::across][:, :rows, :columns] += patches[:, :, :, y, x]
+
+    def average(self, canvas: Array, grid: Shape) -> None:
+        """Divide each pixel of the pictures by the number of patches that were added to it."""
+        for axis, (count, size, step) in enumerate(zip(grid, self.size, self.stride, strict=True), 1):
+            starts = np.zeros((count - 1) * step + 1)
+            starts[::step] = 1
+            counts = np.convolve(starts, np.ones(size)).reshape(-1, *[1] * (canvas.ndim - axis - 1))
+            counts[counts == 0] = np.nan  # a stride longer than the patch leaves gaps
+            canvas /= module_of(canvas).asarray(counts, canvas.dtype)
+
+
+def box_runs(grid: Shape, most: int, start: int = 0, stop: int | None = None) -> Iterator[slice]:
+    """Cover positions of a grid, in C order, with runs of at most `most` that are each a box."""
+    stop = math.prod(grid) if stop is None else stop
+    steps = [math.prod(grid[axis + 1 :]) for axis in range(len(grid))]
+    while start < stop:
+        room = min(most, stop - start)
+        axis = next(axis for axis, step in enumerate(steps) if step <= room and start % step == 0)
+        length = steps[axis] * min(room // steps[axis], grid[axis] - start // steps[axis] % grid[axis])
+        yield slice(start, start + length)
+        start += length
+
+
+def box_of(grid: Shape, rows: slice) -> Box:
+    """Return the box that a run from `box_runs` fills."""
+    corners = zip(np.unravel_index(rows.start, grid), np.unravel_index(rows.stop - 1, grid), strict=True)
+    return tuple(slice(int(first), int(last) + 1) for first, last in corners)
 
 
 @dataclass(frozen=True)
@@ -24,7 +132,7 @@ class Labelling:
     axes: dict[str, Axis]
 
     def labels(self, run: Run, first: int, of_samples: dict[str, Sequence[str]]) -> dict[str, Sequence[str]]:
-        """`first` is the number of the first sample of the run's grid."""
+        """Label a run. `first` is the number of the first sample of the run's grid."""
         axes = {name: Axis(0, texts) for name, texts in of_samples.items()}
         for name, axis in self.axes.items():
             if axis.number == 0:
@@ -35,17 +143,14 @@ class Labelling:
     def types(self) -> LabelTypes:
         return {name: None if axis.texts else POSITIONS for name, axis in self.axes.items()}
 
-    def place(self, batch: Batch, row: int) -> str:
-        position = ", ".join(f"{name} {texts[row]}" for name, texts in batch.labels.items() if name != "folder")
-        return f"the row at {position} in {self.source_name}"
-
 
 class CutSource(MappedSource):
     """Reads whole samples. One with more rows than a block may have is read once, for all its blocks."""
 
     def __init__(self, source: Source, cutter: Cutter, axes: dict[str, Axis]) -> None:
         super().__init__(source)
-        self.cutter, self.labelling = cutter, Labelling(source.name, axes)
+        self.cutter = cutter
+        self.labelling = Labelling(source.name, axes)
         row_shape = cutter.row_shape(source.sample_shape)
         self.amend(
             sample_shape=row_shape,
@@ -91,7 +196,10 @@ class CutSource(MappedSource):
         for block, shape in self.source.shaped_blocks(most_samples):
             cut = _Cut(self.cutter, self.labelling, shape, first)
             if (rows := block.size * math.prod(cut.grid)) <= max_rows:
-                yield _Whole(block, cut, rows)
+                whole = MappedBlock(block, _all_rows, cut)
+                whole.size = rows
+                whole.origin = None
+                yield whole
             else:
                 yield from _Sample(block, cut).blocks(box_runs((block.size, *cut.grid), max_rows))
             first += block.size
@@ -135,23 +243,15 @@ class _Cut:
         return Batch(values, self.labelling.labels(run, self.first, view.labels), view.skipped)
 
 
-class _Whole(MappedBlock):
-    def __init__(self, block: Block, cut: _Cut, size: int) -> None:
-        super().__init__(block, partial(_all_rows, cut))
-        self.size, self.origin, self.labelling = size, None, cut.labelling
-
-    def locate(self, row: int) -> str:
-        return self.labelling.place(self.read(), row)
-
-
-def _all_rows(cut: _Cut, samples: Batch) -> Batch:
+def _all_rows(samples: Batch, cut: _Cut) -> Batch:
     return cut.rows(cut.view(samples))
 
 
 class _Sample(SharedRows):
     def __init__(self, block: Block, cut: _Cut) -> None:
         super().__init__()
-        self.block, self.cut = block, cut
+        self.block = block
+        self.cut = cut
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Sample, (self.block, self.cut)
@@ -167,6 +267,3 @@ class _Sample(SharedRows):
 
     def remote_ranges(self) -> Sequence[ByteRange]:
         return self.block.remote_ranges()
-
-    def locate(self, row: int) -> str:
-        return self.cut.labelling.place(self.part(self.decode(), slice(row, row + 1)), 0)

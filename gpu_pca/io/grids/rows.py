@@ -8,11 +8,10 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import column_labels
 from gpu_pca.io.feature_labels import LabelledAxis
 from gpu_pca.io.grids.boxes import BoxSource, has_boxes
-from gpu_pca.io.grids.cut import CutSource
-from gpu_pca.io.grids.cutters import Cutter, FeatureAxis, Patches
+from gpu_pca.io.grids.cut import CutSource, Cutter, FeatureAxis, Patches
 from gpu_pca.io.grids.transposed import transposed
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.positions import Axis
+from gpu_pca.io.row_labels import Axis
 from gpu_pca.io.source import Source
 
 
@@ -99,5 +98,5 @@ def _cut(source: Source, cutter: Cutter, names: Sequence[str]) -> Source:
 
 
 def _beside_labels(source: Source, axes: dict[str, Axis]) -> dict[str, Axis]:
-    """Samples that have names need no numbers."""
+    """Leave out the number of a sample that has a name."""
     return {name: axis for name, axis in axes.items() if axis.number or not source.schema.label_names}

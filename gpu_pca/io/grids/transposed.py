@@ -12,7 +12,7 @@ from gpu_pca.io.arrays.sparse import PIECE, Entries, ScratchVector, SparseSource
 from gpu_pca.io.feature_labels import LabelledAxis
 from gpu_pca.io.grids.boxes import BoxSource, has_boxes
 from gpu_pca.io.grids.cut import Labelling
-from gpu_pca.io.positions import Axis, Run
+from gpu_pca.io.row_labels import Axis, Run
 from gpu_pca.io.source import Source
 from gpu_pca.io.tables.columns import distinct_names
 from gpu_pca.io.tables.frames import FrameSource

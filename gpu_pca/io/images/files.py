@@ -18,7 +18,7 @@ from gpu_pca.io.fetch.urls import Url
 from gpu_pca.io.images import formats
 from gpu_pca.io.images.pictures import DamagedImageError, Picture, damage
 from gpu_pca.io.images.tiff import Page, Tiff
-from gpu_pca.io.label_types import LabelTypes
+from gpu_pca.io.row_labels import LabelTypes
 from gpu_pca.sizes import MIB, format_size
 
 T = TypeVar("T")

@@ -35,8 +35,8 @@ from gpu_pca.io.images.files import (
 from gpu_pca.io.images.pictures import Size
 from gpu_pca.io.images.survey import FILES_FOR_COLOUR, PAGES_TO_LIST, Sizes, survey_images
 from gpu_pca.io.images.video import Video
-from gpu_pca.io.label_types import common_types
 from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.row_labels import common_types
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
 from gpu_pca.io.stacked import joint_name
 from gpu_pca.sizes import MIB

@@ -6,7 +6,7 @@ from typing import BinaryIO
 import numpy as np
 
 from gpu_pca.arrays import Array, DType
-from gpu_pca.io.grids.cutters import box_of, box_runs
+from gpu_pca.io.grids.cut import box_of, box_runs
 from gpu_pca.io.outputs.rows import npy_header
 
 

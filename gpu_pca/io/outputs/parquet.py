@@ -10,9 +10,9 @@ import pyarrow as pa
 from pyarrow import compute, parquet
 
 from gpu_pca.arrays import Array, DType, spans
-from gpu_pca.io.label_types import NUMBERS, POSITIONS, restored
 from gpu_pca.io.outputs.recognition import PARQUET_LABELS, PARQUET_MARK
 from gpu_pca.io.outputs.rows import RowWriter, headers_of, utf8
+from gpu_pca.io.row_labels import NUMBERS, POSITIONS, restored
 from gpu_pca.sizes import MIB
 
 _ROW_GROUP_BYTES = 8 * MIB

@@ -13,10 +13,9 @@ from numpy.typing import DTypeLike
 from gpu_pca.arrays import Array, DType, spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.label_types import LabelTypes
 from gpu_pca.io.outputs.atomic import atomic_path
 from gpu_pca.io.outputs.recognition import marked_csv_line, marked_npy_header
-from gpu_pca.io.positions import GridTracker
+from gpu_pca.io.row_labels import GridTracker, LabelTypes
 
 _VALUES_FORMATTED_AT_ONCE = 1 << 15
 # A negative number is the one text with such a start that a spreadsheet does not evaluate.

@@ -14,9 +14,9 @@ from pyarrow import types
 
 from gpu_pca.arrays import DOUBLE, Array, DType, is_instance, spans
 from gpu_pca.errors import InputError
-from gpu_pca.io.label_types import kept_type
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.outputs.recognition import PARQUET_LABELS
+from gpu_pca.io.row_labels import kept_type
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, checked_dtype
 from gpu_pca.io.tables.cells import Kind, Notation, bad_cell, first_bad, quoted
 from gpu_pca.io.tables.columns import ROWS_WEIGHED, TableSource, digest_of, is_placeholder, notation_of

@@ -10,8 +10,8 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE
 from gpu_pca.errors import InputError
-from gpu_pca.io.label_types import NUMBERS
 from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.row_labels import NUMBERS
 from gpu_pca.io.source import Access, Batch, Schema, Source
 from gpu_pca.io.tables.cells import Kind, Notation, is_number, listed, quoted
 from gpu_pca.io.tables.vectors import checked_length, shape_of

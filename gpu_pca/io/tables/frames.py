@@ -12,8 +12,8 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, Array, DType, spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.feature_labels import LabelledAxis, as_written, index_axis
-from gpu_pca.io.label_types import NUMBERS, kept_type
 from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.row_labels import NUMBERS, kept_type
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, checked_dtype
 from gpu_pca.io.tables.cells import (
     Kind,

@@ -13,7 +13,8 @@ from gpu_pca.arrays import Array, spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Origin
+from gpu_pca.io.row_labels import Origin
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock
 from gpu_pca.io.tables.cells import (
     THOUSANDS,
     Kind,

@@ -18,13 +18,13 @@ from gpu_pca.io.arrays.raw import Layout, fortran_strides
 from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.urls import Location, Url
-from gpu_pca.io.label_types import NUMBERS
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.shared_rows import SharedRows
+from gpu_pca.io.row_labels import NUMBERS
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Placement
 from gpu_pca.io.tables.arrow import Decoder, TypedSource
 from gpu_pca.io.tables.columns import ROWS_WEIGHED, EmptyTableError, rows_of
 from gpu_pca.io.tables.spark import is_spark_vector, list_lengths
+from gpu_pca.io.transforms import SharedRows
 from gpu_pca.sizes import MIB
 
 # A row group can only be decoded from its start. Up to this size, tasks decode whole groups side by

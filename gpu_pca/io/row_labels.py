@@ -1,6 +1,6 @@
-"""Where rows lie on a grid, as tokens lie in (images, tokens) and pixels in (images, height, width).
+"""What names a row and says where it is: its origin, its position on a grid, and the types of its labels.
 
-There may be billions of such rows, so their labels are worked out only when someone asks for them.
+There may be billions of rows on a grid, so their labels are worked out only when someone asks for them.
 """
 
 import math
@@ -8,13 +8,53 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, chain
-from typing import Any, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import numpy as np
 
 from gpu_pca.arrays import Array, lazy_spans
 
 _TEXTS_AT_ONCE = 1 << 14
+
+# What a row is known by: its line in a text, its number in an array, its image's file, or its place on a grid.
+RowKind = Literal["line", "row", "image", "position"]
+
+
+class Origin(NamedTuple):
+    """Where some rows are in the user's inputs. With their labels, it names each for a message or a report."""
+
+    name: str  # of the input
+    lines: Sequence[int]  # one for each row, counted from 1
+    kind: RowKind = "line"
+
+    @property
+    def has_lines(self) -> bool:
+        return self.kind in ("line", "row")
+
+    def place(self, row: int, labels: Mapping[str, Sequence[str]]) -> str:
+        if self.kind == "image":
+            return f"the image {labels['file'][row]} in {self.name}"
+        if self.kind == "position":
+            position = ", ".join(f"{name} {texts[row]}" for name, texts in labels.items() if name != "folder")
+            return f"the row at {position} in {self.name}"
+        return (
+            row_name(self.lines[row] - 1, self.name) if self.kind == "row" else f"line {self.lines[row]} of {self.name}"
+        )
+
+
+def row_name(row: int, source_name: str) -> str:
+    return f"row {row} (counting from 0) of {source_name}"
+
+
+class BadValue(NamedTuple):
+    """A value that is not finite."""
+
+    is_nan: bool
+    place: str  # of its row
+    column: str
+
+    def __str__(self) -> str:
+        return f"{'NaN' if self.is_nan else 'infinity'}: {self.place}, column {self.column}"
 
 
 @dataclass(frozen=True)
@@ -30,7 +70,7 @@ class Run:
         return self.stop - self.start
 
     def by_sample(self) -> Iterator["Run"]:
-        """The part of it in each sample, on a grid of that one sample."""
+        """Yield the part of it in each sample, on a grid of that one sample."""
         each = math.prod(self.grid[1:])
         for first in range(self.start - self.start % each, self.stop, each) if len(self) else ():
             yield Run((1, *self.grid[1:]), max(0, self.start - first), min(each, self.stop - first), self.sample_shape)
@@ -90,11 +130,11 @@ class Positions(Sequence[str]):
                 yield from axis.label(replace(run, start=run.start + part.start, stop=run.start + part.stop))
 
     def values(self) -> list[Any]:
-        """With numbers as integers."""
+        """Return the labels, with numbers as integers."""
         return [text if axis.texts else int(text) for run, axis in self.pieces for text in axis.label(run)]
 
     def after(self, samples: int) -> "Positions":
-        """As they are numbered behind that many other samples."""
+        """Number them as they come behind that many other samples."""
         return Positions(
             [(run, replace(one, first=one.first + samples * (not one.number))) for run, one in self.pieces]
         )
@@ -108,7 +148,7 @@ def joined_labels(parts: Sequence[Sequence[str]]) -> Sequence[str]:
 
 
 def runs_of(labels: Mapping[str, Any]) -> list[Run]:
-    """Empty unless the rows lie on a grid."""
+    """Return the runs of a batch's rows, or none unless they lie on a grid."""
     return next(([run for run, _ in one.pieces] for one in labels.values() if isinstance(one, Positions)), [])
 
 
@@ -123,6 +163,56 @@ class GridTracker:
             self._grids.update([run.grid[1:] for run in runs_of(labels)] or [()])
 
     def shape(self, n_rows: int) -> tuple[int, ...]:
-        """(n_rows,) unless every sample had the same grid."""
+        """Return the grid's shape, which is (n_rows,) unless every sample had the same."""
         each = next(iter(self._grids)) if len(self._grids) == 1 else ()
         return (n_rows // math.prod(each), *each)
+
+
+# Labels travel as text. A source says what type each had, so that Parquet scores can be joined to their input.
+# This one is for numbers in a file that has no types, such as a CSV. They get one when all have been seen.
+NUMBERS = "numbers"
+# For rows' positions on a grid, which are int64. Naming that type would load Arrow.
+POSITIONS = "int64"
+
+# By label name, an Arrow type or one of those. A label that is absent is text.
+LabelTypes = Mapping[str, Any]
+
+
+def kept_type(stored: Any) -> Any:
+    """Return the Arrow type to restore from the texts of such a column, or None if they stay texts."""
+    import pyarrow as pa
+    from pyarrow import types
+
+    if types.is_dictionary(stored):  # a categorical, whose codes may be too narrow for all the files together
+        return pa.dictionary(pa.int32(), kept_type(stored.value_type) or pa.string())
+    kinds = (types.is_integer, types.is_float32, types.is_float64, types.is_boolean, types.is_decimal)
+    times = (types.is_timestamp, types.is_date, types.is_time)
+    return stored if any(test(stored) for test in (*kinds, *times)) else None
+
+
+def common_types(parts: Sequence[tuple[Sequence[str], LabelTypes]]) -> LabelTypes:
+    """Join the types of stacked sources, each given with its label names. Where they differ, the values decide."""
+    found: dict[str, list[Any]] = {}
+    for names, types in parts:
+        for name in names:
+            found.setdefault(name, []).append(types.get(name))
+    return {
+        name: kinds[0] if len(set(map(str, kinds))) == 1 else NUMBERS
+        for name, kinds in found.items()
+        if all(kind is not None for kind in kinds)
+    }
+
+
+def restored(texts: Any, wanted: Any) -> Any:
+    """Convert an Arrow array of texts to another type. An empty text is a missing value."""
+    import pyarrow as pa
+    from pyarrow import compute, types
+
+    if wanted == pa.string():
+        return texts
+    texts = compute.if_else(compute.equal(texts, ""), None, texts)
+    if types.is_dictionary(wanted):
+        return restored(texts, wanted.value_type).dictionary_encode()
+    if types.is_time(wanted):  # Arrow parses a time of day only after a date
+        texts = compute.binary_join_element_wise("1970-01-01", texts, " ").cast(pa.timestamp(wanted.unit))
+    return texts.cast(wanted)
