@@ -21,7 +21,7 @@ LAYERS = [
     "io",
     "scratch",
     "compat cleanup",
-    "arrays sizes pickling option",
+    "arrays sizes pickling option prefetch",
     "errors version gpus",
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer.split()}

@@ -1,24 +1,19 @@
-"""The host's threads: reading ahead of the arithmetic, and limiting BLAS's threads and leaving them as they were.
+"""The host's threads: limiting BLAS's threads and leaving them as they were.
 
 OpenBLAS has one setting for the whole process, which overlapping fits must share. Under MKL or OpenMP each thread
 has its own.
 """
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 from threadpoolctl import OpenBLASController, get_cached_controller
 
 _lock = threading.Lock()
 _limits: list[int] = []  # those in force, on any thread
 _originals: dict[str, int] = {}  # the host program's settings, by library, while a limit is in force
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def libraries() -> list[Any]:
@@ -70,21 +65,3 @@ def _set_shared(found: list[Any]) -> None:
                 library.set_num_threads(wanted)
                 # threadpoolctl now ignores every thread but this one, and another may be the one to undo the limit.
                 OpenBLASController.clear_controlling_thread()
-
-
-def prefetch(work: Callable[[Item], Result], items: Iterable[Item], ahead: int) -> Iterator[Result]:
-    """map(work, items), with up to `ahead` results under way on threads while the caller uses one."""
-    if not ahead:
-        yield from map(work, items)
-        return
-    pool = ThreadPoolExecutor(ahead, thread_name_prefix="gpu-pca-read")
-    pending: deque[Future[Result]] = deque()
-    try:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > ahead:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(cancel_futures=True)

@@ -286,9 +286,10 @@ def write_diagnostics(
 ) -> str:
     """Diagnoses a job of a `LocatedSource` in one pass, which can write the scores too. Returns a summary."""
     rows = outliers = strays = 0
-    keys, numbers = _label_keys(job.source), ("t2", "q", "cos2", "anomaly", "outlier")
+    keys, numbers = _label_keys(job.source), ("t2", "q", "cos2", "outlier", "anomaly")
+    types = job.source.schema.label_types
     with (
-        open_rows(path, numbers, DOUBLE, [*keys, "reason"], flags=1, label_types=job.source.schema.label_types) as file,
+        open_rows(path, numbers, DOUBLE, [*keys], flags=["outlier"], label_types=types, last_labels=["reason"]) as file,
         scores_file(job.source, model, scores_path, list_column) if scores_path else nullcontext() as write_scores,
     ):
         for found, labels in stream_diagnostics(job, model, limits, write_scores):

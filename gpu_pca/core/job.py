@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 from gpu_pca.arrays import Array
 from gpu_pca.backends.cpu.backend import cpu_hardware
 from gpu_pca.backends.selection import other_gpus, select_backend, takes_time_to_start
-from gpu_pca.backends.threads import blas_limit, blas_threads, prefetch
+from gpu_pca.backends.threads import blas_limit, blas_threads
 from gpu_pca.cleanup import scratch_path, temporary
 from gpu_pca.core.options import Options
 from gpu_pca.errors import InputError
@@ -23,6 +23,7 @@ from gpu_pca.io.cache import PIECE_BYTES, CachedSource, RowCache, WorkerCache
 from gpu_pca.io.fetch.urls import local
 from gpu_pca.io.source import Source
 from gpu_pca.planner.plan import Driver, Machine
+from gpu_pca.prefetch import prefetch
 from gpu_pca.reductions.base import CountPass
 from gpu_pca.runtime.cluster.clients import LocalWorkers, connect, find_client
 from gpu_pca.runtime.executor import CardsExecutor, Executor, ThreadExecutor

@@ -202,3 +202,17 @@ def _label_order(given: LabelledAxis, wanted: LabelledAxis) -> list[int] | None:
 def listed(labels: Sequence[Label]) -> str:
     shown = ", ".join(map(repr, islice(labels, _LABELS_LISTED)))
     return shown if len(labels) <= _LABELS_LISTED else f"{shown} and {len(labels) - _LABELS_LISTED:,} more"
+
+
+def distinct_names(names: Sequence[str]) -> tuple[str, ...]:
+    """Number repeats as pandas does: a, a.1, a.2."""
+    if len(set(names)) == len(names):
+        return tuple(names)
+    repeats: dict[str, int] = {}
+    for name in names:
+        distinct = name
+        while distinct in repeats:
+            repeats[name] += 1
+            distinct = f"{name}.{repeats[name]}"
+        repeats[distinct] = 0
+    return tuple(repeats)

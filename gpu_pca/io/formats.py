@@ -27,7 +27,7 @@ from gpu_pca.io.images import formats as images
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.outputs import recognition
 from gpu_pca.io.source import Source
-from gpu_pca.io.stacked import joint_name, leaves
+from gpu_pca.io.stacked import joint_name, stack
 from gpu_pca.io.tables import formats as tables
 from gpu_pca.io.tables import open_tables
 
@@ -142,11 +142,11 @@ def _read_tables(listings: Sequence[Listing], options: ReadOptions) -> list[Part
     paths = [path for listing in listings for path, _ in listing.located()]
     if all(tables.format_of(path) == "parquet" for path in paths) and (column := image_column(listings[0], options)):
         return _read_images(listings, options, column)
-    source = open_tables(paths, options)
-    name = joint_name([listing.name for listing in listings]) if len(paths) > 1 else source.name
+    parts = open_tables(paths, options)
+    name = joint_name([listing.name for listing in listings]) if len(paths) > 1 else parts[0].name
     notes = tuple(note for listing in listings for note in listing.notes)
     # Lists of tokens may differ in length from file to file, until they are cut.
-    sources = leaves(source) if options.cuts and not is_transposed else [source.amend(name=name)]
+    sources = parts if options.cuts and not is_transposed else [stack(parts).amend(name=name)]
     return [Parts(sources, name, notes, is_decoded=True, is_chosen=True)]
 
 

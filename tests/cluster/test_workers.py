@@ -260,7 +260,7 @@ def test_workers_read_streamed_files_a_file_each(tmp_path, client, monkeypatch, 
     X = planted(400, 30, 1 / np.arange(1, 31), offset=2.0)
     source = open_data(shards(tmp_path / "shards", X, suffix))
     # In this process alone.
-    monkeypatch.setattr("gpu_pca.io.tables.grid.GridSource.blocks", None)
+    monkeypatch.setattr("gpu_pca.io.tables.untyped.UntypedSource.blocks", None)
     monkeypatch.setattr("gpu_pca.io.arrays.raw.StreamSource.blocks", None)
     assert_right(model := fit(source, client=client, svd_solver=solver), X)
     assert not model.report.notes

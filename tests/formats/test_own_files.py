@@ -114,7 +114,7 @@ def test_what_a_killed_run_left_is_removed_and_a_live_writer_is_left_alone(tmp_p
     code += "with atomic_path(pathlib.Path('a.npy')) as part: part.write_text('half'); os._exit(9)"
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": str(ROOT)})
     assert len(os.listdir()) == 1
-    old = [".a.npy.0123abcd.part", ".a.npy.00000000-7-0123abcd.part", ".b.npy.0123abcd.part", ".a.npy.mine.part"]
+    old = [".a.npy.00000000-7-0123abcd.part", ".b.npy.00000000-7-0123abcd.part", ".a.npy.mine.part"]
     recent = ".a.npy.00000000-8-0123abcd.part"
     write(tmp_path, dict.fromkeys([*old, recent], b""))
     for name in old:
@@ -124,4 +124,4 @@ def test_what_a_killed_run_left_is_removed_and_a_live_writer_is_left_alone(tmp_p
         with atomic_path(tmp_path / "a.npy") as quick:
             quick.write_text("quick")
     assert (tmp_path / "a.npy").read_text() == "slow"
-    assert set(os.listdir()) == {"a.npy", recent, *old[2:]}
+    assert set(os.listdir()) == {"a.npy", recent, *old[1:]}

@@ -5,7 +5,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from gpu_pca.errors import InputError
-from gpu_pca.io.outputs import parquet, rows
+from gpu_pca.io.outputs import tables
 from gpu_pca.io.outputs.rows import check_rows_path, open_rows
 
 SUFFIXES = [".npy", ".csv", ".parquet"]
@@ -21,8 +21,8 @@ def read_table(path):
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_values_come_back_unchanged_and_in_order(tmp_path, monkeypatch, suffix, dtype):
-    monkeypatch.setattr(parquet, "_ROW_GROUP_BYTES", 2000)
-    monkeypatch.setattr(rows, "_VALUES_FORMATTED_AT_ONCE", 100)
+    monkeypatch.setattr(tables, "_ROW_GROUP_BYTES", 2000)
+    monkeypatch.setattr(tables, "_VALUES_FORMATTED_AT_ONCE", 100)
     rng = np.random.default_rng(0)
     values = (rng.normal(size=(1001, 2)) * 10.0 ** rng.integers(-30, 30, (1001, 2))).astype(dtype)
     names = [f"s{i}" for i in range(1001)]

@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from gpu_pca import PCA, InputError, load, open_data
 from gpu_pca.cli import main
-from gpu_pca.io.outputs import parquet as writing
+from gpu_pca.io.outputs import tables as writing
 
 VALUES = np.random.default_rng(0).normal(size=(4, 3))
 MOMENT = dt.datetime(2024, 3, 31, 1, 30, 0, 125)

@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 from table_helpers import NAMES, PEOPLE, VALUES, read, saved, table
 
 from gpu_pca import PCA, InputError, open_data
-from gpu_pca.io.tables import lines
+from gpu_pca.io.tables import text as text_tables
 
 
 def comma(value):
@@ -139,8 +139,8 @@ def test_numbers_in_names_do_not_make_the_space_a_separator(tmp_path):
 @pytest.mark.parametrize("name", ["Date", "day", "start_time"])
 def test_columns_that_count_rows_or_days_are_pointed_out(tmp_path, name):
     rows = "".join(f"{i},{45000 + 3 * i},{i * i % 7}.5\n" for i in range(12))
-    notes = " ".join(open_data(saved(tmp_path, f"id,{name},x\n" + rows)).notes)
-    assert "'id' seems to number the rows" in notes and f"'{name}' seems to hold dates" in notes
+    notes = " ".join(open_data(saved(tmp_path, f"run,{name},x\n" + rows)).notes)
+    assert "'run' seems to number the rows" in notes and f"'{name}' seems to hold dates" in notes
 
 
 def test_a_header_of_positions_over_small_counts_is_asked_about(tmp_path):
@@ -264,7 +264,7 @@ def test_compressed(tmp_path, suffix):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(lines, "MAX_LINE", 100)
+    monkeypatch.setattr(text_tables, "MAX_LINE", 100)
     with pytest.raises(InputError, match=r"Line 5 .* limit of 100 characters"):
         open_data(saved(tmp_path, with_line(5, "x" * 101 + ",1,2,3")))
 

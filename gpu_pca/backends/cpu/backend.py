@@ -13,9 +13,10 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, is_sparse, spans, to_host
 from gpu_pca.backends.base import Allowance, Backend, Hardware, StripBackend, SymmetricSum, byte_shift, exact_in
 from gpu_pca.backends.cpu.kernels import chosen_kernels
-from gpu_pca.backends.threads import blas_limit, prefetch
+from gpu_pca.backends.threads import blas_limit
 from gpu_pca.errors import NonFiniteError
 from gpu_pca.io.source import Batch, Block
+from gpu_pca.prefetch import prefetch
 from gpu_pca.sizes import MIB
 
 Item = TypeVar("Item")

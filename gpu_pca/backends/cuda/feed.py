@@ -20,9 +20,9 @@ from gpu_pca.arrays import SINGLE, Array, DType, from_host, gpu_of, is_on_gpu, i
 from gpu_pca.backends.base import Allowance, exact_in
 from gpu_pca.backends.cuda.kernels import csr_from, parts_of
 from gpu_pca.backends.cuda.memory import DeviceMemory, carve_like, is_column_major
-from gpu_pca.backends.threads import prefetch
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.source import Batch, Block
+from gpu_pca.prefetch import prefetch
 from gpu_pca.sizes import MIB
 
 # The host queues no more than this many blocks ahead of the card, so that Ctrl-C has little to wait for.

@@ -9,13 +9,11 @@ from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.raw import Layout, RawSource
 from gpu_pca.io.arrays.sparse import PIECE, Entries, ScratchVector, SparseSource, sorted_source
-from gpu_pca.io.feature_labels import LabelledAxis
+from gpu_pca.io.feature_labels import distinct_names
 from gpu_pca.io.grids.boxes import BoxSource, has_boxes
 from gpu_pca.io.grids.cut import Labelling
 from gpu_pca.io.row_labels import Axis, Run
 from gpu_pca.io.source import Source
-from gpu_pca.io.tables.columns import distinct_names
-from gpu_pca.io.tables.frames import FrameSource
 from gpu_pca.io.transforms import Window, with_labels
 from gpu_pca.sizes import MIB
 
@@ -36,8 +34,6 @@ def transposed(source: Source, axes: dict[str, Axis]) -> Source:
     names = next(telling, next(iter(labels.values()), []))
     are_files = len(source.sample_shape) > 1 and names is labels.get("file")
     result.amend(feature_names=distinct_names(names) if any(names) else None, features_are_files=are_files)
-    if isinstance(source, FrameSource) and not labels:  # a default index is matched as default columns are
-        result.amend(feature_axes=(LabelledAxis((), tuple(range(result.n_features))),))
     return result
 
 

@@ -1,9 +1,10 @@
-"""Outputs that appear whole or not at all."""
+"""Outputs that appear whole or not at all. One for an object store is written in TMPDIR, and then uploaded."""
 
 import os
 import re
 import secrets
 import socket
+import tempfile
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,10 +13,12 @@ from pathlib import Path
 
 import psutil
 
-from gpu_pca.cleanup import remove, temporary
+from gpu_pca.cleanup import remove, scratch_path, temporary
 from gpu_pca.errors import InputError
+from gpu_pca.io.fetch.ahead import side_by_side
+from gpu_pca.io.fetch.stores import DeniedError, StoreError
 from gpu_pca.io.fetch.urls import Location, Url, local
-from gpu_pca.io.outputs import uploads
+from gpu_pca.io.fetch.web import WebStore
 
 # Whether a writer on another host is alive cannot be asked, so it is given up for dead after this long without a write.
 _SILENT_SECONDS = 600
@@ -24,7 +27,7 @@ _SILENT_SECONDS = 600
 def check_output(path: Location, inputs: Iterable[Location] = ()) -> None:
     """Refuse, before any work is done, an output that cannot be written or would replace an input."""
     if isinstance(path, Url):
-        return uploads.check_file(path, inputs)
+        return _check_remote_file(path, inputs)
     folder = path.resolve().parent
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file to write.")
@@ -48,9 +51,9 @@ def check_outputs(paths: Iterable[Location | None], inputs: Sequence[Location]) 
 
 @contextmanager
 def atomic_path(path: Location) -> Iterator[Path]:
-    """A hidden name to write to, which replaces `path` if the block ends without an error."""
+    """Yield a hidden name to write to, which replaces `path` if the block ends without an error."""
     if isinstance(path, Url):
-        with uploads.staged(path) as partial:
+        with staged(path) as partial:
             yield partial
         return
     target = path.resolve()
@@ -69,7 +72,7 @@ def atomic_path(path: Location) -> Iterator[Path]:
 
 @contextmanager
 def unfinished(target: Path) -> Iterator[Path]:
-    """An unused hidden name beside `target`. Those that killed runs left for the same target are removed."""
+    """Yield an unused hidden name beside `target`. Those that killed runs left for the same target are removed."""
     stem = target.name[:50]
     _remove_abandoned(target.parent, stem)
     with temporary(target.with_name(f".{stem}.{_host()}-{os.getpid()}-{secrets.token_hex(4)}.part")) as partial:
@@ -78,8 +81,7 @@ def unfinished(target: Path) -> Iterator[Path]:
 
 
 def _remove_abandoned(folder: Path, stem: str) -> None:
-    # The first release wrote no host and no process id.
-    pattern = re.compile(rf"\.{re.escape(stem)}\.(?:(?P<host>\w{{8}})-(?P<pid>\d{{1,9}})-)?[0-9a-f]{{8}}\.part")
+    pattern = re.compile(rf"\.{re.escape(stem)}\.(?P<host>\w{{8}})-(?P<pid>\d{{1,9}})-[0-9a-f]{{8}}\.part")
     with suppress(OSError):  # the folder cannot be listed, or the file is another user's
         for found in filter(None, map(pattern.fullmatch, os.listdir(folder))):
             path = folder / found.string
@@ -93,3 +95,68 @@ def _remove_abandoned(folder: Path, stem: str) -> None:
 
 def _host() -> str:
     return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def _check_remote_file(url: Url, inputs: Iterable[Location]) -> None:
+    if any(_is_within(url, other) and url.key == other.key for other in inputs if isinstance(other, Url)):
+        raise InputError(f"{url} is an input of this job, and inputs are never written to. Use another name.")
+    url.store.check_writable(url.key)
+    if not url.key or _holds_files(url):
+        raise InputError(f"{url} is a folder. Give the name of a file to write.")
+
+
+def check_remote_folder(url: Url, inputs: Iterable[Location]) -> None:
+    if isinstance(url.store, WebStore):
+        raise InputError(f"A folder of images cannot be written to the web address {url}. Use s3://, gs:// or a disk.")
+    if above := next((other for other in inputs if isinstance(other, Url) and _is_within(url, other)), None):
+        raise InputError(f"{url} is inside the input {above}, and inputs are never written to. Put it elsewhere.")
+    if url.store.under(url.key) or url.is_file():
+        raise InputError(f"{url} exists already, and nothing in it is replaced. Name a new folder for the images.")
+    url.store.check_writable((url / "image").key)
+
+
+def _is_within(url: Url, other: Url) -> bool:
+    return url.store.host == other.store.host and other.key in (url.key, *(above.key for above in url.parents))
+
+
+def _holds_files(url: Url) -> bool:
+    with suppress(DeniedError):  # one may have the right to write, and not to list
+        return not isinstance(url.store, WebStore) and bool(url.store.under(url.key))
+    return False
+
+
+@contextmanager
+def staged(url: Url) -> Iterator[Path]:
+    """Yield a local name for a file or a folder, which is uploaded if the block ends without an error."""
+    with temporary(scratch_path()) as folder:
+        folder.mkdir(mode=0o700)
+        path = folder / (url.name[-50:] or "output")
+        try:
+            yield path
+        except OSError as error:
+            if error.errno and error.filename in (None, str(path)):
+                error.filename = f"the copy of {url} in TMPDIR"
+            raise
+        try:
+            if path.is_dir():
+                _upload_folder(path, url)
+            else:
+                url.store.upload(path, url.key)
+        except StoreError as error:  # it may be the work of hours
+            kept = path.rename(Path(tempfile.mkdtemp(prefix="gpu-pca-kept-"), path.name))
+            raise StoreError(f"{error} The finished output is kept as {kept}.") from None
+
+
+def _upload_folder(folder: Path, url: Url) -> None:
+    """Upload each file. A store cannot rename a prefix, so after a failure those that have arrived are removed."""
+    arrived: list[str] = []
+
+    def upload(path: Path) -> None:
+        url.store.upload(path, key := (url / path.relative_to(folder).as_posix()).key)
+        arrived.append(key)
+
+    try:
+        list(side_by_side(upload, [path for path in folder.rglob("*") if path.is_file()], remote=True))
+    except BaseException:
+        list(side_by_side(url.store.remove, arrived, remote=True))
+        raise

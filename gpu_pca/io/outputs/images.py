@@ -15,8 +15,7 @@ from gpu_pca.arrays import Array, DType
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.fetch.urls import Location, Url, local
 from gpu_pca.io.images.formats import SUFFIXES
-from gpu_pca.io.outputs import uploads
-from gpu_pca.io.outputs.atomic import check_output, unfinished
+from gpu_pca.io.outputs.atomic import check_output, check_remote_folder, staged, unfinished
 from gpu_pca.io.outputs.recognition import IMAGE_MARK
 
 # An archive's names may be longer or deeper than a file system takes.
@@ -30,7 +29,7 @@ def check_folder(path: Location, inputs: Iterable[Location]) -> None:
     if path.suffix.lower() in SUFFIXES and (isinstance(path, Url) or not path.exists()):
         raise InputError(f"Images are written to a folder, under their own names. Name one, such as {path.stem}.")
     if isinstance(path, Url):
-        return uploads.check_folder(path, inputs)
+        return check_remote_folder(path, inputs)
     target = path.resolve()
     if not target.exists():
         check_output(path)
@@ -45,7 +44,7 @@ def check_folder(path: Location, inputs: Iterable[Location]) -> None:
 
 @contextmanager
 def open_images(path: Location, shape: tuple[int, ...], dtype: DType, threads: int) -> Iterator["ImageWriter"]:
-    with uploads.staged(path) if isinstance(path, Url) else _renamed_into(path.resolve()) as partial:
+    with staged(path) if isinstance(path, Url) else _renamed_into(path.resolve()) as partial:
         partial.mkdir()
         with ThreadPoolExecutor(threads) as pool:
             yield ImageWriter(partial, shape, dtype, pool)
@@ -71,7 +70,7 @@ class ImageWriter:
         self._last_numbers: dict[Path, int] = {}
 
     def write(self, rows: Array, names: Sequence[str]) -> None:
-        """`rows` is overwritten. Rows that have more than one axis keep their own shape."""
+        """Write each row as an image, and overwrite `rows`. Rows that have more than one axis keep their own shape."""
         if self.dtype.kind != "f":
             limits = np.iinfo(self.dtype)
             np.clip(np.rint(rows, out=rows), limits.min, limits.max, out=rows)
@@ -111,7 +110,7 @@ class ImageWriter:
         return path
 
     def _own_name(self, name: str) -> str:
-        """The name with the suffix of the format that is written. Page 3 of a.tif becomes a-3.tif."""
+        """Return the name with the suffix of the format that is written. Page 3 of a.tif becomes a-3.tif."""
         found = _PAGE.fullmatch(name)
         assert found is not None
         stem, suffix = os.path.splitext(found[1])
@@ -123,6 +122,6 @@ class ImageWriter:
 
 
 def _safe(part: str) -> str:
-    """One step of a path that leads nowhere but down; empty if nothing is left of it."""
+    """Return one step of a path that leads nowhere but down. It is empty if nothing is left of it."""
     part = re.sub(r"[\x00-\x1f\\]", "_", part).encode(errors="replace")[:_MAX_NAME_BYTES].decode(errors="ignore")
     return part if part.strip(".") else ""

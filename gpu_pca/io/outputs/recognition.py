@@ -18,16 +18,24 @@ _NPY_MARK = re.compile(rb"\x93NUMPY.{4}\{[^\n]*,  +\}\n", re.DOTALL)
 # Nor has a CSV, and reconstructed rows have the header of their input. Their first row ends in a number whose
 # exponent has four digits, which is the same number to any reader.
 _CSV_MARK = re.compile(rb"\de[-+]0\d{3}\n\Z")
+_DIAGNOSTICS = ("t2,q,cos2,outlier\n", "t2,q,cos2,outlier,anomaly,reason\n")
 _LINE_BYTES = 16 << 20
+# The start of a text that a spreadsheet would evaluate, for Python's engine and for Arrow's.
+FORMULA = "^(?:[\t\r]|[\\s\xa0\u3000]*[-+=@－＋＝＠])"
+
+
+def unguarded(text: str) -> str:
+    """Return a text without the apostrophe that keeps a spreadsheet from running it."""
+    return text[1:] if text.startswith("'") and re.match(FORMULA, text[1:]) else text
 
 
 def marked_npy_header(header: bytes) -> bytes:
-    """NumPy's header with our mark. It has the same length and the same meaning."""
+    """Return NumPy's header with our mark. It has the same length and the same meaning."""
     return header.rstrip(b" \n").removesuffix(b"}").ljust(len(header) - 2) + b"}\n"
 
 
 def marked_csv_line(line: str) -> str:
-    """A line that ends in a number, with our mark."""
+    """Return a line that ends in a number, with our mark."""
     return re.sub(r"(?<=\d)(?:e([-+]\d+))?\n\Z", lambda end: f"e{int(end[1] or 0):+05}\n", line)
 
 
@@ -58,7 +66,7 @@ def in_npz(path: str | Location) -> str | None:
 def in_csv(path: str | Location) -> str | None:
     with suppress(OSError), open_bytes(path) as file:
         header = file.readline(_LINE_BYTES).decode(errors="replace")
-        is_results = header.endswith(",t2,q,cos2,outlier\n") or _ends_in_scores(header.removesuffix("\n").split(","))
+        is_results = header.endswith(_DIAGNOSTICS) or _ends_in_scores(header.removesuffix("\n").split(","))
         if is_results or _CSV_MARK.search(file.readline(_LINE_BYTES)):
             return ROWS
     return None
@@ -75,7 +83,7 @@ def in_parquet(path: str | Location) -> str | None:
 
 
 def list_column_of(path: Location) -> tuple[str] | None:
-    """The name of the one column of scores, in a file that was written so."""
+    """Return the name of the one column of scores, in a file that was written so."""
     if path.suffix.lower() != ".parquet" or not path.is_file():
         return None
     from pyarrow import parquet, types

@@ -1,34 +1,27 @@
 """Scores and reconstructed rows, streamed to .npy, .csv or .parquet."""
 
 import io
-import re
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpu_pca.arrays import Array, DType, spans
+from gpu_pca.arrays import Array, DType
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location
+from gpu_pca.io.grids.cut import box_of, box_runs
 from gpu_pca.io.outputs.atomic import atomic_path
-from gpu_pca.io.outputs.recognition import marked_csv_line, marked_npy_header
+from gpu_pca.io.outputs.recognition import marked_npy_header
 from gpu_pca.io.row_labels import GridTracker, LabelTypes
 
-_VALUES_FORMATTED_AT_ONCE = 1 << 15
-# A negative number is the one text with such a start that a spreadsheet does not evaluate.
-_FORMULA = re.compile(r"[\t\r]|\s*(?!-[0-9.]+\Z)[-+=@－＋＝＠]")
-_NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')
 
-
-class RowWriter(ABC):
-    @abstractmethod
+class RowWriter(Protocol):
     def write(self, values: Array, labels: dict[str, Sequence[str]]) -> None:
         """Append rows. `labels` holds a text for each row, under each label name."""
 
-    @abstractmethod
     def finish(self) -> None:
         """Write what was held back."""
 
@@ -54,14 +47,15 @@ def open_rows(
     dtype: DTypeLike,
     label_names: Sequence[str],
     sample_shape: tuple[int, ...] | None = None,
-    flags: int = 0,
+    flags: Sequence[str] = (),
     label_types: LabelTypes | None = None,
     list_column: str | None = None,
+    last_labels: Sequence[str] = (),
 ) -> Iterator[RowWriter]:
-    """A writer whose file appears when the block ends without an error. An .npy file holds no labels.
+    """Yield a writer whose file appears when the block ends without an error. An .npy file holds no labels.
 
-    `sample_shape` is given for reconstructed rows. A table has its last `flags` columns as booleans. In Parquet,
-    `list_column` names one column of lists that takes the place of them all.
+    `sample_shape` is given for reconstructed rows. A table has the columns named in `flags` as booleans, and the
+    labels in `last_labels` after the numbers. In Parquet, `list_column` names one column of lists that holds them all.
     """
     check_rows_path(path)
     suffix, stored = path.suffix.lower(), np.dtype(dtype)
@@ -69,22 +63,27 @@ def open_rows(
         writer: RowWriter
         if suffix == ".npy":
             writer = _NpyWriter(file, stored, sample_shape or (len(column_names),))
-        elif suffix == ".csv":
-            writer = _CsvWriter(file, stored, column_names, label_names, sample_shape is not None, flags)
         else:
-            from gpu_pca.io.outputs.parquet import ParquetWriter
+            from gpu_pca.io.outputs.tables import CsvWriter, OutputColumns, ParquetWriter
 
-            labels = {name: (label_types or {}).get(name) for name in label_names}
-            writer = ParquetWriter(file, stored, column_names, labels, flags, list_column)
+            columns = OutputColumns(label_names, column_names, last_labels, stored, flags, list_column)
+            if suffix == ".csv":
+                writer = CsvWriter(file, columns, marked=sample_shape is not None)
+            else:
+                writer = ParquetWriter(file, columns, label_types or {})
             cleanup.callback(writer.close)
         yield writer
         writer.finish()
 
 
-class _NpyWriter(RowWriter):
+class _NpyWriter:
     def __init__(self, file: BinaryIO, dtype: DType, sample_shape: tuple[int, ...]) -> None:
-        self.file, self.dtype, self.sample_shape = file, dtype, sample_shape
-        self.n_rows, self.header_bytes, self.grid = 0, 0, GridTracker()
+        self.file = file
+        self.dtype = dtype
+        self.sample_shape = sample_shape
+        self.n_rows = 0
+        self.header_bytes = 0
+        self.grid = GridTracker()
 
     def write(self, values: Array, labels: dict[str, Sequence[str]]) -> None:
         self.grid.add(labels)
@@ -103,65 +102,40 @@ class _NpyWriter(RowWriter):
 
 
 def npy_header(shape: tuple[int, ...], dtype: DType, least_bytes: int = 0) -> bytes:
-    """NumPy pads a header so that its first axis can grow in place. `least_bytes` lets it lose axes too."""
+    """Return a header, padded so that its first axis can grow in place. With `least_bytes`, it may lose axes."""
     fields = {"descr": dtype.str, "fortran_order": False, "shape": tuple(map(int, shape))}
     np.lib.format.write_array_header_1_0(plain := io.BytesIO(), fields)
     magic, text = plain.getvalue()[:8], plain.getvalue()[10:-1].ljust(least_bytes - 11) + b"\n"
     return marked_npy_header(magic + len(text).to_bytes(2, "little") + text)
 
 
-class _CsvWriter(RowWriter):
-    def __init__(
-        self,
-        file: BinaryIO,
-        dtype: DType,
-        column_names: Sequence[str],
-        label_names: Sequence[str],
-        marked: bool,
-        flags: int,
-    ) -> None:
-        self.file, self.dtype, self.label_names = file, dtype, label_names
-        # The fewest digits that bring every value of the dtype back unchanged.
-        number = "%d" if dtype.kind != "f" else "%.17g" if dtype.itemsize > 4 else "%.9g"
-        self.line = ",".join(["%s"] * len(label_names) + [number] * (len(column_names) - flags) + ["%s"] * flags) + "\n"
-        self.needs_mark, self.flags = marked, flags
-        self._put([",".join(map(_csv_text, headers_of(label_names, column_names))), "\n"])
+class AxisWriter:
+    """Writes an .npy file of `shape`, whose rows lie along every axis but one."""
 
-    def write(self, values: Array, labels: dict[str, Sequence[str]]) -> None:
-        for rows in spans(len(values), _VALUES_FORMATTED_AT_ONCE // max(1, values.shape[1])):
-            texts = [map(_csv_text, labels[name][rows]) for name in self.label_names]
-            numbers = values[rows].astype(self.dtype, copy=False).tolist()
-            if self.flags:
-                numbers = [[*row[: -self.flags], *map(bool, row[-self.flags :])] for row in numbers]
-            lines = [self.line % (*names, *row) for *names, row in zip(*texts, numbers, strict=True)]
-            if self.needs_mark:
-                lines[0], self.needs_mark = marked_csv_line(lines[0]), False
-            self._put(lines)
+    def __init__(self, file: BinaryIO, shape: tuple[int, ...], axis: int, dtype: DType) -> None:
+        self.file = file
+        self.shape = shape
+        self.axis = axis
+        self.dtype = dtype
+        self.offset = file.write(npy_header(shape, dtype))
+        self.grid = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        self.n_rows = 0
+
+    def write(self, values: Array, labels: object = None) -> None:
+        first, width, inner = self.n_rows, self.shape[self.axis], self.grid[1]
+        self.n_rows += len(values)
+        for rows in box_runs(self.grid, len(values), first, self.n_rows):
+            outer, along = box_of(self.grid, rows)
+            box = values[rows.start - first : rows.stop - first].reshape(-1, along.stop - along.start, width)
+            box = np.ascontiguousarray(box.transpose(0, 2, 1), self.dtype)
+            for feature, line in enumerate([box] if box.shape[2] == inner else box[0]):
+                item = (outer.start * width + feature) * inner + along.start
+                self.file.seek(self.offset + item * self.dtype.itemsize)
+                self.file.write(line.reshape(-1).data)
 
     def finish(self) -> None:
-        """Nothing is held back."""
-
-    def _put(self, texts: Iterable[str]) -> None:
-        self.file.write(utf8("".join(texts)))
-
-
-def headers_of(label_names: Sequence[str], column_names: Sequence[str]) -> list[str]:
-    """Labels, then columns. A label gives way where both have the same name."""
-    taken, headers = set(column_names), []
-    for name in label_names:
-        while name in taken:
-            name += "_label"
-        taken.add(name)
-        headers.append(name)
-    return [*headers, *column_names]
-
-
-def _csv_text(text: str) -> str:
-    if _FORMULA.match(text):
-        text = "'" + text
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
-
-
-def utf8(text: str) -> bytes:
-    """A file's name may hold bytes that are not text; they are written as escapes."""
-    return text.encode("utf-8", "backslashreplace")
+        """Correct the header, since skipped images leave the first axis shorter than it was thought to be."""
+        if self.axis:
+            self.file.seek(0)
+            count = self.n_rows * self.shape[self.axis] // math.prod(self.shape[1:])
+            self.file.write(npy_header((count, *self.shape[1:]), self.dtype, self.offset))

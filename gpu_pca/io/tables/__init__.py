@@ -7,15 +7,10 @@ from gpu_pca.arrays import is_instance
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.source import Source
-from gpu_pca.io.tables.formats import format_of
 
 
-def is_table(path: Location) -> bool:
-    return format_of(path) is not None
-
-
-def open_tables(paths: Sequence[Location], options: ReadOptions) -> Source:
-    """Stack files in the given order, matching their columns by name."""
+def open_tables(paths: Sequence[Location], options: ReadOptions) -> list[Source]:
+    """Open the parts of a table, in the given order, with their columns matched by name."""
     from gpu_pca.io.tables.files import open_files
 
     return open_files(paths, options)
@@ -27,11 +22,9 @@ def is_frame(data: object) -> bool:
 
 def open_frame(data: Any, options: ReadOptions) -> Source:
     if _is_arrow(data):
-        from gpu_pca.io.tables.arrow import ArrowSource
-        from gpu_pca.io.tables.ragged import has_tokens, with_any_lengths
+        from gpu_pca.io.tables.arrow import ArrowSource, with_any_lengths
 
-        table = ArrowSource(data, options)
-        return with_any_lengths(table) if has_tokens(table) else table
+        return with_any_lengths(ArrowSource(data, options))
     from gpu_pca.io.tables.frames import DaskFrameSource, FrameSource
 
     kind = FrameSource if is_instance(data, "pandas", "DataFrame") else DaskFrameSource

@@ -1,4 +1,4 @@
-"""What the text of one cell means."""
+"""What one cell means: a number, a word, a gap, or a whole row as a list, a Spark vector or a text like "[1, 2]"."""
 
 import math
 import re
@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import Array
+from gpu_pca.arrays import DOUBLE, Array, DType
 from gpu_pca.errors import InputError, MissingValueError
 
 
@@ -41,7 +42,14 @@ _DRESSED_NUMBER = re.compile(r"[-−(<>$€£¥₹ ]{0,4}\d+(?:[.,\s]\d{3})*(?:[
 _MISSING = re.compile(r"|n/?a|n\.a\.|<na>|-?nan|null|none|[-–—?.]+|#n/a|#[\w/]+[!?]", re.IGNORECASE)
 _INFINITE = re.compile(r"[-+]?(?:inf|infinity|∞)", re.IGNORECASE)
 UNCALCULATED = "#UNCALCULATED!"  # stands for a formula whose result is not stored
-_FLAGS = {"true": 1.0, "false": 0.0}
+_ONE_DIGIT = str.maketrans("23456789", "11111111")
+FLAGS = {"true": 1.0, "false": 0.0}
+
+SPARK_FIELDS = ("type", "size", "indices", "values")
+MAX_LENGTH = 1 << 26
+# As Python, JSON, PostgreSQL, NumPy and PyTorch write one vector.
+_BRACKETED = re.compile(r"(?:array\(|tensor\()?[\[{(]+([^][{}()]*)[]})]+(?:,\s*(?:dtype|device)=[^()]*\))?")
+NUMPY_SCALAR = re.compile(r"np\.(?:float|u?int)\d+\(([^()]*)\)")
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,7 @@ class Notation:
     grouped: bool = False
 
     def parse(self, cell: str) -> float:
-        """NaN for what is not a number."""
+        """Return the number in a cell, or NaN if it holds none."""
         cell = cell.strip()
         if not _NUMBER[self.decimal].fullmatch(cell) or (not self.grouped and self.groups(cell)):
             return math.nan
@@ -73,13 +81,18 @@ class Notation:
 
 
 def decimals_that_fit(cell: str) -> list[str]:
-    """The decimal marks under which a stripped cell is a number."""
+    """Return the decimal marks under which a stripped cell is a number."""
     return [decimal for decimal, pattern in _NUMBER.items() if pattern.fullmatch(cell)]
 
 
 def is_number(cell: str) -> bool:
-    """Whether a stripped cell is a number under either decimal mark."""
+    """Say whether a stripped cell is a number under either decimal mark."""
     return bool(_NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell))
+
+
+def spellings(cells: Iterable[str]) -> Counter[str]:
+    """Count the cells by how they are written. Digits from 1 to 9 are not told apart, so few kinds are left."""
+    return Counter("\0".join(cells).translate(_ONE_DIGIT).split("\0"))
 
 
 def kind_of_cell(cell: str) -> Kind:
@@ -87,51 +100,29 @@ def kind_of_cell(cell: str) -> Kind:
         return Kind.NUMBER
     if _MISSING.fullmatch(cell) or _INFINITE.fullmatch(cell):
         return Kind.EMPTY
-    return Kind.FLAG if cell.lower() in _FLAGS else Kind.TEXT
+    return Kind.FLAG if cell.lower() in FLAGS else Kind.TEXT
 
 
 def kind_of_column(cells: Iterable[str]) -> Kind:
-    """Numbers win a tie, so that a stray word is reported and does not hide its column."""
-    counts = Counter(map(kind_of_cell, cells))
+    """Return the kind of most cells. Numbers win a tie, so that a stray word is reported and hides no column."""
+    counts: Counter[Kind] = Counter()
+    for cell, count in spellings(cells).items():
+        counts[kind_of_cell(cell)] += count
     numbers, words = counts[Kind.NUMBER], counts[Kind.TEXT] + counts[Kind.FLAG]
     if numbers >= words:
         return Kind.NUMBER if numbers else Kind.EMPTY
     return Kind.FLAG if words == counts[Kind.FLAG] and not numbers else Kind.TEXT
 
 
-def parse_flags(cells: Iterable[str]) -> list[float]:
-    return [_FLAGS.get(cell.strip().lower(), math.nan) for cell in cells]
-
-
-def first_bad(
-    values: Array, gaps: bool = False, cells: Callable[[Array], list[str]] | None = None
-) -> tuple[int, int] | None:
-    """The row and column of the first value that is infinite, or NaN and not a gap that is allowed.
-
-    For values that were parsed, `cells` gives the texts at some flat positions. A word is no gap.
-    """
-    if values.dtype.kind != "f" or (finite := np.isfinite(values)).all():
-        return None
-    if gaps:
-        finite = np.ascontiguousarray(~np.isinf(values))
-        if cells:
-            texts = cells(at := np.flatnonzero(np.isnan(values)))
-            if words := {text for text in set(texts) if not _MISSING.fullmatch(text.strip()) or text == UNCALCULATED}:
-                finite.flat[at] = [text not in words for text in texts]
-        if finite.all():
-            return None
-    return divmod(int(finite.argmin()), int(values.shape[1]))
-
-
-def texts_at(cells: Sequence[str], positions: Array) -> list[str]:
-    return [cells[position] for position in positions.tolist()]
+def is_gap(cell: str) -> bool:
+    """Say whether a stripped cell stands for a missing value."""
+    return bool(_MISSING.fullmatch(cell)) and cell != UNCALCULATED
 
 
 def bad_cell(column: str, place: str, cell: str, hint: str = "") -> InputError:
-    """The error for a cell that should have been a finite number."""
+    """Return the error for a cell that should have been a finite number."""
     cell = cell.strip()
     decimals = decimals_that_fit(cell)
-    is_gap = _MISSING.fullmatch(cell) and cell != UNCALCULATED
     if _MISSING.fullmatch(cell):
         fault, remedy = f"a missing value ({quoted(cell) if cell else 'empty'}, read as NaN)", "Fill it in"
         if cell == UNCALCULATED:
@@ -144,8 +135,8 @@ def bad_cell(column: str, place: str, cell: str, hint: str = "") -> InputError:
         remedy = f"Name the decimal mark with {choices}, or correct the value"
     else:
         fault, remedy = f"{quoted(cell)}, which is not a plain number,", "Correct it"
-    hint += f" {MissingValueError.REMEDY}" if is_gap else ""
-    return (MissingValueError if is_gap else InputError)(
+    hint += f" {MissingValueError.REMEDY}" if is_gap(cell) else ""
+    return (MissingValueError if is_gap(cell) else InputError)(
         f"Column {quoted(column)} has {fault} at {place}. "
         f"{remedy}, remove the row, or leave the column out of the fit with --exclude.{hint}"
     )
@@ -158,3 +149,103 @@ def quoted(text: str) -> str:
 def listed(texts: Sequence[str], most: int = 12) -> str:
     more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
     return ", ".join(map(quoted, texts[:most])) + more
+
+
+def shape_of(value: object) -> tuple[int, ...] | None:
+    """Return the shape of a cell that is meant as a vector, or else None. Reading reports a faulty one."""
+    if isinstance(value, dict):
+        if tuple(value) != SPARK_FIELDS or value["values"] is None:
+            return None
+        return (int(value["size"] or len(value["values"])),)  # pandas makes floats of sizes, since some are missing
+    if isinstance(value, str):
+        items = [] if kind_of_cell(value) is Kind.NUMBER else _items(value)  # "(1,234)" is an accountant's negative
+        return (len(items),) if items and is_number(items[0].strip()) else None
+    if not isinstance(value, list | tuple | np.ndarray) or not len(value):
+        return None
+    if isinstance(value[0], int | float | np.number):
+        return (len(value),)
+    inner = None if isinstance(value[0], str | dict) else shape_of(value[0])
+    return inner and (len(value), *inner)
+
+
+def checked_length(shape: tuple[int, ...], column: str) -> tuple[int, ...]:
+    """Return the shape, unless it is past the limit: a sparse vector can claim any length."""
+    if not 0 < shape[0] <= MAX_LENGTH:
+        raise InputError(
+            f"Column {quoted(column)} has vectors of {shape[0]:,} numbers, and the limit is {MAX_LENGTH:,}. "
+            "Make them with fewer features."
+        )
+    return shape
+
+
+def stack_cells(
+    cells: Sequence[Any], shape: tuple[int, ...], column: str, place: Callable[[int], str], dtype: DType = DOUBLE
+) -> Array:
+    """Return one flat row for each cell. What is missing within a vector is NaN."""
+    rows = np.empty((len(cells), math.prod(shape)), dtype)
+    for row, cell in enumerate(cells):
+        try:
+            values = _numbers(cell)
+        except InputError:
+            raise
+        except (TypeError, ValueError, IndexError, KeyError) as error:
+            reason = f" ({error})" if isinstance(cell, str) else ""
+            raise unlike_the_first(column, f"no list of numbers{reason}", place(row), shape) from error
+        if values.shape != shape:
+            raise unlike_the_first(column, values.shape, place(row), shape)
+        rows[row] = values.ravel()
+    return rows
+
+
+def unlike_the_first(column: str, found: str | tuple[int, ...], place: str, shape: tuple[int, ...]) -> InputError:
+    found = found if isinstance(found, str) else f"{_counted(found)} numbers"
+    return InputError(
+        f"Column {quoted(column)} has {found} at {place}, but {_counted(shape)} in the first row. "
+        "Every list must be present and of the same length."
+    )
+
+
+def _counted(shape: tuple[int, ...]) -> str:
+    return "×".join(map(str, shape))
+
+
+def _numbers(cell: Any) -> Array:
+    if isinstance(cell, str):
+        return _parsed(cell)
+    if isinstance(cell, dict):
+        if cell["type"]:
+            return np.asarray(cell["values"])
+        dense = np.zeros(int(cell["size"]))
+        np.add.at(dense, np.asarray(cell["indices"], np.uint32), cell["values"])
+        return dense
+    values = np.asarray(cell)
+    if values.dtype == object and values.ndim:  # pandas holds Arrow's lists of lists as arrays of arrays
+        values = np.array([_numbers(item) if np.ndim(item) else float(item) for item in values])
+    if values.dtype.kind not in "biuf" or not values.ndim:
+        raise ValueError("not numbers")
+    return values
+
+
+def _parsed(cell: str) -> Array:
+    items = _items(cell)
+    if not items:
+        raise ValueError(f"it ends in {quoted(cell[-20:])}" if cell else "it is empty")
+    values = Notation().parse_all(items)
+    for item in (items[position].strip() for position in np.flatnonzero(np.isnan(values))):
+        if item == "...":
+            raise InputError(
+                f"The list {quoted(cell)} was shortened with '...' as it was written, so its numbers are lost. "
+                "Write the table again, with array.tolist() in each cell, or as Parquet."
+            )
+        if kind_of_cell(item) is not Kind.EMPTY:
+            raise ValueError(f"{quoted(item)} is not a plain number")
+    return values
+
+
+def _items(cell: str) -> list[str]:
+    found = _BRACKETED.fullmatch((NUMPY_SCALAR.sub(r"\1", cell) if "np." in cell else cell).strip())
+    if not found:
+        return []
+    # One separator throughout, so that the decimal commas of "[0,5, 1,5]" do not make four numbers.
+    text = found[1].strip().removesuffix(",").replace(",\n", ", ").replace(",\r", ", ")
+    return text.split(", " if ", " in text else "," if "," in text else None)

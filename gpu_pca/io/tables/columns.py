@@ -1,24 +1,31 @@
 """Which columns of a table are features, and which travel to the scores as labels."""
 
+import copy
 import hashlib
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from array import array
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE
 from gpu_pca.errors import InputError
+from gpu_pca.io.feature_labels import distinct_names
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.row_labels import NUMBERS
 from gpu_pca.io.source import Access, Batch, Schema, Source
-from gpu_pca.io.tables.cells import Kind, Notation, is_number, listed, quoted
-from gpu_pca.io.tables.vectors import checked_length, shape_of
+from gpu_pca.io.tables.cells import Kind, Notation, checked_length, is_number, listed, quoted, shape_of
 from gpu_pca.sizes import MIB
 
 # What pandas, readr, pyarrow and Dask call row names that had no header.
 _PLACEHOLDER = re.compile(r"|Unnamed: 0(?:\.\d+)*|\.\.\.1|__index_level_\d+__|__null_dask_index__")
+_IDENTIFIER = re.compile(
+    r"(?i:(?:.*[\W_])?id|id[\W_].*|(?:sample|subject|patient|user|item|row|case|record|customer)[\W_]?(?:id|no|nr|number)"
+    r"|idx|index|rownames|no\.?|nr\.?|#)|.*[a-z0-9]I[dD]"
+)
 _BETWEEN_ITEMS = re.compile(r"[\s,;|()[\]{}]+")
 ROWS_WEIGHED = 32
 
@@ -30,18 +37,38 @@ class EmptyTableError(InputError):
 @dataclass(frozen=True)
 class Columns:
     names: tuple[str, ...]  # of every column in the table, each different
-    features: tuple[int, ...]
+    features: Sequence[int]
     labels: dict[str, int]
 
 
 class TableSource(Source):
     columns: Columns
+    converter: Any  # a `Converter`, whose module loads Arrow
     # Columns of numbers that are neither features nor labels.
     unused: tuple[str, ...] = ()
+    codes: Sequence[int] = ()  # the columns of numbers that were set aside as identifiers
 
     def __init__(self, name: str, options: ReadOptions, access: Access, n_rows: int | None = None) -> None:
         """Begin a schema, which is filled in as the columns are chosen."""
         super().__init__(Schema(name, DOUBLE, (), n_rows, options=options), access)
+
+    @property
+    def options(self) -> ReadOptions:
+        return self.schema.options
+
+    def follow_converter(self) -> None:
+        """Give the schema the shape and the dtype of the rows that `converter` makes."""
+        self.amend(sample_shape=self.converter.sample_shape, dtype=self.converter.dtype)
+
+    def with_gaps(self, allowed: bool) -> Source | None:
+        other = copy.copy(self).amend(options=replace(self.options, gaps=allowed))
+        other.converter = replace(self.converter, gaps=allowed)
+        other.follow_converter()
+        return other
+
+    def named_as_identifiers(self, headers: Sequence[str]) -> list[int]:
+        """Return the columns whose names, such as id, sample_id or PassengerId, say that they are no measurements."""
+        return [i for i, header in enumerate(headers) if _IDENTIFIER.fullmatch(header)]
 
     def find_vectors(
         self, headers: Sequence[str], kinds: list[Kind], first_values: Callable[[int], Sequence[object]]
@@ -50,35 +77,41 @@ class TableSource(Source):
 
         Unless they are named, they must outweigh the columns of numbers: a bounding box is not the data.
         """
-        named = set(positions_of(self.schema.options.columns or (), headers)) - {None}
-        excluded = set(positions_of(self.schema.options.exclude or (), headers))
-        offered = {
-            i: kind
-            for i, kind in enumerate(kinds)
-            if (i in named if self.schema.options.columns else i not in excluded)
-        }
-        if Kind.VECTOR in offered.values() and not named:
+        named = [i for i in positions_of(self.options.columns or (), headers) if i is not None]
+        excluded = set(positions_of(self.options.exclude or (), headers))
+        offered = named if self.options.columns else array("q", (i for i in range(len(kinds)) if i not in excluded))
+        if not named and any(kinds[i] is Kind.VECTOR for i in offered):
             return {}
-        numbers = -1 if named else sum(kind is Kind.NUMBER for kind in offered.values())
+        numbers = -1 if named else sum(kinds[i] is Kind.NUMBER for i in offered)
         shapes = {}
-        for i in (i for i, kind in offered.items() if kind in (Kind.TEXT, Kind.OTHER)):
+        for i in (i for i in offered if kinds[i] in (Kind.TEXT, Kind.OTHER)):
             values = [value for value in first_values(i)[:ROWS_WEIGHED] if value is not None]
             found = [shape for value in values if (shape := shape_of(value))]
             if found and 2 * len(found) >= len(values) and _usual_weight(values) > numbers:
                 kinds[i], shapes[i] = Kind.VECTOR, checked_length(found[0], headers[i])
         return shapes
 
-    def choose_columns(self, headers: Sequence[str], kinds: Sequence[Kind], named: bool) -> None:
-        """Apply the options. `named` is false where the headers are only the columns' numbers."""
+    def choose_columns(
+        self, headers: Sequence[str], kinds: Sequence[Kind], named: bool, codes: Collection[int] = ()
+    ) -> None:
+        """Apply the options. `named` is false where the headers are only the columns' numbers.
+
+        The columns in `codes` hold numbers that identify something. They are labels, unless there are no others.
+        """
         # Row names are named last, so that a column called "row" keeps its name.
-        order = sorted(range(len(headers)), key=lambda i: kinds[i] is Kind.ROW_NAMES)
-        distinct = distinct_names(
-            _row_label(headers[i]) if kinds[i] is Kind.ROW_NAMES else headers[i] or f"column {i + 1}" for i in order
-        )
-        names = tuple(name for _, name in sorted(zip(order, distinct, strict=True)))
-        excluded = self.excluded = self._excluded(names)
-        features = self._features(names, kinds, excluded, named)
-        rest = sorted(set(range(len(names))) - set(features))
+        row_names = [i for i, kind in enumerate(kinds) if kind is Kind.ROW_NAMES]
+        others = (header or f"column {i + 1}" for i, header in enumerate(headers) if kinds[i] is not Kind.ROW_NAMES)
+        distinct = list(distinct_names([*others, *(_row_label(headers[i]) for i in row_names)]))
+        for count, i in enumerate(row_names):
+            distinct.insert(i, distinct.pop(count - len(row_names)))
+        names = tuple(distinct)
+        excluded = self._excluded(names)
+        has_others = any(kind is Kind.NUMBER and i not in codes and i not in excluded for i, kind in enumerate(kinds))
+        self.codes = sorted(set(codes) - excluded) if has_others and Kind.VECTOR not in kinds else []
+        excluded = self.excluded = excluded.union(self.codes)
+        features = array("q", self._features(names, kinds, excluded, named))
+        rest = np.delete(np.arange(len(names)), features).tolist()
+        self.codes = [i for i in self.codes if i in rest]
         by_kind = {kind: [i for i in rest if kinds[i] is kind] for kind in Kind}
         has_vector = any(kinds[i] is Kind.VECTOR for i in features)
         spare = [i for i in by_kind[Kind.NUMBER] if i not in excluded]
@@ -91,20 +124,20 @@ class TableSource(Source):
 
         self.columns = Columns(
             names,
-            tuple(features),
+            features,
             {names[i] if named or kinds[i] is Kind.ROW_NAMES else f"column {names[i]}": i for i in labels},
         )
-        self.amend(label_names=tuple(self.columns.labels))
         counted = (Kind.NUMBER, Kind.ROW_NAMES)
         self.amend(
+            label_names=tuple(self.columns.labels),
             label_types={name: NUMBERS for name, i in self.columns.labels.items() if kinds[i] in counted},
-            sample_shape=(len(features),),
         )
         self.unused = tuple(names[i] for i in unused)
         if named and not has_vector:
-            self.amend(feature_names=tuple(self.schema.options.columns or (names[i] for i in features)))
+            self.amend(feature_names=tuple(self.options.columns or (names[i] for i in features)))
         for what, positions in (
             ("Text columns set aside as labels", text),
+            ("Identifiers set aside as labels (--columns overrides)", self.codes),
             ("Columns with no values set aside", empty),
             ("Columns set aside as labels, beside the list column", beside),
             ("Columns not chosen", unused),
@@ -120,7 +153,7 @@ class TableSource(Source):
     def refuse_lost_data(self, kinds: Sequence[Kind], first_values: Callable[[int], Sequence[object]]) -> None:
         """Stop if columns that cannot be used hold more than the features, which are then likely ids or classes."""
         features = self.columns.features
-        if self.schema.options.columns or kinds[features[0]] is Kind.VECTOR:
+        if self.options.columns or kinds[features[0]] is Kind.VECTOR:
             return
         unusable = (i for i, kind in enumerate(kinds) if kind in (Kind.TEXT, Kind.OTHER) and i not in self.excluded)
         weights = {i: _usual_weight(first_values(i)[:ROWS_WEIGHED]) for i in unusable}
@@ -134,18 +167,18 @@ class TableSource(Source):
             )
 
     def _excluded(self, names: Sequence[str]) -> set[int]:
-        found = positions_of(self.schema.options.exclude or (), names)
+        found = positions_of(self.options.exclude or (), names)
         # With `columns` the features are settled, as in a transform, whose input need not have the rest.
-        if self.schema.options.columns is None and not self.schema.options.for_model:
-            self._check_found(self.schema.options.exclude or (), found, names)
+        if self.options.columns is None and not self.options.for_model:
+            self._check_found(self.options.exclude or (), found, names)
         return {position for position in found if position is not None}
 
-    def _features(self, names: Sequence[str], kinds: Sequence[Kind], excluded: set[int], named: bool) -> list[int]:
+    def _features(self, names: Sequence[str], kinds: Sequence[Kind], excluded: set[int], named: bool) -> Sequence[int]:
         numbers, vectors = (
-            [i for i, kind in enumerate(kinds) if kind is wanted and i not in excluded]
+            array("q", (i for i, kind in enumerate(kinds) if kind is wanted and i not in excluded))
             for wanted in (Kind.NUMBER, Kind.VECTOR)
         )
-        wanted = self.schema.options.columns
+        wanted = self.options.columns
         if wanted is None:
             if len(vectors) > 1:
                 choices = listed([names[i] for i in vectors])
@@ -159,9 +192,9 @@ class TableSource(Source):
             return vectors or numbers
         found = positions_of(wanted, names)
         if not named and len(wanted) == len(numbers) > 0 and not any(map(str.isdigit, wanted)):
-            if self.schema.options.skip_rows and self.schema.options.header is None:
+            if self.options.skip_rows and self.options.header is None:
                 raise InputError(
-                    f"{self.name} has no column names after --skip-rows {self.schema.options.skip_rows}, which may "
+                    f"{self.name} has no column names after --skip-rows {self.options.skip_rows}, which may "
                     "have skipped its header and some rows. Give this file's own --skip-rows (0 for none), or "
                     "--no-header."
                 )
@@ -182,7 +215,7 @@ class TableSource(Source):
 
 
 def notation_of(options: ReadOptions) -> Notation:
-    """The notation of numbers stored as text, where it is not worked out from a file."""
+    """Return the notation of numbers stored as text, where it is not worked out from a file."""
     if options.decimal not in (None, ".", ","):
         raise InputError(f"--decimal {options.decimal!r} is not a decimal mark. Give '.' or ','.")
     return Notation(options.decimal or ".", grouped=options.decimal is not None)
@@ -193,7 +226,7 @@ def rows_of(batch: Batch, rows: slice) -> Batch:
 
 
 def digest_of(source: Source) -> dict[str, str]:
-    """The fingerprint of a table in memory."""
+    """Return the fingerprint of a table in memory."""
     digest = hashlib.sha256()
     for block in source.blocks(max(1, 4 * MIB // source.row_bytes)):
         digest.update(np.ascontiguousarray(block.read().values).data)
@@ -210,7 +243,7 @@ def _usual_weight(values: Sequence[object]) -> float:
 
 
 def _weight(value: object) -> int:
-    """About how many numbers a value stands for. A name, a code, a date or a list of tags stands for none."""
+    """Return about how many numbers a value stands for. A name, a code, a date or a list of tags stands for none."""
     if isinstance(value, bytes):
         return len(value) // 8 if len(value) > 32 else 0  # a hash is a name
     if isinstance(value, dict):
@@ -228,24 +261,12 @@ def _weight(value: object) -> int:
 
 
 def _is_saved(header: str) -> bool:
-    """Row names that a library read as an ordinary column, so that the user may not expect them to go."""
+    """Say whether a library read these row names as an ordinary column, which the user may expect to stay."""
     return header.startswith(("Unnamed: 0", "...1"))
 
 
 def _row_label(header: str) -> str:
     return "row" if is_placeholder(header) else header
-
-
-def distinct_names(names: Iterable[str]) -> tuple[str, ...]:
-    """Number repeats as pandas does: a, a.1, a.2."""
-    repeats: dict[str, int] = {}
-    for name in names:
-        distinct = name
-        while distinct in repeats:
-            repeats[name] += 1
-            distinct = f"{name}.{repeats[name]}"
-        repeats[distinct] = 0
-    return tuple(repeats)
 
 
 def positions_of(wanted: Sequence[str], names: Sequence[str]) -> list[int | None]:
@@ -261,4 +282,4 @@ def positions_of(wanted: Sequence[str], names: Sequence[str]) -> list[int | None
 
 
 def _folded(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name.removeprefix("'")).casefold().split())

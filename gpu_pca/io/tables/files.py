@@ -8,24 +8,30 @@ from functools import partial
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.urls import Location, Url
-from gpu_pca.io.grids.rows import make_rows
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.source import Access, Block, Schema, Source
-from gpu_pca.io.stacked import stack
-from gpu_pca.io.tables.arrow import TypedSource
+from gpu_pca.io.tables.arrow import TypedSource, has_tokens, with_any_lengths
 from gpu_pca.io.tables.cells import listed
 from gpu_pca.io.tables.columns import EmptyTableError, TableSource
 from gpu_pca.io.tables.formats import format_of
-from gpu_pca.io.tables.ragged import has_tokens, with_any_lengths
 
-# Studying a text file takes tens of milliseconds, so those past this many wait until they are read.
+# Studying a text file takes tens of milliseconds, and its names take memory. So files wait until they are read, once
+# so many of them or of their columns are open.
 _OPENED_AT_ONCE = 20
+_MOST_OPEN_NAMES = 100_000
 
 
-def open_files(paths: Sequence[Location], options: ReadOptions) -> Source:
+def open_files(paths: Sequence[Location], options: ReadOptions) -> list[Source]:
+    given = len(paths)
+    if all(format_of(path) == "parquet" for path in paths):
+        from gpu_pca.io.tables.logs import current_files
+
+        paths = current_files(paths)
+
     def opened(number: int, first: TableSource | None = None) -> Source | EmptyTableError:
         path = paths[number]
-        if first and number >= _OPENED_AT_ONCE and format_of(path) == format_of(first.access.files[0]) == "text":
+        is_late = first and (number >= _OPENED_AT_ONCE or number * first.n_features > _MOST_OPEN_NAMES)
+        if first and is_late and format_of(path) == format_of(first.access.files[0]) == "text":
             return _Waiting(path, first)
         try:
             return _open_like(path, first) if first else _open(path, options)
@@ -44,20 +50,20 @@ def open_files(paths: Sequence[Location], options: ReadOptions) -> Source:
     outcomes += side_by_side(partial(opened, first=first), range(len(outcomes), len(paths)), is_waiting)
     parts = [one for one in outcomes if isinstance(one, Source)]
     # The first slice of a frame has an index that says nothing, until the other slices follow it.
-    if isinstance(first, TypedSource) and any(isinstance(p, TypedSource) and p.decoder.index for p in parts):
+    if isinstance(first, TypedSource) and any(isinstance(p, TypedSource) and p.index for p in parts):
         first.label_by_range_index()
     if empty := len(paths) - len(parts):
         first.add_notes(f"Passed over {empty:,} of {len(paths):,} files, which have no rows.")
-    if has_tokens(first):
-        return stack([make_rows(with_any_lengths(part) if has_tokens(part) else part, options) for part in parts])
-    return stack(parts)
+    if old := given - len(paths):
+        first.add_notes(f"Passed over {old:,} of {given:,} files, which the table's log does not count.")
+    return list(map(with_any_lengths, parts))
 
 
-def _open(path: Location, options: ReadOptions) -> TableSource:
+def _open(path: Location, options: ReadOptions, like: TableSource | None = None) -> TableSource:
     if format_of(path) == "parquet":
         from gpu_pca.io.tables.parquet import ParquetSource
 
-        return ParquetSource(path, options)
+        return ParquetSource(path, options, like if isinstance(like, ParquetSource) else None)
     if format_of(path) == "workbook":
         from gpu_pca.io.tables.workbook import SheetSource
 
@@ -68,10 +74,11 @@ def _open(path: Location, options: ReadOptions) -> TableSource:
 
 
 def _open_like(path: Location, first: TableSource) -> TableSource:
-    part = _open(
-        path, replace(first.schema.options, columns=first.schema.feature_names or first.schema.options.columns)
-    )
-    if first.schema.options.columns is None and first.schema.feature_names and part.unused:
+    # An identifier stays one, although codes such as 0999 lose their zeros further on.
+    exclude = (*(first.options.exclude or ()), *(first.columns.names[i] for i in first.codes)) or None
+    options = replace(first.options, columns=first.schema.feature_names or first.options.columns, exclude=exclude)
+    part = _open(path, options, first)
+    if first.options.columns is None and first.schema.feature_names and part.unused:
         raise InputError(
             f"{part.name} has columns of numbers that {first.name} lacks: {listed(part.unused)}. "
             "Name the ones to use with --columns."
@@ -90,8 +97,9 @@ class _Waiting(Source):
     def __init__(self, path: Location, first: TableSource) -> None:
         self.first = first
         growth = path.stat().st_size / first.access.files[0].stat().st_size
+        guessed_rows = max(1, round(first.estimated_rows * growth))
         super().__init__(
-            Schema(str(path), first.dtype, first.sample_shape, None, max(1, round(first.estimated_rows * growth))),
+            Schema(str(path), first.dtype, first.sample_shape, None, guessed_rows, options=first.options),
             Access((path.absolute(),), costly=True, sequential=True, read_overhead=first.access.read_overhead),
         )
 

@@ -4,7 +4,6 @@ from typing import Literal
 
 from gpu_pca.io.fetch.urls import Location
 
-COMPRESSIONS = (".gz", ".bz2", ".xz", ".zip", ".zst")
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 

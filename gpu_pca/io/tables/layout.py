@@ -1,57 +1,117 @@
-"""Where the data of a text file or a sheet begin, and which row names the columns. In doubt, it asks."""
+"""Which rows of a text file or a sheet are samples, and which are titles, headers or totals. In doubt, it asks."""
 
+import math
 import re
-from collections.abc import Callable
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
+
+from gpu_pca.arrays import Array
 from gpu_pca.errors import InputError
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.tables.cells import Kind, kind_of_cell, kind_of_column, listed
+from gpu_pca.io.source import Batch
+from gpu_pca.io.tables.cells import Kind, Notation, is_number, kind_of_cell, kind_of_column, listed, shape_of
 from gpu_pca.io.tables.columns import is_placeholder
-from gpu_pca.io.tables.odd_rows import axis_rows, contrast, rough_values
-from gpu_pca.io.tables.rows import Record, filled_width, usual_length
-from gpu_pca.io.tables.vectors import shape_of
 
-# Enough to tell a header from data, however wide the table is.
-_COLUMNS_COMPARED = 200
+# These bound the work, however large the table is.
+CELLS_KEPT = 1000
+_COLUMNS_COMPARED = 50
+_MOST_HEADER_LINES = 4
+_MOST_NAMED_ROWS = 1000
+# Fewer rows than this show nothing of what is usual in a table.
+_FEW_ROWS = 5
+# What has these odds against it is no accident.
+_ODDS = 10_000
+_YEARS = (1800, 2100)
+
 _OPENING_MARKER = re.compile(r"!\w*_begin")
+_CLOSING_MARKER = re.compile(r"[!#][# a-z].*|[\W_]*(?:end|eof)(?:[ _]of[ _]\w+)?[\W_]*|//|```|\x1a", re.I)
+_STATISTICS = {
+    "total": "(sub|grand)?total(s|e|es|i)?|totaal|sum|(zwischen)?summe|somme|suma|soma|(ins)?gesamt[a-z]*|all|overall",
+    "mean": "means?|averages?|avg|mittelwert|durchschnitt|moyenne|media|promedio|gemiddelde",
+    "spread": r"sd|s\.d|std|stdd?ev|(standard|std\.?) deviation|se|sem|var|variance",
+    "rank": "min|max|minimum|maximum|median",
+}
+# A label that Python's and Arrow's engines must both find: it is short and names a statistic.
+SUMMARY_LABEL = rf"(?i)^(.{{0,40}}[^a-z])?({'|'.join(_STATISTICS.values())})([^a-z].{{0,40}})?$"
+# These name no sample, unlike SD, Max or Average.
+_SURELY_SUMMARY = re.compile(
+    rf"\W*(?:(?:grand|sub)\W?)?(?:{_STATISTICS['total']}|mean|median|std|stdd?ev|minimum|maximum)\W*", re.I
+)
 
 
-class Layout:
-    """Compares the first rows, of which none is blank, with the body of the table."""
+class Record(NamedTuple):
+    """One row of cells, of which a long row keeps only the first CELLS_KEPT."""
 
-    header: list[str] | None = None  # with a cell for the row names, even where the file has none
+    line: int  # counted from 1, as an editor or a spreadsheet shows it
+    cells: list[str]
+    length: int
+    width: int  # the length without the empty cells at the end
+
+
+def usual_length(lengths: Iterable[int]) -> int:
+    """Return the length of row that holds most of the cells."""
+    counts = Counter(lengths)
+    return max(counts, key=lambda length: (counts[length] * length, counts[length]), default=0)
+
+
+def is_closing_marker(cells: list[str]) -> bool:
+    """Say whether a row is a line such as !table_end, END or a comment, with words only."""
+    text = " ".join(filter(None, cells))
+    return bool(_CLOSING_MARKER.fullmatch(text)) and all(kind_of_cell(cell) is Kind.TEXT for cell in cells if cell)
+
+
+class TableTop:
+    """Finds the header and the first sample, by setting the first rows against the body. None of them is blank."""
+
+    header: Record | None = None
 
     def __init__(self, records: list[Record], options: ReadOptions, place: Callable[[int], str]) -> None:
-        self.records, self.options, self.place = records, options, place
+        self.records = records
+        self.options = options
+        self.place = place
         self.notes: list[str] = []
-        self.length = usual_length(len(cells) for _, cells in records[len(records) // 2 :])
-        body = [cells for _, cells in records[len(records) // 2 :] if len(cells) == self.length]
-        self.width = max(map(filled_width, body))  # less than the length where rows end in a separator
-        self.used = list(islice((i for i in range(self.width) if any(cells[i] for cells in body)), _COLUMNS_COMPARED))
-        self.numeric = [i for i in self.used if kind_of_column(cells[i] for cells in body) is Kind.NUMBER]
-        self.vectors = [] if self.numeric else [i for i in self.used if shape_of(body[0][i])]
+        lower_half = records[len(records) // 2 :]
+        self.length = usual_length(record.length for record in lower_half)
+        body = [record for record in lower_half if record.length == self.length]
+        self.width = max(record.width for record in body)  # less than the length where rows end in a separator
+        columns = list(zip(*(record.cells for record in body), strict=True))
+        self.used = [i for i, cells in enumerate(columns) if any(cells)][: 4 * _COLUMNS_COMPARED]
+        self.numeric = [i for i in self.used if kind_of_column(columns[i]) is Kind.NUMBER]
+        self.vectors = [] if self.numeric else [i for i in self.used if shape_of(columns[i][0])]
         self.numeric += self.vectors
 
         self.has_keys = not options.header and options.skip_rows is None and self._starts_with_counts()
         start = 1 if self.has_keys else self._after_titles() if options.skip_rows is None else 0
         self.data = records[start:]
         if start:
-            texts = [" ".join(filter(None, cells)) for _, cells in records[:start]]
+            texts = [" ".join(filter(None, record.cells)) for record in records[:start]]
             self.notes.append(f"Skipped what stands above {place(records[start].line)}: {listed(texts, 3)}.")
-        if not self.has_keys and options.header is not False:
-            self._take_header()
+        if not self.has_keys and options.header is not False and self._starts_with_header():
+            self.header, *self.data = self.data
+
+    def names(self, header: Record, cells: list[str]) -> list[str]:
+        """Return a header's cells, one for each column. numpy.savetxt puts "# " before them."""
+        if self._is_one_short(header):
+            return ["", *cells]
+        if cells[0] == "#" and header.length == self.length + 1:
+            return cells[1:]
+        return [cells[0].removeprefix("# "), *cells[1:]]
 
     def _starts_with_counts(self) -> bool:
-        """Word vectors begin with the numbers of keys and of values. R's header "1 2" is no such line."""
-        (_, cells), *below = self.records
-        counts = len(cells) == 2 < self.width and cells[0].isdecimal() and cells[1] == str(self.width - 1)
+        """Say whether the first line counts the keys and values of word vectors. R's header "1 2" does not."""
+        first, *below = self.records
+        cells = first.cells
+        counts = first.length == 2 < self.width and cells[0].isdecimal() and cells[1] == str(self.width - 1)
         return counts and len(below) <= float(cells[0]) and cells[0] != "1" and _are_row_names(below)
 
     def _after_titles(self) -> int:
-        """Above the first row of numbers, the row that names most columns, or else the first that is no title."""
-        rows = [cells for _, cells in self.records]
-        top = max((i + 1 for i, cells in enumerate(rows[:-1]) if _OPENING_MARKER.fullmatch(cells[0])), default=0)
+        """Find the row that names most columns above the first row of numbers, or else the first that is no title."""
+        rows = self.records
+        top = max((i + 1 for i, row in enumerate(rows[:-1]) if _OPENING_MARKER.fullmatch(row.cells[0])), default=0)
         first = next((i for i in range(top, len(rows)) if self._is_data(rows[i])), top)
         above = [i for i in range(top, first) if not _is_comment(rows[i])]
         # Details of an export are followed by a blank line. Otherwise the first wins, as units may follow it.
@@ -62,99 +122,303 @@ class Layout:
         return next((i for i in above if not self._is_title(i)), first)
 
     def _is_title(self, position: int) -> bool:
-        """A line of another length that touches the table may be part of it."""
-        (_, cells), (_, below) = self.records[position : position + 2]
-        if len(cells) == self.length:
-            return self._is_sparse(cells) and not self._count(cells, Kind.NUMBER)
-        if self._is_one_short(cells):
-            return len(below) < self.length or (self._stands_apart(position) and not self.options.header)
-        is_lone_word = filled_width(cells) == 1 and kind_of_cell(cells[0]) is Kind.TEXT
-        return is_lone_word or len(below) != self.length or self._stands_apart(position)
+        """Say whether a line is no part of the table. One of another length that touches the table may be."""
+        row, below = self.records[position : position + 2]
+        if row.length == self.length:
+            return self._is_sparse(row) and not self._count(row.cells, Kind.NUMBER)
+        if self._is_one_short(row):
+            return below.length < self.length or (self._stands_apart(position) and not self.options.header)
+        is_lone_word = row.width == 1 and kind_of_cell(row.cells[0]) is Kind.TEXT
+        return is_lone_word or below.length != self.length or self._stands_apart(position)
 
     def _stands_apart(self, position: int) -> bool:
-        """Whether more blank lines follow a row than follow the next one."""
-        lines = [line for line, _ in self.records[position : position + 3]]
+        """Say whether more blank lines follow a row than follow the next one."""
+        lines = [record.line for record in self.records[position : position + 3]]
         return len(lines) == 3 and lines[1] - lines[0] > lines[2] - lines[1]
 
     def _count(self, cells: list[str], *kinds: Kind) -> int:
-        """Cells of these kinds in the columns that hold numbers."""
+        """Count the cells of these kinds in the columns that hold numbers."""
         present = ((i, cells[i]) for i in self.numeric if i < len(cells))
         return sum((Kind.NUMBER if i in self.vectors and shape_of(c) else kind_of_cell(c)) in kinds for i, c in present)
 
-    def _count_names(self, cells: list[str]) -> int:
-        """How many columns of numbers a row names, or 0 if it is no header of words."""
-        cells = self._uncommented(cells)
+    def _count_names(self, row: Record) -> int:
+        """Count the columns of numbers that a row names, or return 0 if it is no header of words."""
+        cells = self.names(row, row.cells)
+        extra = len(row.cells) - len(cells)
         names = self._count(cells, Kind.TEXT, Kind.FLAG, Kind.NUMBER) + int(0 in self.numeric and not cells[0])
-        fits = len(cells) >= self.width and filled_width(cells) <= self.length and 2 * names >= len(self.numeric)
-        return names if fits and self._count(cells, Kind.TEXT, Kind.FLAG) and not self._is_data(cells) else 0
+        fits = extra >= 0 and row.length >= self.width and row.width - extra <= self.length
+        has_words = self._count(cells, Kind.TEXT, Kind.FLAG) and not self._is_data(row._replace(cells=cells))
+        return names if fits and has_words and 2 * names >= len(self.numeric) else 0
 
-    def _is_sparse(self, cells: list[str]) -> bool:
-        return 2 * sum(bool(cells[i]) for i in self.used if i < len(cells)) <= len(self.used)
+    def _is_sparse(self, row: Record) -> bool:
+        return 2 * sum(bool(row.cells[i]) for i in self.used if i < row.length) <= len(self.used)
 
-    def _is_data(self, cells: list[str]) -> bool:
-        fits = len(cells) >= self.width and not self._is_one_short(cells)
-        filled = not self._is_sparse(cells) or (len(self.used) == 2 and not cells[0])
-        return fits and filled and 2 * self._count(cells, Kind.NUMBER) >= max(1, len(self.numeric))
+    def _is_data(self, row: Record) -> bool:
+        fits = row.length >= self.width and not self._is_one_short(row)
+        filled = not self._is_sparse(row) or (len(self.used) == 2 and not row.cells[0])
+        return fits and filled and 2 * self._count(row.cells, Kind.NUMBER) >= max(1, len(self.numeric))
 
-    def _is_one_short(self, cells: list[str]) -> bool:
-        """R's write.table writes no header for the row names."""
-        return len(cells) == self.length - 1 and filled_width(cells) < self.width
+    def _is_one_short(self, row: Record) -> bool:
+        """Say whether a row lacks the header of the row names, as R's write.table does."""
+        return row.length == self.length - 1 and row.width < self.width
 
-    def _uncommented(self, cells: list[str]) -> list[str]:
-        """numpy.savetxt puts "# " before its header."""
-        if cells[0] == "#" and len(cells) == self.length + 1:
-            return cells[1:]
-        return [cells[0].removeprefix("# "), *cells[1:]]
-
-    def _take_header(self) -> None:
-        """A first row of the wrong length is left among the data, whose check names it."""
-        (line, cells), *below = self.data
-        self._check_for_axes(below)
-        if self._is_one_short(cells):
-            if self.options.header or (_are_row_names(below, ",") and (self.length > 2 or 0 not in self.numeric)):
+    def _starts_with_header(self) -> bool:
+        """Judge the first row. One of the wrong length is left among the data, whose check names it."""
+        first, *below = self.data
+        self._check_further_headers(below)
+        if self._is_one_short(first):
+            has_names = _are_row_names(below, ",") and (self.length > 2 or 0 not in self.numeric)
+            if is_header := bool(self.options.header or has_names):
                 self.notes.append("The header is one name short, so the first column is taken as row names.")
-                self.header, self.data = ["", *cells], below
-        elif (self.options.header and len(cells) >= self.width) or not self.numeric or self._count_names(cells):
-            self.header, self.data = self._uncommented(cells), below
-        elif below and len(cells) >= self.width and self._is_header_of_numbers(self.data[0], below):
-            self.notes.append(f"Took {self.place(line)} as the header (--no-header overrides).")
-            self.header, self.data = cells, below
+            return is_header
+        fits = first.length >= self.width
+        if (self.options.header and fits) or not self.numeric or self._count_names(first):
+            return True
+        if is_header := bool(below and fits and self._is_header_of_numbers(first, below)):
+            self.notes.append(f"Took {self.place(first.line)} as the header (--no-header overrides).")
         else:
-            self.notes.append(f"No header found at line {line}: the columns are numbered from 1 (--header overrides).")
+            self.notes.append(
+                f"No header found at line {first.line}: the columns are numbered from 1 (--header overrides)."
+            )
+        return is_header
 
     def _is_header_of_numbers(self, first: Record, below: list[Record]) -> bool:
-        """Two signs of a header settle it, and one asks."""
+        """Say yes if a row is made as headers are and is unlike the samples too. Any one sign is asked about."""
         if is_placeholder(first.cells[0]) and _are_row_names(below):
             return True
-        values = rough_values([first, *below], self.numeric)
-        counts, unlike, _ = contrast(values[0], values[1:])
-        has_words = self._count(first.cells, Kind.TEXT, Kind.FLAG) > 0
-        signs = [counts, counts and len(self.numeric) >= 5, unlike, has_words]
-        if sum(signs) == 1:
+        values = self._rough_values([first, *below])
+        signs = _signs(values[0], values[1:])
+        named = [first.cells[i] for i in self.numeric if i not in self.vectors]
+        has_words = any(kind_of_cell(cell) is not Kind.EMPTY and not is_number(cell) for cell in named)
+        if (signs.years or signs.even or has_words) and signs.count + has_words > 1 and not signs.continues:
+            return True
+        # A table that names its rows nearly always names its columns.
+        names_rows = self.used[0] not in self.numeric
+        if signs.count or has_words or signs.may_count or (names_rows and signs.rises):
             raise InputError(
                 f"Cannot tell whether {self.place(first.line)} is a header or data: {listed(first.cells, 8)}. "
                 f"Say which with --header or --no-header, or pass over it with --skip-rows {first.line}."
             )
-        return any(signs)
+        return False
 
-    def _check_for_axes(self, below: list[Record]) -> None:
-        """A second header line, such as years under group names or wavenumbers under wavelengths, is no sample."""
-        if further := below[: axis_rows(rough_values(below, self.numeric))]:
-            message = (
-                f"The header seems to go on at {self.place(further[0].line)}: {listed(further[0].cells, 5)}. Give "
-                f"--skip-rows {further[-1].line - 1} --header to take the names from its last line"
-            )
-            if self.options.header is None:
-                raise InputError(f"{message}. If it is data, say with --header or --no-header what the line above is.")
-            self.notes.append(f"{message}.")
+    def _check_further_headers(self, below: list[Record]) -> None:
+        """Ask about more lines of a header, such as years under group names. They take two signs, as they are rare.
+
+        They are set against the rest together, since each could hide the other.
+        """
+        values = self._rough_values(below)
+        for count in range(min(_MOST_HEADER_LINES, len(values) - 1), 0, -1):
+            signs = [_signs(row, values[count:]) for row in values[:count]]
+            if signs[-1].is_axis and all(one.count for one in signs):
+                message = (
+                    f"The header seems to go on at {self.place(below[0].line)}: {listed(below[0].cells, 5)}. Give "
+                    f"--skip-rows {below[count - 1].line - 1} --header to take the names from its last line"
+                )
+                if self.options.header is None:
+                    raise InputError(
+                        f"{message}. If it is data, say with --header or --no-header what the line above is."
+                    )
+                self.notes.append(f"{message}.")
+                return
+
+    def _rough_values(self, records: Sequence[Record]) -> Array:
+        """Return the rows' numbers, well enough to compare them before the decimal mark is known."""
+        columns = self.numeric[:_COLUMNS_COMPARED]
+        cells = [row.cells[i].replace(",", ".") if i < row.length else "" for row in records for i in columns]
+        return Notation().parse_all(cells).reshape(len(records), len(columns))
 
 
-def _is_comment(cells: list[str]) -> bool:
-    return cells[0].startswith("#") and kind_of_cell(cells[0]) is Kind.TEXT  # unlike #N/A
+class _Signs(NamedTuple):
+    """How a row of numbers is like a header. The first six hold only if no row below is so too."""
+
+    years: bool = False
+    even: bool = False  # it goes in equal steps
+    ordered: bool = False  # it is sorted, and not even
+    whole: bool = False
+    apart: bool = False  # most of its values are further from their column than the column is long
+    striking: bool = False  # so long an order is no accident
+    # Weaker signs, which hold unless most rows below are so too.
+    may_count: bool = False  # it may be years, or count the columns
+    rises: bool = False  # it holds rising whole numbers
+    # Signs for or against.
+    remote: bool = False  # it is sorted and apart, by a factor of ten
+    continues: bool = False  # it begins the equal steps of a column, as a time of 0 does
+    width: int = 0
+
+    @property
+    def count(self) -> int:
+        return sum(self[:6])
+
+    @property
+    def is_axis(self) -> bool:
+        is_in_order = self.even or self.ordered
+        return self.width > 1 and (self.years or self.remote or (is_in_order and self.count > 1))
+
+
+@np.errstate(all="ignore")
+def _signs(row: Array, below: Array) -> _Signs:
+    rows = np.vstack([row, below])[:, np.isfinite(row)]
+    row, below, width = rows[0], rows[1:], rows.shape[1]
+    if not width:
+        return _Signs()
+    # Each test is written so that a gap passes it.
+    steps = np.diff(rows)
+    whole = ~(rows % 1 > 0).any(axis=1)
+    years = whole & ~((rows < _YEARS[0]) | (rows > _YEARS[1])).any(axis=1)
+    is_sorted = ~(steps < 0).any(axis=1) | ~(steps > 0).any(axis=1)
+    rises = whole & ~(steps <= 0).any(axis=1)
+    even = np.isclose(steps, steps[:, :1], rtol=1e-9, atol=0).all(axis=1) if width > 2 else (steps == 1).all(axis=1)
+    counts = even[0] and row[0] in (0, 1) and (steps[0] == 1).all()
+
+    def alone(holds: Array) -> bool:
+        return bool(holds[0] and not holds[1:].any())
+
+    def rare(holds: Array) -> bool:
+        return bool(holds[0] and holds[1:].mean() < 0.5)
+
+    if len(set(row)) < width:  # only years are repeated in a header, under the names of groups
+        return _Signs(years=alone(years), width=width)
+    low, high = np.fmin.reduce(below), np.fmax.reduce(below)
+    is_many = len(below) >= _FEW_ROWS
+    apart = is_many and ((row < 2 * low - high) | (row > 2 * high - low)).mean() > 0.5
+    sizes = np.fmax(-low, high)
+    is_even = alone(even) and (width > 2 or counts or years[0])
+    ordered = alone(is_sorted) and not is_even and (is_many or math.factorial(width) > _ODDS)
+    odds = float(len(np.unique(rows))) ** (width - 2) if is_even else math.factorial(width) * ordered
+    gaps = np.diff(rows[:_FEW_ROWS], axis=0)
+    return _Signs(
+        years=alone(years),
+        even=is_even,
+        ordered=ordered,
+        whole=alone(whole) and (width > 2 or is_many or counts or years[0]),
+        apart=bool(apart),
+        striking=odds > _ODDS,
+        may_count=rare(years) or (counts and rare(even)),
+        rises=width > 1 and rare(rises),
+        remote=bool(is_sorted[0] and ((abs(row) > 10 * sizes) & (sizes > 0)).mean() > 0.5),
+        continues=is_many and bool((np.isclose(gaps, gaps[0]) & (gaps != 0)).all(axis=0).any()),
+        width=width,
+    )
+
+
+def _is_comment(row: Record) -> bool:
+    return row.cells[0].startswith("#") and kind_of_cell(row.cells[0]) is Kind.TEXT  # unlike #N/A
 
 
 def _are_row_names(records: list[Record], marks: str = "") -> bool:
-    """Whether the first column holds words, or digits that all differ and have at most these marks among them."""
+    """Say whether the first column holds words, or digits that all differ and have at most these marks among them."""
     cells = [record.cells[0] for record in records]
     keys = {cell for cell in cells if cell.replace(marks, "").isdigit()}
     return len(keys) == len(cells) or kind_of_column(cells) is Kind.TEXT
+
+
+@dataclass(frozen=True)
+class _Suspect:
+    """A row that may sum up others."""
+
+    line: int
+    labels: list[str]
+    values: Array
+    run: int  # of the plain rows above it
+
+    @property
+    def statistic(self) -> str | None:
+        """The key of _STATISTICS that its labels name."""
+        text = "\n".join(self.labels)
+        named = (key for key, words in _STATISTICS.items() if re.search(f"(?i)(?<![a-z])({words})(?![a-z])", text))
+        return next(named, None)
+
+
+class Summaries:
+    """Finds totals, subtotals, means and the like as the rows go by. As samples they would dominate a fit.
+
+    Rows that are named so, or have no name, part the others into runs. They are summaries if most of those with
+    their kind of name hold that statistic of the whole table or of a run beside them, or if they stand at an end of
+    the table under a name such as Total. The first and the last row may be summaries under any name.
+    """
+
+    def __init__(self, n_features: int) -> None:
+        width = min(n_features, _COLUMNS_COMPARED)
+        self.runs = [np.zeros((3, width))]  # for each column: the count, the sum and the sum of squares
+        self.low = np.full(width, np.inf)
+        self.high = np.full(width, -np.inf)
+        self.named: list[_Suspect] = []
+        self.ends: list[_Suspect] = []
+
+    @np.errstate(all="ignore")
+    def add(self, batch: Batch, lines: Array, named_rows: Array) -> None:
+        """Take the next rows, of which those in `named_rows` match SUMMARY_LABEL or have only empty labels."""
+        values = batch.values[:, : len(self.low)]
+
+        def suspect(row: int) -> _Suspect:
+            labels = [texts[row] for texts in batch.labels.values()]
+            return _Suspect(int(lines[row]), labels, values[row].copy(), len(self.runs) - 1)
+
+        first = self.ends[0] if self.ends else suspect(0)
+        start = 0
+        for row in named_rows[: _MOST_NAMED_ROWS - len(self.named)].tolist():
+            self._add_plain(values[start:row])
+            self.named.append(suspect(row))
+            self.runs.append(np.zeros_like(self.runs[0]))
+            start = row + 1
+        self._add_plain(values[start:])
+        self.ends = [first, suspect(len(values) - 1)]
+
+    def _add_plain(self, values: Array) -> None:
+        if len(values):
+            self.low = np.fmin(self.low, np.fmin.reduce(values))
+            self.high = np.fmax(self.high, np.fmax.reduce(values))
+            counts = np.full(len(self.low), len(values))
+            if np.isnan(values.sum()):
+                counts, values = counts - np.isnan(values).sum(axis=0), np.nan_to_num(values)
+            self.runs[-1] += [counts, values.sum(axis=0), np.einsum("ij,ij->j", values, values)]
+
+    @np.errstate(all="ignore")
+    def found(self, left_out: Collection[str]) -> list[tuple[int, str]]:
+        """Return the line and the name of each summary, but for those whose name is left out anyway."""
+        table = np.sum(self.runs, axis=0)
+        if not self.ends or table[0].max() < 2:
+            return []
+        rows = [row for row in self.ends if self._is_summary_at_end(row, table)]
+        for statistic in (*_STATISTICS, None):
+            alike = [row for row in self.named if row.statistic == statistic]
+            holding = [row for row in alike if self._holds(row, statistic, table)]
+            rows += holding if 2 * len(holding) >= len(alike) else []
+        filled = np.flatnonzero([run[0].any() for run in self.runs])
+        at_ends = [row for row in (*self.named, *self.ends) if not filled[0] <= row.run < filled[-1]]
+        at_ends = [row for row in at_ends if row.statistic]
+        uses = Counter(label for row in self.named for label in row.labels)  # a category is used for several rows
+        if any(_SURELY_SUMMARY.fullmatch(label) and uses[label] <= 1 for row in at_ends for label in row.labels):
+            rows += at_ends
+        kept = (row for row in rows if not any(label in left_out for label in row.labels))
+        return sorted({(row.line, " ".join(filter(None, row.labels))) for row in kept})
+
+    def _holds(self, row: _Suspect, statistic: str | None, table: Array) -> bool:
+        """Say whether most of a row's values, or all if it has no name, are that statistic of some rows."""
+        margin = _spread(table) / 20  # for rounding
+        for rows in (table, *self.runs[row.run : row.run + 2]):
+            count, sums, spread = rows[0], rows[1], _spread(rows)
+            if statistic == "spread":
+                is_near = abs(row.values - [spread, spread / np.sqrt(count), spread**2]) < margin
+            elif statistic == "rank":
+                is_near = row.values == [self.low, self.high]
+            else:
+                is_near = np.array([abs(row.values - sums) <= abs(sums) / 100, abs(row.values - sums / count) < margin])
+            telling = is_near.any(axis=0)[(abs(row.values) > 0) & (count > 1)]
+            if (len(telling) and telling.mean() >= 0.5) if statistic else (len(telling) > 1 and telling.all()):
+                return True
+        return False
+
+    def _is_summary_at_end(self, row: _Suspect, table: Array) -> bool:
+        """Say whether a plain row, which the sums include, is very nearly the total or the mean of the others."""
+        count, sums = table[:2]
+        if np.count_nonzero(row.values) < 2 or count.max() < _FEW_ROWS:
+            return False
+        is_mean = abs(row.values - sums / count) < _spread(table) / 100
+        is_total = np.isclose(row.values, sums - row.values, rtol=1e-3, atol=0)
+        return bool(is_total.all() or (is_mean.all() and (row.values % 1).any()))
+
+
+def _spread(moments: Array) -> Array:
+    count, sums, squares = moments
+    return np.sqrt((squares - sums**2 / count) / (count - 1))

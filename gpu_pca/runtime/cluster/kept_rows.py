@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from distributed import get_worker
 
-from gpu_pca.backends.threads import prefetch
 from gpu_pca.io.cache import KeptPanel, KeptPiece, Listed, StreamedFile
 from gpu_pca.io.source import Block, Source
+from gpu_pca.prefetch import prefetch
 from gpu_pca.runtime.cluster.dispatch import Calls
 from gpu_pca.runtime.cluster.session import Cluster, Home
 from gpu_pca.runtime.cluster.worker import Parcel, assemble, strip
