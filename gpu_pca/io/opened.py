@@ -22,7 +22,7 @@ from gpu_pca.errors import InputError, MissingValueError, require
 from gpu_pca.io.arrays.batches import is_one_shot
 from gpu_pca.io.arrays.hdf5 import choose_dataset, open_hdf5, path_of
 from gpu_pca.io.arrays.npy import open_npz
-from gpu_pca.io.arrays.objects import as_array, is_container
+from gpu_pca.io.arrays.objects import as_array, is_container, values_of
 from gpu_pca.io.arrays.raw import Layout, RawSource, layout_on_disk
 from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.listing import Listing
@@ -273,7 +273,7 @@ def picklable(stored: StoredInput) -> StoredInput:
     value = stored.get("value")
     lends = any(hasattr(type(value), name) for name in ("__dlpack__", "__cuda_array_interface__"))
     if lends or isinstance(value, memoryview) or is_instance(value, "netCDF4", "Variable"):
-        return stored_object(as_array(value))
+        return stored_object(as_array(values_of(value)))
     return stored
 
 

@@ -99,7 +99,7 @@ def test_netcdf(tmp_path, seed):
             file["x"].set_auto_mask(True)
             assert_array_equal(np.ma.getmaskarray(file["x"][:]), is_missing)
         file["x"].set_auto_maskandscale(False)
-        for data in (path, file["x"]):
+        for data in (path, file["x"], pickle.loads(pickle.dumps(open_data(file["x"])))):
             assert_read_as(data, expected, 1e-6)
     for decodes in (False, True)[: 1 + ("missing_value" not in attributes)]:
         with xr.open_dataset(path, mask_and_scale=decodes, chunks=pick(random, [None, {}])) as dataset:
@@ -324,3 +324,15 @@ def test_packing_that_cannot_be_told_is_refused(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             PCA(1).fit(data)
+
+
+def test_masks_in_tall_and_narrow_dask_chunks():
+    values = numbers(np.random.default_rng(0), "i2", (60_000, 120))
+    masked = np.ma.masked_equal(values, values[59_000, 7])
+    hidden = da.from_array(values, (60_000, 10)).map_blocks(
+        np.ma.masked_equal, values[59_000, 7], meta=np.empty((0, 0), "i2")
+    )
+    pca = PCA(1, missing="drop-rows", memory_limit="60MB")
+    with pytest.raises(InputError, match=r"map_blocks\(numpy.ma.asarray\)"):
+        pca.fit(hidden)
+    assert pca.fit(hidden.map_blocks(np.ma.asarray)).n_samples_ == (~masked.mask.any(axis=1)).sum()

@@ -96,8 +96,6 @@ def hdf5_encoding(item: Any) -> Encoding:
 
 
 def _open_member(group: Any, path: Path | None, wanted: str | None, name: str, held: bool = False) -> Source:
-    if wanted is None and any("OCTAVE_NEW_FORMAT" in getattr(item, "attrs", ()) for item in group.values()):
-        raise InputError(f"Octave wrote {name}, and stored its arrays with their axes reversed. Save it with -v7.")
     annotated = anndata.matrix_key(group, wanted, name)
     key = annotated or choose_dataset(group, wanted, name)
     open_dense = partial(_open_dataset, group[key], path, posixpath.join(group.name, key), f"{name}:{key}", held)
@@ -231,6 +229,8 @@ def choose_dataset(group: Any, wanted: str | None, name: str) -> str:
         if isinstance(item, h5py().Dataset):
             arrays[key] = (item.shape or (), item.dtype)
             attributes.append(item.attrs)
+        elif wanted is None and "OCTAVE_NEW_FORMAT" in getattr(item, "attrs", ()):
+            raise InputError(f"Octave wrote {name}, and stored its arrays with their axes reversed. Save it with -v7.")
         elif isinstance(item, h5py().SoftLink | h5py().ExternalLink) and (wanted or key).strip("/") == key:
             # It may have led to the data, so another array must not be chosen in its place.
             target = f"{item.filename}:{item.path}" if isinstance(item, h5py().ExternalLink) else item.path
