@@ -16,9 +16,17 @@ import numpy as np
 from gpu_pca.arrays import SINGLE, Array, spans
 from gpu_pca.core.model import Model, picture_axes
 
-# The measures. Those from UNLIKE on are distances to other rows, and only pictures have BLANK, COLOURS and SHAPES.
-FAR_OUT, POORLY_RECONSTRUCTED, BLANK, UNLIKE, COLOURS, SHAPES = range(6)
-REASONS = ("far out", "poorly reconstructed", "blank", "unlike the rest", "unusual colours", "unusual shapes")
+# The measures. Those from UNLIKE on are distances to the neighbour. Only pictures have the four that name their looks.
+FAR_OUT, POORLY_RECONSTRUCTED, BLANK, LONE_COLOURS, UNLIKE, COLOURS, SHAPES = range(7)
+REASONS = (
+    "far out",
+    "poorly reconstructed",
+    "blank",
+    "unusual colours",
+    "unlike the rest",
+    "unusual colours",
+    "unusual shapes",
+)
 
 # A picture is judged by a grid of this many pixels a side.
 PROBE_SIDE = 24
@@ -29,6 +37,9 @@ NEIGHBOUR_SHARE, NEAREST = 0.1, 5
 SPREAD_QUANTILE = 0.85
 # T², Q and contrast have long tails in real data, so they count for less than the distances to other rows.
 OWN_WEIGHT = 0.6
+# In a varied set, colours that no other picture shares say more than the distance to a tenth of the set does.
+# Such a picture is a few times as far from its nearest as all but the MOST_LONE loneliest are from theirs.
+MOST_LONE = 8
 # A group holds a share of the set between these. Up to STRAY_GROUP it is no part of what is ordinary.
 SMALLEST_GROUP, STRAY_GROUP, LARGEST_GROUP = 0.05, 0.125, 0.25
 _GROUPED_REFERENCES, _MOST_CLUSTERS = 500, 6
@@ -81,7 +92,7 @@ class Traits:
         return [self.scores, np.sqrt(_histograms(self.pixels)), shapes]
 
     def own_measures(self) -> list[Array]:
-        """Returns the measures before UNLIKE, which need no other row."""
+        """Returns the measures up to BLANK, which need no other row."""
         contrast = np.ones(len(self)) if self.pixels is None else self.pixels.std(axis=1).max(axis=1)
         return [np.sqrt(self.t2), np.sqrt(self.q), -np.log(contrast + 0.01)]
 
@@ -123,6 +134,13 @@ class _Spread:
         return (values - self.median) / self.unit
 
 
+def _gap(squares: Array) -> Array:
+    """Returns the mean squared distance to the few nearest references but one, which may be the row itself."""
+    count = int(np.clip(squares.shape[1] // 8, 1, NEAREST))
+    nearest = np.partition(squares, count, axis=1)[:, : count + 1].clip(0)
+    return (nearest.sum(axis=1) - nearest.min(axis=1)) / count
+
+
 class _Ordinary:
     """The spread of each measure among some reference rows."""
 
@@ -130,7 +148,12 @@ class _Ordinary:
         self.views, self.rest = references.views(), references.rest
         self.neighbour = max(2, math.ceil(NEIGHBOUR_SHARE * len(references)))
         self.own = [_Spread(values, 0.02 * np.median(abs(values)) + 1e-150) for values in references.own_measures()]
-        reaches = [self._reach(view, squares) for view, squares in enumerate(self.squared_distances(references))]
+        distances = self.squared_distances(references)
+        reaches = [self._reach(view, squares) for view, squares in enumerate(distances)]
+        if references.pixels is not None:
+            gaps = _gap(distances[COLOURS - UNLIKE])
+            factor = max(2, math.log(len(gaps)) / 2)  # a larger set has lonelier ordinary pictures
+            self.lone_gap = factor * max(np.quantile(gaps, max(0.9, 1 - MOST_LONE / len(gaps))), 0.02)
         self.spreads = [_Spread(reach, 0.01) for reach in reaches]
         self.deviations = [spread(reach) for spread, reach in zip(self.spreads, reaches, strict=True)]
 
@@ -151,12 +174,15 @@ class _Ordinary:
             square = -2 * np.log((1 - square / 2).clip(0.01))
         return np.log(square + (0.01 if view else 1e-12)) / 2
 
-    def measure(self, rows: Traits) -> Array:
-        """Returns rows × measures, in standard deviations above the ordinary."""
+    def measure(self, rows: Traits, limit: float = 0) -> Array:
+        """Returns rows × measures, in standard deviations above the ordinary. Lone colours count from `limit`."""
         found = np.zeros((len(rows), len(REASONS)))
         for measure, (spread, values) in enumerate(zip(self.own, rows.own_measures(), strict=True)):
             found[:, measure] = OWN_WEIGHT * spread(values)
         for view, squares in enumerate(self.squared_distances(rows)):
+            if UNLIKE + view == COLOURS:
+                times = _gap(squares) / self.lone_gap
+                found[:, LONE_COLOURS] = limit * np.sqrt(times) * (times > 1)
             own = self.spreads[view](self._reach(view, squares))
             # The edge of a cloud has ordinary rows beside it, and a stray has strays or nothing.
             far = np.flatnonzero(own > 1)
@@ -223,7 +249,7 @@ class Ranking:
         whole = np.flatnonzero(~np.isnan(rows.q))
         for span in spans(len(whole), 512):
             some = rows[whole[span]]
-            parts[whole[span]] = self.ordinary.measure(some) / self.limit
+            parts[whole[span]] = self.ordinary.measure(some, self.limit) / self.limit
             group[whole[span]] = self._group_of(some)
         parts[:, :BLANK] = np.minimum(parts[:, :BLANK], times_the_limit)
         anomaly = _combined(parts)

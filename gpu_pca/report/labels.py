@@ -71,7 +71,7 @@ class RowLabels:
         return [(title, texts) for title, texts in self.own.items() if title != "folder"]
 
     def _stand_in(self, place: int) -> str:
-        return (self.has_several_inputs and self.where(place)) or f"Row {self.sample.rows[place] + 1:,}"
+        return self.where(place) or f"Row {self.sample.rows[place] + 1:,}"
 
     def others(self, place: int) -> list[tuple[str, str]]:
         """Returns the row's labels, apart from its name."""

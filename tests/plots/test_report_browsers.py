@@ -200,6 +200,9 @@ def test_a_dragged_selection_is_saved_as_a_list_that_the_next_fit_leaves_out(bro
     )
     (tmp_path / "selected.txt").write_text(browser.evaluate("(byId('save').click(), saved.text())"))
     assert set((tmp_path / "selected.txt").read_text().splitlines()) == names and browser.complaints() == []
+    outputs = ["--exclude-rows", tmp_path / "selected.txt", "--scores", tmp_path / "z.npy"]
+    cli("fit", page.parent / "in", "-k", 2, "--skip-bad", *outputs)
+    assert_allclose(np.load(tmp_path / "z.npy"), svd_pca(X[~inside], 2).scores, atol=1e-2)
 
 
 def test_a_key_of_the_legend_selects_its_whole_group(browser, photos):
