@@ -89,6 +89,8 @@ def keywords_note(message: str) -> str:
 class InputError(ValueError):
     """Bad data or arguments. The message names the cause and the remedy."""
 
+    added_flags: tuple[str, ...] = ()  # with these, the same command gets past every fault that the message names
+
     def __init__(self, *args: object) -> None:
         super().__init__(*args)
         # A traceback shows notes, and the command line does not.

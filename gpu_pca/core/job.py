@@ -253,6 +253,7 @@ class Job:
         if min(cached.piece_rows, cached.estimated_rows) > block_rows:
             return False
         cached.cache.memory_bytes = memory_bytes
+        cached.pieces = None  # so that a pass checks that the files have not changed
         self.source = self.cache = cached
         return True
 

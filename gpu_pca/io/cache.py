@@ -236,6 +236,8 @@ class CachedSource(MappedSource):
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         """Yield always the same pieces, whatever `max_rows`: a plan makes them no longer than its blocks."""
+        if self.pieces is not None and not any(piece.block for piece in self.pieces):
+            self.amend(versions=None)  # the pass that kept the last rows has checked the files, which are done with
         if self.cache is None or self.pieces is not None:
             yield from self.source.blocks(max_rows) if self.pieces is None else self.pieces
             return
@@ -262,6 +264,8 @@ class CachedSource(MappedSource):
         self.amend(has_panels=self.schema.density is None, costly=False, once=None)
         if self.cache.close_up(len(self.pieces)):
             self.amend(in_memory=True, read_overhead=0)
+        if not self.cache.is_on_workers:
+            self.amend(versions=None)
 
     def panel(self, columns: slice) -> Block:
         assert self.cache and self.pieces is not None and self.n_rows is not None

@@ -123,9 +123,9 @@ def _shards(sources: list[Source], listing: Listing, *notes: str) -> Parts:
 
 
 def _read_images(listings: Sequence[Listing], options: ReadOptions, column: str | None = None) -> list[Parts]:
-    from gpu_pca.io.images.source import ImageSource
+    from gpu_pca.io.images.source import open_images
 
-    return [Parts([ImageSource(listings, options, column)], is_decoded=True, is_chosen=True)]
+    return [Parts([open_images(listings, options, column)], is_decoded=True, is_chosen=True)]
 
 
 def image_column(listing: Listing, options: ReadOptions) -> str | None:

@@ -13,7 +13,7 @@ import numpy as np
 from gpu_pca.arrays import is_instance
 from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import axes_of, chosen_features
-from gpu_pca.io.arrays.batches import BatchSource, is_stream, outline
+from gpu_pca.io.arrays.batches import BatchSource, is_stream, outline, pillow_images
 from gpu_pca.io.arrays.encoding import decoded
 from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.io.arrays.objects import as_array, is_container, open_object, unpacked_series
@@ -180,9 +180,11 @@ def _format_of(item: Any) -> Format | None:
         return listed_format(item)
     if is_frame(item):
         return PARQUET
+    if pillow_images(item):
+        return IMAGES
     if is_container(item) or is_instance(item, "anndata", "AnnData"):
         return HDF5
-    return replace(PARQUET, options=(*PARQUET.options, "dataset")) if is_streamed(item) else None
+    return replace(PARQUET, options=(*PARQUET.options, *IMAGE_OPTIONS, "dataset")) if is_streamed(item) else None
 
 
 def refuse_unused(options: ReadOptions, items: list[Any]) -> None:
@@ -236,6 +238,10 @@ def _read_object(item: Any, options: ReadOptions) -> Parts:
         own = source.schema.options if isinstance(item, Source) else item.read_options
         return Parts([source], is_decoded=True, is_cut=own.says_rows, was_open=True)
     item = unpacked_series(item)
+    if images := pillow_images(item):
+        from gpu_pca.io.images.source import open_image_objects
+
+        return Parts([open_image_objects(images, options)], is_decoded=True)
     if options.cuts and isinstance(item, list | tuple) and len(set(map(outline, item))) > 1:
         return Parts([open_object(as_array(one)[None], None) for one in item], "the list")
     if is_stream(item):

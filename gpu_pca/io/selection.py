@@ -1,6 +1,5 @@
 """Which of the files that an input stands for are its data."""
 
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -108,9 +107,9 @@ def _own_outputs(format: Format, root: str | Url, files: list[str]) -> dict[str,
     suspects = files
     if format is IMAGES:
         # There may be millions. We write images only into new folders, so one file can speak for its folder.
-        last = {os.path.dirname(file): file for file in sorted(files)}
-        ours = {os.path.dirname(file) for file, what in look_at(list(last.values())).items() if what}
-        suspects = [file for file in files if os.path.dirname(file) in ours]
+        last = {file.rpartition("/")[0]: file for file in sorted(files)}
+        ours = {file.rpartition("/")[0] for file, what in look_at(list(last.values())).items() if what}
+        suspects = [file for file in files if file.rpartition("/")[0] in ours] if ours else []
     return dict.fromkeys(files) | look_at(suspects)
 
 

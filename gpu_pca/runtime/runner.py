@@ -132,7 +132,7 @@ class Runner:
             except NonFiniteError:
                 clean_rows = 0 if work.by_columns or segmenter.sampled else state.position.done
                 raise explain_non_finite(self.source.original, clean_rows, work.takes_gaps) from None
-        if changed := changed_file(self.source):
+        if not segmenter.sampled and (changed := changed_file(self.source)):  # a whole pass follows a sample
             raise InputError(
                 f"An input changed while it was being read: {changed}. Run the job again when nothing writes to it."
             )

@@ -2,16 +2,19 @@
 
 import os
 import pickle
+import shlex
 import sys
 import tarfile
 import tracemalloc
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from format_checks import assert_holds, deep_png, encoded, noise, pack, read_all, write
 from PIL import Image
 
-from gpu_pca import InputError, open_data
+from gpu_pca import InputError, load, open_data
+from gpu_pca.cli import main
 from gpu_pca.io.images import formats
 from gpu_pca.io.source import with_origins
 
@@ -220,3 +223,21 @@ def test_the_fingerprint_follows_each_file(tmp_path):
     assert open_data(tmp_path).fingerprint() == before
     os.utime(tmp_path / NAMES[2], (1, 1))
     assert open_data(tmp_path).fingerprint() != before
+
+
+@pytest.mark.parametrize("kind", ["folder", "tar"])
+@pytest.mark.parametrize("odd", [1, 7], ids=["one that no sample holds", "many"])
+def test_the_first_error_names_every_fault_and_one_command_that_works(tmp_path, monkeypatch, kind, odd):
+    photo = encoded(noise(16, 16, 3), "JPEG")
+    files = {f"{n:03}.jpg": photo for n in range(500)} | {"001.jpg": photo[:-60], "499.jpg": photo[:-99]}
+    files |= {f"{492 + n}.jpg": encoded(noise(9, 12, 3), "JPEG") for n in range(odd)}
+    (tmp_path / "my photos").mkdir()
+    arguments = ["fit", str(kept_as(kind, tmp_path / "my photos", files)), "-k", "1", "-o", str(tmp_path / "m.npz")]
+    monkeypatch.setattr(sys, "argv", ["gpu-pca", *arguments])
+    result = CliRunner().invoke(main, arguments)
+    assert result.exit_code == 2
+    assert all(text in result.output for text in ("001.jpg", "499.jpg", "492.jpg", "is 12×9"))
+    program, *corrected = shlex.split(result.output.splitlines()[-1])
+    assert (program, sorted(corrected[6:])) == ("gpu-pca", ["--resize", "--skip-bad", "16x16"])
+    assert CliRunner().invoke(main, corrected).exit_code == 0
+    assert load(tmp_path / "m.npz").n_samples_ == 498

@@ -5,15 +5,19 @@ import itertools
 import shutil
 import subprocess
 import tarfile
+import warnings
 import zlib
 
+import av
 import numpy as np
 import pytest
+import tifffile
 from format_checks import PUBLIC_DATA, assert_holds, encoded, needs_public_data, noise, read_all, write
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
+from oracle import svd_pca
 from PIL import ExifTags, Image, ImageOps, PngImagePlugin
 
-from gpu_pca import InputError, open_data
+from gpu_pca import PCA, InputError, open_data
 from gpu_pca.io.images.plain import plain_picture
 
 
@@ -201,3 +205,135 @@ def test_tar_headers_are_read_as_gnu_tar_writes_them(tmp_path, format):
     (tmp_path / "a.tar").write_bytes(whole)
     with pytest.raises(InputError, match="breaks off"):
         open_data(tmp_path / "a.tar")
+
+
+MOVING = np.stack([np.roll(noise(12, 16, 3).repeat(4, 0).repeat(4, 1), step, 1) for step in range(24)])
+
+
+def write_video(path, codec="libx264", pixels="yuv420p", options=None, prepare=lambda stream: None):
+    with av.open(path, "w") as file:
+        stream = file.add_stream(codec, 10, options or {})
+        stream.width, stream.height, stream.pix_fmt = 64, 48, pixels
+        prepare(stream)
+        for frame in MOVING:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        file.mux(stream.encode())
+    return path
+
+
+def by_pyav(path):
+    with av.open(path) as file:
+        return [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "pixels", "options"),
+    [
+        ("a.mp4", "libx264", "yuv420p", {"x264-params": "open-gop=1:keyint=7:bframes=5:b-adapt=0"}),
+        ("a.mov", "libx264", "yuv444p", {"x264-params": "slices=3:b-pyramid=strict"}),
+        ("a.mkv", "libx264", "yuv420p10le", {"x264-params": "intra-refresh=1:keyint=5"}),
+        ("a.mkv", "libx264", "yuv420p", {"x264-params": "interlaced=1"}),
+        ("a.avi", "libx264", "yuv420p", {}),
+        ("a.avi", "mpeg4", "yuv420p", {"bf": "2"}),
+        ("a.avi", "mjpeg", "yuvj422p", {}),
+        ("a.mp4", "libx265", "yuv420p", {"x265-params": "keyint=7:log-level=none", "preset": "ultrafast"}),
+        ("a.webm", "libvpx", "yuv420p", {"auto-alt-ref": "1"}),
+        ("a.webm", "libvpx-vp9", "yuv420p", {"deadline": "realtime"}),
+        ("a.mov", "prores", "yuv422p10le", {}),
+    ],
+    ids=str,
+)
+def test_frames_are_pyavs_over_each_writers_options(tmp_path, name, codec, pixels, options):
+    path = write_video(tmp_path / name, codec, pixels, options)
+    assert len(assert_holds(open_data(path), by_pyav(path)).values) == len(MOVING)
+
+
+@pytest.mark.parametrize("suffix", ["mp4", "mkv"])
+def test_a_clip_that_was_cut_at_an_open_gop_is_read(tmp_path, suffix):
+    settings = {"x264-params": "open-gop=1:keyint=10:min-keyint=10:bframes=3:b-adapt=0:scenecut=0"}
+    whole, clip = write_video(tmp_path / f"a.{suffix}", options=settings), tmp_path / f"b.{suffix}"
+    with av.open(whole) as source, av.open(clip, "w") as file:
+        stream, keys = file.add_stream_from_template(source.streams.video[0]), 0
+        for packet in source.demux(video=0):
+            if (keys := keys + packet.is_keyframe) > 1 and packet.size:
+                packet.stream = stream
+                file.mux(packet)
+    assert_holds(open_data(clip), by_pyav(whole)[10:])
+
+
+def test_damage_never_drops_a_frame_unnoticed(tmp_path):
+    whole = write_video(path := tmp_path / "a.mp4").read_bytes()
+    with av.open(path) as file:
+        starts = [packet.pos for packet in file.demux(video=0) if packet.size]
+    for start in starts[1::3]:
+        path.write_bytes(whole[: start + 4] + bytes(3) + whole[start + 7 :])
+        with pytest.raises(InputError, match="cannot be read"):
+            read_all(open_data(path))
+
+
+@pytest.mark.skipif(not hasattr(av.VideoStream, "set_display_rotation"), reason="this PyAV cannot write one")
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_video_is_turned_and_mirrored_as_it_is_shown(tmp_path, turns, mirrored):
+    path = write_video(tmp_path / "a.mp4", prepare=lambda stream: stream.set_display_rotation(90 * turns, mirrored))
+    shown = np.rot90(by_pyav(path), turns, (1, 2))
+    assert_holds(open_data(path), shown[:, :, ::-1] if mirrored else shown)
+
+
+def test_hd_colours_are_those_that_the_video_states(tmp_path, monkeypatch):
+    luma, blue, red = 120, 90, 170
+    with av.open(path := tmp_path / "a.mp4", "w") as file:
+        stream = file.add_stream("libx264", 10, {"qp": "0", "x264-params": "colormatrix=bt709"})
+        stream.width, stream.height, stream.pix_fmt = 16, 16, "yuv444p"
+        planes = np.broadcast_to(np.uint8([luma, blue, red])[:, None, None], (3, 16, 16))
+        file.mux(stream.encode(av.VideoFrame.from_ndarray(planes.copy(), "yuv444p")))
+        file.mux(stream.encode())
+    y, u, v = (luma - 16) / 219, (blue - 128) / 224, (red - 128) / 224
+    expected = 255 * np.array([y + 1.5748 * v, y - 0.1873 * u - 0.4681 * v, y + 1.8556 * u])  # ITU-R BT.709
+    assert_allclose(read_all(open_data(path)).values[0, :3], expected, atol=1.5)
+    monkeypatch.setattr(av, "__version__", "16.1.0")
+    with pytest.raises(InputError, match="needs PyAV 17"):
+        open_data(path, skip_bad=True)
+
+
+@pytest.mark.parametrize("thumbnail", [False, True])
+@pytest.mark.parametrize("stacks", [1, 2])
+@pytest.mark.parametrize(
+    "settings", [{}, {"truncate": True}, {"tile": (16, 16)}, {"compression": "zstd"}, {"metadata": None}], ids=str
+)
+def test_stacks_hold_every_frame_that_was_written(tmp_path, thumbnail, stacks, settings):
+    frames = noise(stacks, 7, 6, 8, dtype=np.uint16)
+    with tifffile.TiffWriter(tmp_path / "a.tif") as file:
+        if thumbnail:
+            file.write(frames[0, 0, :3, :4], subfiletype=1)
+        for stack in frames:
+            file.write(stack, photometric="minisblack", **settings)
+    assert_holds(open_data(tmp_path / "a.tif"), frames.reshape(-1, 6, 8))
+
+
+def write_scenes(folder, scenes, no_data):
+    for number, scene in enumerate(scenes):
+        layout = {"photometric": "minisblack", "planarconfig": "contig", "extratags": [(42113, "s", 0, no_data, True)]}
+        tifffile.imwrite(folder / f"{number}.tif", scene, **layout)
+    return folder
+
+
+@pytest.mark.parametrize(("dtype", "no_data"), [("u1", "0"), ("i2", "-9999"), ("f4", "-9999")])
+def test_pixels_without_data_are_gaps(tmp_path, dtype, no_data):
+    scenes = (noise(9, 6, 8, 4) // 2 + 1).astype(dtype)
+    scenes[1, 0, :2] = scenes[4, 3, 5, 2] = int(no_data)
+    write_scenes(tmp_path, scenes, no_data)
+    gappy = np.where(scenes == int(no_data), np.nan, scenes.astype(float))
+    rows, pixels = gappy.reshape(9, -1), gappy.reshape(-1, 4)
+    with pytest.raises(InputError, match=r"1\.tif .* no-data value.*missing"):
+        PCA(2).fit(tmp_path)
+    cases = [
+        ("drop-columns", tmp_path, rows[:, ~np.isnan(rows).any(axis=0)]),
+        ("mean", open_data(tmp_path), np.where(np.isnan(rows), np.nanmean(rows, axis=0), rows)),
+        ("drop-rows", open_data(tmp_path, feature_axis=-1), pixels[~np.isnan(pixels).any(axis=1)]),
+    ]
+    for missing, data, expected in cases:
+        with warnings.catch_warnings(action="ignore"):
+            pca = PCA(2, missing=missing)
+            assert_allclose(pca.fit_transform(data), pca.transform(tmp_path), atol=1e-3)
+        assert_allclose(pca.explained_variance_, svd_pca(expected).variances[:2], rtol=1e-5)

@@ -5,7 +5,7 @@ import os
 import sys
 from array import array
 from collections import Counter, UserList, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, groupby, islice
@@ -124,22 +124,30 @@ class BatchSource(Source):
             if getattr(values, "shape", (1,))[0] == 0 or (isinstance(values, list | tuple) and not values):
                 continue
             options = self.schema.options
+            if options.channels == 1 and not options.for_model:  # a colour image must not be turned grey unasked
+                options = replace(options, channels=None)
             if self._first and self._first.schema.feature_names:
                 options = replace(options, columns=self._first.schema.feature_names, exclude=None)
             try:
                 part = self._open_batch(values, options)
                 part.amend(name=f"batch {number} (counting from 0) of {self.name}")
                 part = self._matched(part, self._first) if self._first else self._describe(part, is_frame(values))
-                batches = [block.read() for block in part.blocks(part.estimated_rows)]
+                shaped = _read_whole(part)
             except InputError as error:
                 raise type(error)(f"In batch {number} (counting from 0) of {self.name}: {error}") from error
-            for batch in batches:
-                yield self._own(batch), part.sample_shape
+            for batch, shape in shaped:
+                yield self._own(batch), shape
 
     def _describe(self, first: Source, is_table: bool) -> Source:
         options = self.schema.options
         if not (is_table or axes_of(first.schema) or options.for_model) and (options.columns or options.exclude):
             raise InputError("columns= and exclude= are for tables and labelled arrays, and it is neither. Omit them.")
+        if first.schema.is_image:
+            options = replace(
+                options, channels=first.schema.options.channels, pixel_type=first.schema.options.pixel_type
+            )
+        elif not options.for_model and (options.resize or options.gray or options.skip_bad):
+            raise InputError("resize=, gray= and skip_bad= are for images, and it is an array. Leave them out.")
         self._first = first
         # Later batches may have other types. Whole numbers often turn into fractions later in a table, or in lists.
         is_guess = first.dtype.kind != "f" and first.dtype.itemsize > (1 if is_table else 4)
@@ -262,8 +270,9 @@ def batches_of(data: Any, key: str | None, name: str, notes: list[str]) -> Itera
         return item
 
     picked = map(pick, chain(iter([first]), items))
+    stack = _image_runs if _is_picture(values) else _stacked
     del first, values, label
-    yield from _stacked(picked) if of_samples else picked
+    yield from stack(picked) if of_samples else picked
 
 
 def _is_sequence(item: object) -> bool:
@@ -412,6 +421,31 @@ def _are_samples(data: Any, values: Any, label: Any, name: str) -> bool:
             "sample, or x alone for a batch."
         )
     return is_unbatched and is_scalar(label)
+
+
+def _read_whole(part: Source) -> list[tuple[Batch, Shape]]:
+    return [(block.read(), shape) for block, shape in part.shaped_blocks(lambda _: part.estimated_rows)]
+
+
+def pillow_images(data: object) -> Sequence[Any]:
+    """Return a Pillow image, or a list that holds only such, as a list. Anything else gives an empty one."""
+    images = data if isinstance(data, list | tuple) else [data]
+    return images if all(map(_is_picture, images)) else []
+
+
+def _image_runs(images: Iterator[Any]) -> Iterator[list[Any]]:
+    """Gather Pillow images into lists, of which the first settles the channels. Each is copied as it comes."""
+    run: list[Any] = []
+    pixels = 0
+    for image in images:
+        if not _is_picture(image):
+            raise InputError("The stream gives Pillow images and then other items. Have it give only one kind.")
+        run.append(image.copy())
+        if (pixels := pixels + _ARRAY_BYTES + image.width * image.height) >= _STACKED_BYTES:
+            yield run
+            run, pixels = [], 0
+    if run:
+        yield run
 
 
 def _stacked(samples: Iterator[Any]) -> Iterator[Any]:

@@ -9,8 +9,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location, Url
@@ -39,6 +38,8 @@ def natural_key(name: str) -> str:
 
 def is_hidden(name: str) -> bool:
     """Whether a relative name is, or lies in, something that systems add and people do not see."""
+    if "/" not in name:
+        return _is_litter(name) and name not in (".", "..")
     return any(_is_litter(part) for part in name.split("/") if part not in (".", ".."))
 
 
@@ -62,17 +63,22 @@ def tally(names: Sequence[str]) -> str:
 
 
 def digest_of_files(paths: Iterable[str | Url]) -> str:
-    """Changes when a file is added, renamed or written to."""
+    """Return a text that changes when a file is added, renamed or written to."""
     digest = hashlib.sha256()
-    for path in paths:
-        digest.update(os.fsencode(str(path)))
-        if isinstance(path, Url):
-            digest.update(f"\0{version_of(path)}\0".encode())
-            continue
-        with suppress(OSError):  # a missing file is reported, or skipped, when it is read
-            status = os.stat(path)
-            digest.update(f"\0{status.st_size} {status.st_mtime_ns}\0".encode())
+    entries = map(_with_version, paths)
+    while many := "".join(islice(entries, 1000)):
+        digest.update(os.fsencode(many))
     return digest.hexdigest()
+
+
+def _with_version(path: str | Url) -> str:
+    if isinstance(path, Url):
+        return f"{path}\0{version_of(path)}\0"
+    try:
+        status = os.stat(path)
+    except OSError:  # a missing file is reported, or skipped, when it is read
+        return path
+    return f"{path}\0{status.st_size} {status.st_mtime_ns}\0"
 
 
 def version_of(path: Location) -> str:

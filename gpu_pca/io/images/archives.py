@@ -246,6 +246,8 @@ def _is_wanted(name: str, patterns: tuple[str, ...] | None) -> bool:
 
 def _mixed_kinds(images: Sequence[str], archive: str) -> str | None:
     """Return what to say if most samples have several images, of which some are likely masks or depth maps."""
+    if all(name.count(".") == 1 for name in images) and len(set(map(suffix_of, images))) == 1:
+        return None
     samples = defaultdict(set)
     for key, member in map(_split, images):
         samples[key].add(member)

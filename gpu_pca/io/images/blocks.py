@@ -3,7 +3,7 @@
 import io
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple
@@ -36,15 +36,16 @@ _START_BYTES = 64 * 1024
 # Once a set has shown one fault, it is searched for others for this long.
 _SEARCH_SECONDS = 3.0
 _MOST_NAMED = 5
+_LACK_PIXELS = "lack pixels"
 
 
 class Fault(NamedTuple):
     """What keeps an image from becoming a row."""
 
-    kind: str  # in the plural, as in "3 other images cannot be read"
+    kind: str  # in the plural, as in "others that cannot be read"
     label: str
     text: str  # the whole message, were it the only fault
-    remedy: Mapping[str, Any]  # the reading options that settle it, if any do
+    flags: tuple[str, ...] = ()  # what settles it, if an option can
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,14 @@ class RowFormat:
                 f"{label} in {name} has {_in_words(header.dtype)} pixels, but {self.depth_example} has "
                 f"{_in_words(self.depth)} pixels, on another scale. Convert the images to one depth."
             )
-            return Fault("have another depth", label, text, {})
+            return Fault("have another depth", label, text)
         if header.bands != self.channels and (self.channels not in (1, 3) or (header.bands and not header.colour)):
             found = header.bands or (3 if header.colour else 1)
             others = "the model was fitted on" if options.channels else "other images have"
             text = f"has {found} band(s), but {others} {self.channels}. Give only images with the same bands."
             if options.gray:
                 text = f"has {found} spectral bands, and so no grey. Leave out --gray."
-            return Fault("have other bands", label, f"{label} in {name} {text}", {})
+            return Fault("have other bands", label, f"{label} in {name} {text}")
         if size != self.size and not options.resize:
             advised, whose = (options.model_size, "the model's") if options.model_size else (self.size, "one")
             text = (
@@ -99,14 +100,14 @@ class RowFormat:
                 f"{self.size_example} is {self.size[0]}×{self.size[1]}. Bring them to {whose} size with --resize "
                 f"{advised[0]}x{advised[1]} (resize={advised})."
             )
-            return Fault("have another size", label, text, {"resize": advised})
+            return Fault("have another size", label, text, ("--resize", f"{advised[0]}x{advised[1]}"))
         if header.colour and self.channels == 1 and not (options.gray or options.channels == 1):
             text = (
                 f"{label} in {name} is in colour, but all the images sampled at the start were grey. "
                 "Pass --gray (gray=True) to read all in grey; to read all in colour, move it out and give "
                 "it as the first input."
             )
-            return Fault("are in colour", label, text, {"gray": True})
+            return Fault("are in colour", label, text, ("--gray",))
         return None
 
 
@@ -270,11 +271,14 @@ class ImageBlock(Block):
 
 
 def labels_of(entries: Iterable[Entry], label_names: tuple[str, ...]) -> dict[str, list[str]]:
-    labels: dict[str, list[str]] = {name: [] for name in label_names}
-    for entry in entries:
-        known = {**(entry.file.labels or {}), "file": entry.label, "folder": entry.label.rpartition("/")[0]}
-        for name, texts in labels.items():
-            texts.append(known.get(name, ""))
+    entries = list(entries)
+    files = [entry.label for entry in entries]
+    labels = {}
+    for name in label_names:
+        if name in ("file", "folder"):
+            labels[name] = files if name == "file" else [file.rpartition("/")[0] for file in files]
+        else:
+            labels[name] = [(entry.file.labels or {}).get(name, "") for entry in entries]
     return labels
 
 
@@ -285,9 +289,7 @@ def damage_fault(label: str, error: DamagedImageError, source_name: str) -> Faul
         f"The image {label} in {source_name} cannot be read: {error}. {advice} "
         "pass --skip-bad (skip_bad=True) to leave out such files."
     )
-    return Fault(
-        "lack pixels" if is_missing else "cannot be read", label, text, {} if is_missing else {"skip_bad": True}
-    )
+    return Fault(_LACK_PIXELS if is_missing else "cannot be read", label, text, () if is_missing else ("--skip-bad",))
 
 
 def refusal(first: Fault, row_format: RowFormat | None = None, listed: Listed | None = None) -> InputError:
@@ -298,19 +300,16 @@ def refusal(first: Fault, row_format: RowFormat | None = None, listed: Listed | 
             for fault in _faults(listed(), row_format):
                 by_kind.setdefault(fault.kind, {}).setdefault(fault.label, fault)
     lines = []
-    remedy: dict[str, Any] = {}
+    examples = []
     for kind, faults in by_kind.items():
         example, *others = faults.values()
         names = ", ".join(one.label for one in others[:_MOST_NAMED]) + ", …" * (len(others) > _MOST_NAMED)
         lines.append(example.text + (f" Others that {kind} ({len(others):,} seen): {names}." if others else ""))
-        remedy.update(example.remedy)
-    if len(remedy) > 1:
-        flags = (
-            f"--{key.replace('_', '-')}" + ("" if value is True else " {}x{}".format(*value))
-            for key, value in remedy.items()
-        )
-        lines.append(f"Together: {' '.join(flags)}")
-    return (MissingValueError if MissingValueError.REMEDY in first.text else InputError)("\n".join(lines))
+        examples.append(example)
+    error = (MissingValueError if first.kind == _LACK_PIXELS else InputError)("\n".join(lines))
+    if all(one.flags for one in examples):
+        error.added_flags = tuple(flag for one in examples for flag in one.flags)
+    return error
 
 
 def _faults(entries: Iterable[Entry], row_format: RowFormat) -> Iterator[Fault]:
@@ -328,11 +327,9 @@ def _faults(entries: Iterable[Entry], row_format: RowFormat) -> Iterator[Fault]:
                 if not options.skip_bad:
                     yield damage_fault(entry.label, error, row_format.source_name)
             else:
-                wanted = replace(row_format, size=picture.size) if options.any_size else row_format
-                if fault := wanted.mismatch(entry.label, picture.size, picture.header):
-                    yield fault
-                if fault and "resize" in fault.remedy:  # it may have a second fault, which that one hides
-                    wanted = replace(row_format, size=picture.size)
-                    yield from filter(None, [wanted.mismatch(entry.label, picture.size, picture.header)])
+                own_size = replace(row_format, size=picture.size)  # so that its size hides no second fault
+                for wanted in [own_size] if options.any_size else [row_format, own_size]:
+                    if fault := wanted.mismatch(entry.label, picture.size, picture.header):
+                        yield fault
             if time.monotonic() > deadline:
                 return

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 from gpu_pca.io.fetch import zips
 from gpu_pca.io.fetch.ahead import ByteRange
@@ -17,6 +17,7 @@ from gpu_pca.io.fetch.streams import open_bytes
 from gpu_pca.io.fetch.urls import Url
 from gpu_pca.io.images import formats
 from gpu_pca.io.images.pictures import DamagedImageError, Picture, damage
+from gpu_pca.io.images.pillow import ObjectPicture
 from gpu_pca.io.images.tiff import Page, Tiff
 from gpu_pca.io.row_labels import LabelTypes
 from gpu_pca.sizes import MIB, format_size
@@ -135,10 +136,43 @@ class LooseFiles(FileSet):
         return Peek(sample, len(self.names), True, self.may_have_pages, has_folders)
 
     def paths(self) -> Iterator[str | Url]:
-        return (file.path for file in self)
+        return (self.root / name if isinstance(self.root, Url) else f"{self.root}/{name}" for name in self.names)
 
     def _file(self, name: str) -> ImageFile:
         return ImageFile(self.prefix + name, self.root / name if isinstance(self.root, Url) else f"{self.root}/{name}")
+
+
+class ImageObjects(FileSet):
+    """The caller's Pillow images. One that has not been loaded yet is decoded as its file would be."""
+
+    def __init__(self, images: Sequence[Any]) -> None:
+        self.files = []
+        for number, image in enumerate(images):
+            member: bytes | Picture | DamagedImageError
+            try:
+                with damage():
+                    member = _unread_file(image) or ObjectPicture(image)
+            except DamagedImageError as error:
+                member = error
+            self.files.append(ImageFile(f"number {number} (counting from 0)", "", member, number, labels={}))
+
+    def __iter__(self) -> Iterator[ImageFile]:
+        return iter(self.files)
+
+    def peek(self, wanted: int) -> Peek:
+        return Peek(self.files, len(self.files), exact=True, may_have_pages=False, has_folders=False)
+
+    def paths(self) -> Iterator[str | Url]:
+        return iter(())
+
+
+def _unread_file(image: Any) -> bytes | None:
+    """Return the file of an image that is still as `Image.open` left it, with no draft and at its first frame."""
+    if image.format not in ("JPEG", "PNG") or not image.tile or image.decoderconfig or image.tell() or not image.fp:
+        return None
+    image.fp.seek(0)
+    contents: bytes = image.fp.read()
+    return contents
 
 
 class Entry(NamedTuple):

@@ -3,8 +3,6 @@
 import re
 from typing import IO
 
-from gpu_pca.io.fetch.paths import suffix_of
-
 MAX_PIXELS = 250_000_000
 MAX_BAND_VALUES = 2_000_000_000  # pixels × bands
 MAX_MEMBER_BYTES = 512 << 20
@@ -40,7 +38,7 @@ def format_of(start: bytes) -> str | None:
 
 
 def may_have_pages(name: str) -> bool:
-    return suffix_of(name) not in ONE_PAGE_SUFFIXES
+    return name[name.rfind(".") :].lower() not in ONE_PAGE_SUFFIXES
 
 
 def checked_container(file: IO[bytes], size: int) -> str:

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import imagecodecs
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, ImageMode
 
 from gpu_pca.arrays import Array, DType, spans
 from gpu_pca.errors import require
@@ -92,6 +92,28 @@ class PillowPicture(Picture):
             self.file.seek(0)
             values = imagecodecs.png_decode(self.file.read())
         return values.reshape(height, width, -1)
+
+
+class ObjectPicture(Picture):
+    """One of the caller's Pillow images, which is left as it is."""
+
+    def __init__(self, image: Image.Image) -> None:
+        image.load()
+        self.image = image
+        self.stored_size = image.size
+        self._orientation = _orientation_of(image)
+        depth = np.dtype(ImageMode.getmode(image.mode).typestr).newbyteorder("=") if image.mode != "1" else BYTE
+        colour = Image.getmodebase(image.mode) == "RGB"
+        if image.mode in ("P", "PA"):
+            table = np.reshape(image.getpalette() or [], (-1, 3))
+            colour = bool((table[:, 1:] != table[:, :1]).any())
+        needed = pictures.working_bytes(image.width * image.height, depth, colour)
+        self.header = Header(depth, colour, image.has_transparency_data, needed)
+
+    def decode(self) -> Pixels:
+        if self.header.dtype == BYTE:
+            return _in_bytes(self.image, self.header.colour)
+        return np.atleast_3d(np.asarray(self.image, self.header.dtype))
 
 
 class HeifPicture(Picture):

@@ -26,6 +26,7 @@ from gpu_pca.io.images.files import (
     Entry,
     FileSet,
     ImageFile,
+    ImageObjects,
     LooseEntries,
     LooseFiles,
     PageIndex,
@@ -52,14 +53,16 @@ _BLOCK_MEMBER_BYTES = 4 * MIB
 
 
 class ImageSource(Source):
-    def __init__(self, listings: Sequence[Listing], options: ReadOptions, column: str | None = None) -> None:
-        name = joint_name([listing.name for listing in listings])
+    def __init__(
+        self, name: str, file_sets: list[FileSet], options: ReadOptions, listings: Sequence[Listing] = ()
+    ) -> None:
         if options.resize and options.resize[0] * options.resize[1] > formats.MAX_PIXELS:
             raise InputError(f"resize={options.resize} is past the limit of {formats.MAX_PIXELS:,} pixels.")
-        self.file_sets = _file_sets(listings, options, column)
+        self.file_sets = file_sets
         self.index = PageIndex()
         access = Access(
             tuple(one.located()[0][0] if one.is_file else as_location(one.root) for one in listings),
+            identifiable=bool(listings),
             costly=True,
             sequential=any(file_set.sequential for file_set in self.file_sets),
         )
@@ -72,13 +75,14 @@ class ImageSource(Source):
         self.row_format = row_format = survey.row_format
         width, height = row_format.size
         estimate, exact = self._count_images(contents, survey.pages_per_file)
+        own_labels = ("file", "folder") if contents.has_folders else ("file",)
         schema = Schema(
             name,
             row_format.dtype,
             self._shape_of(row_format.size),
             n_rows=estimate if exact and not options.skip_bad else None,
             guessed_rows=estimate,
-            label_names=(*(("file", "folder") if contents.has_folders else ("file",)), *contents.label_types),
+            label_names=(*own_labels, *contents.label_types) if listings else (),
             label_types=contents.label_types,
             notes=notes + survey.notes,
             options=replace(options, channels=row_format.channels, pixel_type=row_format.depth.name),
@@ -178,6 +182,16 @@ class ImageSource(Source):
     def fingerprint(self) -> dict[str, str]:
         digest = digest_of_files(chain.from_iterable(file_set.paths() for file_set in self.file_sets))
         return {f"the names, sizes or times of the images in {self.name}": digest}
+
+
+def open_images(listings: Sequence[Listing], options: ReadOptions, column: str | None = None) -> ImageSource:
+    name = joint_name([listing.name for listing in listings])
+    return ImageSource(name, _file_sets(listings, options, column), options, listings)
+
+
+def open_image_objects(images: Sequence[Any], options: ReadOptions) -> ImageSource:
+    """Read Pillow images by the rules of image files."""
+    return ImageSource("the list of images", [ImageObjects(images)], options)
 
 
 def _file_sets(listings: Sequence[Listing], options: ReadOptions, column: str | None) -> list[FileSet]:
