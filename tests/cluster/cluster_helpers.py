@@ -163,7 +163,7 @@ def start_cli(*arguments, **environment):
     )
 
 
-def assert_private(processes):
+def assert_private(sockets):
     """Each port of a job that the test has started refuses a client without the job's key, and none speaks HTTP."""
     from distributed import Security
 
@@ -172,7 +172,7 @@ def assert_private(processes):
     for client in clients:
         client.check_hostname = False
         client.verify_mode = ssl.CERT_NONE
-    ports = {one.laddr.port for process in processes for one in process.net_connections() if one.status == "LISTEN"}
+    ports = {one.laddr.port for one in sockets if one.status == "LISTEN"}
     assert len(ports) >= 3  # a scheduler, a nanny and a worker
     for port in ports:
         with pytest.raises((OSError, HTTPException)), closing(HTTPConnection("127.0.0.1", port, timeout=20)) as web:

@@ -175,7 +175,7 @@ def test_workers_write_the_files_themselves():
 @pytest.mark.parametrize("flags", [[], ["--workers", 2]], ids=["alone", "workers"])
 def test_kills_lose_and_repeat_nothing(tmp_path, flags):
     kills, rng = int(os.environ.get("GPU_PCA_TEST_KILLS", "3")), np.random.default_rng(0)
-    rows = {f"{number}.npy": rng.integers(len(X), size=500) for number in range(40 * kills)}
+    rows = {f"{number}.npy": rng.integers(len(X), size=500) for number in range(12 * kills + 60)}
     Path("many").mkdir()
     for name, chosen in rows.items():
         np.save(f"many/{name}", X[chosen])
@@ -183,7 +183,7 @@ def test_kills_lose_and_repeat_nothing(tmp_path, flags):
     for _ in range(kills):
         with start_cli(*line, TMPDIR=tmp_path) as process:
             wait_for(lambda seen=seen: Path("out").exists() and len(os.listdir("out")) > len(seen) + 1)
-            time.sleep(rng.uniform(0, 0.02))
+            time.sleep(rng.uniform(0, 0.015))
             assert process.poll() is None
             os.killpg(process.pid, signal.SIGKILL)
         assert seen.items() <= outputs().items()

@@ -163,7 +163,7 @@ def test_local_workers_let_no_one_else_in_and_a_resumed_job_removes_their_scratc
         wait_for_progress(process)
         assert len(list((tmp_path / "scratch").iterdir())) == 1
         driver = psutil.Process(process.pid)
-        assert_private([driver, *driver.children(recursive=True)])
+        assert_private(one for member in [driver, *driver.children(recursive=True)] for one in member.net_connections())
         for port in {one.laddr.port for one in driver.net_connections() if one.status == "LISTEN"}:
             with pytest.raises(OSError):
                 distributed.Client(f"tcp://127.0.0.1:{port}", timeout=0.3)

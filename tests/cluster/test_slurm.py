@@ -106,16 +106,16 @@ def slurm():
         wait_for(lambda: not run("squeue", "-h"))
 
 
-def members(slurm):
-    """The daemons, the job and all their helpers."""
+def sockets(slurm, without="$^"):
+    """Those of the daemons, the job and all their helpers, but for programs whose names match `without`."""
     own = str(slurm / "slurm.conf")
-    processes = psutil.process_iter(["environ", "net_connections"])
-    return [process for process in processes if (process.info["environ"] or {}).get("SLURM_CONF") == own]
+    for found in (process.info for process in psutil.process_iter(["name", "environ", "net_connections"])):
+        if (found["environ"] or {}).get("SLURM_CONF") == own and not re.match(without, found["name"]):
+            yield from found["net_connections"] or []
 
 
 def listening(slurm):
-    sockets = [one for process in members(slurm) for one in process.info["net_connections"] or []]
-    return {one.laddr.ip for one in sockets if one.status == "LISTEN"}
+    return {one.laddr.ip for one in sockets(slurm) if one.status == "LISTEN"}
 
 
 def field(job, name):
@@ -153,7 +153,7 @@ def test_a_job_survives_pre_emption_and_its_time_limit(tmp_path, slurm, script, 
             assert [path.stat().st_mode & 0o777 for path in (private, private / "key.pem")] == [0o700, 0o600]
             keys.add((private / "key.pem").read_text())
             assert len(keys) == number
-            assert_private(one for one in members(slurm) if not re.match("slurm|srun|munge", one.name()))
+            assert_private(sockets(slurm, without="slurm|srun|munge"))
         run(*stop, job)
         wait_for(lambda: field(job, "JobState") == "PENDING")
         time.sleep(2)  # a node refuses a job in the second in which it killed its earlier run
@@ -166,7 +166,12 @@ def test_a_job_survives_pre_emption_and_its_time_limit(tmp_path, slurm, script, 
     assert 0 < first < second < len(X)
     assert re.search(plan, log(), re.DOTALL)
     assert_right(model := load_model(tmp_path / "model.npz"), X)
-    assert_same(model, fit(X, svd_solver="covariance_eigh"))
+    if on_gpus and script == "one-node":  # it is solved on a card, so its bits are those of one card
+        alone = f"gpu-pca fit {arguments.replace('model.npz', 'alone.npz').replace('3MB', '1GB')}".split()
+        run(*emulate, *alone, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT), "PYTHON": sys.executable})
+        assert_same(model, load_model(tmp_path / "alone.npz"))
+    else:
+        assert_same(model, fit(X, svd_solver="covariance_eigh"))
     assert not [*(tmp_path / "scratch").glob("gpu-pca-????????????????"), *tmp_path.glob("*.cluster")]
 
 
