@@ -104,3 +104,33 @@ def gpu_is_present():
     except ImportError:
         return False
     return cupy.cuda.is_available()
+
+
+HARD_KINDS = (
+    *("smooth", "steep", "binary", "three values", "heavy tails", "bytes", "periodic", "sorted"),
+    *("equal variances", "twins", "spikes", "far row"),
+)
+
+
+def hard_floats(kind, n, d, seed=0):
+    """Return float32 rows of a kind on which rounding errors add up, or fall unevenly."""
+    rng, place = np.random.default_rng(seed), np.arange(1, d + 1)
+    rotation, noise = np.linalg.qr(rng.standard_normal((d, d)))[0], rng.standard_normal((n, d))
+    smooth, size = noise / np.sqrt(place) @ rotation, rng.uniform(0.1, 1)
+    signs = np.sign(noise[:, :1]) * size
+    return {
+        "smooth": lambda: smooth + 3,
+        "steep": lambda: noise * place ** -rng.uniform(0.7, 1.5) @ rotation,
+        "binary": lambda: size * (smooth > 0.1 * rng.standard_normal(d)),
+        "three values": lambda: size * np.clip(np.rint(3 * smooth), -1, 1) + 0.1,
+        "heavy tails": lambda: smooth * rng.standard_t(2, (n, 1)),
+        "bytes": lambda: np.clip(np.rint(200 * smooth), 0, 255) / 255,
+        "periodic": lambda: np.resize(smooth[:256], (n, d)),
+        "sorted": lambda: smooth[np.argsort(smooth[:, 0])] * np.linspace(0, 1, n)[:, None] ** 4,
+        "equal variances": lambda: (
+            np.linalg.qr(noise - noise.mean(axis=0))[0] * (1 + 30 * size * (place == 1)) @ rotation
+        ),
+        "twins": lambda: signs + size / 3 * (noise > 1.5),
+        "spikes": lambda: 0.2 * signs + np.eye(n, d) * (1024 + place),
+        "far row": lambda: (0.245 * np.sign(signs) + np.eye(n, 1) * 1025) * np.ones(d),
+    }[kind]().astype(np.float32)
