@@ -50,7 +50,10 @@ def test_the_leading_pairs_of_a_matrix_are_found(name, memory):
     assert (residuals <= 1e-9 * spectrum[:COUNT] / unit + 1e-13).all()
 
 
-def test_corrections_take_fewer_steps_than_residuals():
+def test_corrections_take_fewer_steps_than_residuals(
+    monkeypatch,
+):
+    monkeypatch.setattr("gpu_pca.linalg.krylov.correction_degree", lambda *_: 8)  # as on a GPU
     matrix = planted_matrix(SPECTRA["flat"])
     plain = Krylov(CpuBackend(1), np.random.default_rng(0).standard_normal((18, ORDER)), COUNT, 0, None)
     for _ in range(2 * converged(matrix, 5e13, memory=0).steps):

@@ -158,7 +158,7 @@ def _planted_results(thin_passes):
 class ReplayedKrylov(krylov.MatrixKrylov):
     """A twin on the CPU solves a small matrix for real. Its inner products are replayed, and so are its decisions."""
 
-    def converge(self, tolerance, max_steps):
+    def converge(self, tolerance, max_steps, reach=0.0):
         host, order = CpuBackend(1), max(TWIN_ORDER, len(self._images) + 1)
         with patch.object(krylov, "correction_degree", lambda *_: self._corrector.degree):
             matrix, rng = np.diag(1 / np.arange(1.0, order + 1)), np.random.default_rng(0)

@@ -7,12 +7,13 @@ import numpy as np
 from gpu_pca.arrays import Array, module_of, spans, to_host
 from gpu_pca.backends.base import Backend, Hardware
 from gpu_pca.linalg.krylov import MIN_BLOCKS, OVERSAMPLES, MatrixKrylov, block_size, matrix_krylov_bytes, step_seconds
-from gpu_pca.linalg.orthonormal import row_norms
+from gpu_pca.linalg.orthonormal import gaussian, row_norms
 
 # Of a residual. Eigenvalues then err by its square over the relative gap, and vectors by itself over that gap.
 TOLERANCE = 1e-9
 USUAL_STEPS = 14
 MAX_STEPS = 500
+RESIDUAL_PROBES = 24
 # The eigenvalues that a model leaves out, as Σλ² and Σλ³, which decide how far a row may lie from the model. Each λ is
 # a share of the trace, so that its powers stay in range.
 Tail = tuple[float, float]
@@ -26,11 +27,12 @@ class Eigenpairs(NamedTuple):
 
 
 def leading_eigenpairs(
-    backend: Backend, matrix: Array, count: int, memory: int, seed: int, more_if_free: bool = False, block: int = 0
+    backend: Backend, matrix: Array, count: int, memory: int, seed: int, reach: float = 0.0, block: int = 0
 ) -> Eigenpairs:
     """Iterate while that is cheaper than tridiagonalising, or while `memory` has no room for that.
 
-    With a `block`, that many pairs are returned, but those past `count` need not have converged.
+    With a `block`, that many pairs are returned, but those past `count` need not have converged. With a
+    `reach`, any number may be: enough to sum to it, or else estimates that fall short.
     """
     order, kept = len(matrix), block or count
     block = block or block_size(count, OVERSAMPLES, order)
@@ -39,11 +41,13 @@ def leading_eigenpairs(
     is_leaner = matrix_krylov_bytes(order, block) < _dense_bytes(order) or order > backend.hardware.largest_eigh
     if affordable_steps >= USUAL_STEPS or (not dense_fits and is_leaner):
         krylov = MatrixKrylov(backend, matrix, count, memory, np.random.default_rng(seed), block)
-        converged = krylov.converge(TOLERANCE, int(min(2 * affordable_steps, MAX_STEPS)) if dense_fits else MAX_STEPS)
+        steps = int(min(2 * affordable_steps, MAX_STEPS)) if dense_fits else MAX_STEPS
+        converged = krylov.converge(TOLERANCE, steps, reach)
+        kept = krylov.count if reach else kept
         if converged or not dense_fits:
             return Eigenpairs(krylov.values[:kept], krylov.vectors(kept), converged)
         del krylov
-    values, vectors = backend.leading_eigh(matrix, order if more_if_free else kept)
+    values, vectors = backend.leading_eigh(matrix, order if reach else kept)
     return Eigenpairs(to_host(values), vectors)
 
 
@@ -51,6 +55,10 @@ def relative_residuals(matrix: Array, values: Array, vectors: Array) -> Array:
     """‖Av − λv‖ / λ for each pair, on the host."""
     if not len(values):
         return np.empty(0)
+    if len(values) > 8 * RESIDUAL_PROBES:  # their lengths along a few random directions, which are right to about 15%
+        probes = gaussian(module_of(matrix), np.random.default_rng(0), len(matrix), RESIDUAL_PROBES)
+        along = to_host(vectors @ (matrix @ probes)) / values[:, None] - to_host(vectors @ probes)
+        return row_norms(along) / np.sqrt(RESIDUAL_PROBES)
     residuals = vectors @ matrix
     residuals /= module_of(residuals).asarray(values)[:, None]
     residuals -= vectors

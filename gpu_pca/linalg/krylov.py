@@ -23,6 +23,8 @@ from gpu_pca.linalg.orthonormal import extend_basis, gaussian, row_norms
 # The basis holds between these many blocks, as memory allows.
 MIN_BLOCKS = 3
 MAX_BLOCKS = 10
+# Where the steps take longer than the products, a smaller basis saves more than its restarts cost.
+LEAN_BLOCKS = 5
 # Arrays of one block's size beside V and W: two of the iteration's own, and three for a block that has lost rank.
 SPARE_BLOCKS = 5
 # Fewer steps can miss an eigenvalue that the start hardly touches.
@@ -170,7 +172,9 @@ class Krylov:
     # V is to grow, and the last the residuals. Here those are the same.
     _TRAILING = 1
 
-    def __init__(self, backend: Backend, start: Array, count: int, memory: int, rng: np.random.Generator) -> None:
+    def __init__(
+        self, backend: Backend, start: Array, count: int, memory: int, rng: np.random.Generator, is_lean: bool = False
+    ) -> None:
         """Seek `count` pairs, in blocks of as many rows as `start`, which is overwritten."""
         self.backend, self.count, self.rng = backend, count, rng
         self.block, self.dimension = start.shape
@@ -178,8 +182,8 @@ class Krylov:
         self._small: Any = np if self._on_host else backend.xp  # the module of H, T and the other small matrices
         self.size = self.steps = 0
         start = extend_basis(start, start[:0], rng)
-        most = backend.hardware.largest_eigh
-        sizes = range(MAX_BLOCKS if self.dimension <= most else min(MAX_BLOCKS, most // self.block), MIN_BLOCKS, -1)
+        most, blocks = backend.hardware.largest_eigh, LEAN_BLOCKS if is_lean else MAX_BLOCKS
+        sizes = range(blocks if self.dimension <= most else min(blocks, most // self.block), MIN_BLOCKS, -1)
         blocks = next((b for b in sizes if krylov_bytes(self.dimension, self.block, b) <= memory), MIN_BLOCKS)
         self._allocate(min(self.dimension, blocks * self.block))
         # The rows to which C is to be applied next. They are valid until `take`.
@@ -246,6 +250,11 @@ class Krylov:
     @property
     def may_stop(self) -> bool:
         return self.exhausted or self.steps >= MIN_STEPS
+
+    def falls_short(self, reach: float) -> bool:
+        """Tell whether more pairs must be sought, since these, none of them null, will hardly sum to `reach`."""
+        values, residuals = self.values[: self.count], self.residuals[: self.count]
+        return self.steps >= 2 and values[-1] > 1e-12 * reach and values.sum() + residuals.sum() < reach
 
     def advance(self, settled: Array) -> None:
         """Choose the next rows. `settled` marks those of the wanted pairs that need no more work."""
@@ -355,16 +364,25 @@ class MatrixKrylov(Krylov):
         order = len(matrix)
         block = block or block_size(count, OVERSAMPLES, order)
         memory -= matrix_krylov_bytes(order, block) - krylov_bytes(order, block)
-        super().__init__(backend, gaussian(backend.xp, rng, block, order), count, memory, rng)
+        super().__init__(
+            backend, gaussian(backend.xp, rng, block, order), count, memory, rng, not backend.hardware.is_gpu
+        )
         self.matrix = matrix
         self._corrector = Corrector(matrix, block, correction_degree(order, block, backend.hardware))
 
-    def converge(self, tolerance: float, max_steps: int) -> bool:
-        """Step until each residual is within `tolerance` of its value, or at rounding level. False if none is left."""
+    def converge(self, tolerance: float, max_steps: int, reach: float = 0.0) -> bool:
+        """Step until each residual is within `tolerance` of its value, or at rounding level. False if none is left.
+
+        With a `reach`, `count` falls to the pairs that sum to it, and the steps end early if it `falls_short`.
+        """
         while True:
             new = slice(self.size, self.size + len(self.pending))
             self.backend.xp.dot(self.pending, self.matrix, out=self._images[new])
             self._step()
+            if reach and self.falls_short(reach):
+                return True
+            if reach:  # Ritz values only grow
+                self.count = min(self.count, int(np.searchsorted(self.values.cumsum(), reach, side="right")) + 1)
             values, residuals = self.values[: self.count], self.residuals[: self.count]
             settled = residuals <= np.maximum(tolerance * values, 32 * EPS_DOUBLE * values[0])
             if self.exhausted or (settled.all() and self.may_stop):
@@ -391,12 +409,12 @@ def matrix_krylov_bytes(order: int, block: int) -> int:
 def correction_degree(order: int, block: int, hardware: Hardware) -> int:
     """Products with the matrix in each step: about as many as take the time of the rest of the step."""
     product, rest = step_seconds(order, block, hardware)
-    return int(min(MAX_DEGREE, 1 + rest // product))
+    return int(min(MAX_DEGREE, 1 + rest // product)) if hardware.is_gpu else 1 + (rest > product)
 
 
 def step_seconds(order: int, block: int, hardware: Hardware) -> tuple[float, float]:
     """Of one product with a matrix, and of the rest of a step. On a GPU that is mostly the host's work on H."""
-    latency = 1e-3 if hardware.device == "cpu" else 6e-3
+    latency = 3e-4 if hardware.device == "cpu" else 6e-3
     return 2 * order**2 * block / hardware.double_rate, step_flops(order, block) / hardware.double_rate + latency
 
 

@@ -76,10 +76,15 @@ def orthonormalise(rows: Array) -> Array:
     Cholesky QR, shifted so that it cannot break down, and repeated until it has seen well-conditioned rows.
     """
     factor = np.eye(len(rows))
-    for _ in range(6):
+    for turn in range(6):
         products = to_host(reduce(add, (strip @ strip.T for _, strip in strips(rows))))
         norms = np.sqrt(products.diagonal())
         cosines = products / norms / norms[:, None]
+        if abs(skew := cosines - np.eye(len(rows))).max() < NEGLIGIBLE**0.5 / len(rows):  # first order is enough
+            skew = np.tril(skew, -1)
+            mix_rows((np.eye(len(rows)) - skew) / norms, rows)
+            lower = norms[:, None] * (np.eye(len(rows)) + skew)
+            return factor @ lower if turn else lower
         settled = np.abs(cosines).sum(axis=1).max() < 1.5  # by Gershgorin, no eigenvalue is below 0.5
         lower = np.linalg.cholesky(cosines + (0 if settled else NEGLIGIBLE * len(rows)) * np.eye(len(rows)))
         mix_rows(np.linalg.inv(lower) / norms, rows)

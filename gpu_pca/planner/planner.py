@@ -17,13 +17,17 @@ from gpu_pca.runtime.progress import format_duration
 from gpu_pca.runtime.segments import SUM_RATE
 from gpu_pca.sizes import MIB, format_size
 from gpu_pca.solvers import CHOICES
-from gpu_pca.solvers.base import Remedy, Solver
+from gpu_pca.solvers.base import MAX_KEPT_ORDER, Remedy, Solver
 from gpu_pca.solvers.completion import USUAL_ROUNDS
 from gpu_pca.solvers.cost import Cost, Problem
 from gpu_pca.solvers.settings import Settings
 
-# Double precision is used outright where it takes no longer than this.
-CHEAP_SECONDS = 0.05
+# Double precision is used outright where it adds no more than this, or ten times this for rows that a GPU is sent.
+CHEAP_SECONDS = 0.003
+# With most of the components, single precision often falls short. It is tried only if double would add over this share.
+RESTART_RISK = 0.35
+# A share of the variance takes an iteration about this many times as long as it would if it knew their number.
+SHARE_SEARCHES = 3
 # The number of components assumed for a share of the variance.
 GUESSED_COMPONENTS = 64
 # Up to this many features, a solver that streams is the choice however many rows there prove to be.
@@ -73,6 +77,8 @@ class Planner:
         if self.source.n_rows is None and asked == "auto" and (plan := self._streaming_plan()):
             return replace(plan, reason="the number of rows is unknown, and d×d is small")
         self._check_model_fits()
+        if asked == "auto" and (plan := self._quick_plan()):
+            return plan
         outcomes = [self.plan_for(solver) for solver in self._allowed]
         plans = sorted((plan for plan in outcomes if isinstance(plan, Plan)), key=lambda plan: plan.seconds)
         refusals = [refusal for refusal in outcomes if isinstance(refusal, Refusal)]
@@ -82,12 +88,26 @@ class Planner:
             raise InputError(f"The job cannot fit: {nearest.solver.name} {nearest}.{other}")
         if asked != "auto":
             return replace(plans[0], reason=f'svd_solver="{asked}" was asked for')
-        # An iteration's time is the least sure, and its answer the least exact, so it has to win clearly.
-        best = min(plans, key=lambda plan: plan.seconds * 1.1 + 0.01 if plan.solver.iterative else plan.seconds)
+        best = min(plans, key=lambda plan: self._handicapped(plan.solver, plan.seconds))
         others = [f"{plan.solver.title} about {format_duration(plan.seconds)}" for plan in plans if plan is not best]
         others += [f"{refusal.solver.title} does not fit" for refusal in refusals]
         shape, time = f"{self.problem.n:,} × {self.problem.d:,}", format_duration(best.seconds)
         return replace(best, reason=f"the cheapest for {shape}, at about {time} of arithmetic; {', '.join(others)}")
+
+    def _handicapped(self, solver: Solver, seconds: float) -> float:
+        """An iteration's time is the least sure, and its answer the least exact, so it has to win clearly."""
+        return seconds * (SHARE_SEARCHES if self.settings.share else 1.1) + 0.01 if solver.iterative else seconds
+
+    def _quick_plan(self) -> Plan | None:
+        """Return the plan of a job so short that laying out the other solvers' memory would be much of its time."""
+        problem, hardware = self.problem, self.machine.hardware
+        if hardware.is_gpu or self.machine.driver or not self.source.access.in_memory or problem.n * problem.d > 1e6:
+            return None
+        solver = min(self._allowed, key=lambda one: self._handicapped(one, one.cost(problem, hardware, True).seconds))
+        if isinstance(plan := self.plan_for(solver), Refusal):
+            return None
+        time = format_duration(plan.seconds)
+        return replace(plan, reason=f"the cheapest for {problem.n:,} × {problem.d:,}, at about {time} of arithmetic")
 
     def revise(self, plan: Plan, remedy: Remedy) -> Plan | None:
         """The fastest plan with a remedy that a solver needs. None if the settings or the memory rule that out."""
@@ -122,7 +142,11 @@ class Planner:
 
     def plan_for(self, solver: Solver, double: bool | None = None) -> Plan | Refusal:
         problem, machine, source = self.problem, self.machine, self.source
-        double = self._prefers_double(solver) if double is None else double
+        if double is None:
+            double = self._needs_double(solver)
+            preferred = not double and self._affords_double(solver) and self.plan_for(solver, double=True)
+            if isinstance(preferred, Plan):
+                return preferred
         cost = solver.cost(problem, machine.hardware, double)
         if self.earlier:  # a solver works on copies of it: one on its device, and one that is scaled or joined
             copies = 2 if problem.earlier_rank else int(machine.hardware.is_gpu)
@@ -242,7 +266,7 @@ class Planner:
             own_workers=self.machine.own_workers,
         )
 
-    @property
+    @cached_property
     def _allowed(self) -> list[Solver]:
         asked = self.settings.svd_solver
         choices = [solver for solver in CHOICES[asked] if solver.has_sums or not self.settings.keep_sums]
@@ -250,6 +274,9 @@ class Planner:
             raise InputError(f'svd_solver="{asked}" forms no d×d sums for keep_sums to keep. Use svd_solver="auto".')
         if self.earlier and not (choices := [one for one in choices if isinstance(self.earlier, one.continues)]):
             raise InputError(f'svd_solver="{asked}" cannot add to the sums of a model. Use svd_solver="auto".')
+        # A small matrix in double precision stays with the model, which is worth more than a rough one saves.
+        if self.problem.d <= MAX_KEPT_ORDER and self._would_keep_sums:
+            choices = [solver for solver in choices if not solver.rough]
         return [solver for solver in choices if solver.applies(self.problem, self.machine.hardware, self.settings)]
 
     @property
@@ -276,21 +303,34 @@ class Planner:
         outcomes = (self.plan_for(solver) for solver in self._allowed if solver.streams and self.problem.d <= widest)
         return next((outcome for outcome in outcomes if isinstance(outcome, Plan)), None)
 
-    def _prefers_double(self, solver: Solver) -> bool:
-        settings, problem, hardware = self.settings, self.problem, self.machine.hardware
+    def _needs_double(self, solver: Solver) -> bool:
+        settings, problem = self.settings, self.problem
         if settings.keep_sums:  # they must serve any number of components, when the rows can no longer be read
             return True
         if not solver.squares or settings.precision != "auto":
             return not solver.squares or settings.precision == "double"
-        if self.source.access.once:  # there can be no second attempt
+        # Rows that are read once allow no second attempt.
+        if self.source.access.once or settings.to_rounding or 0 < settings.tol < 1e-5:
             return True
-        cost = solver.cost(problem, hardware, True)
         # float32 holds neither float64 nor 32-bit integers.
         too_fine = problem.dtype.itemsize > (4 if problem.dtype.kind == "f" else 2)
-        if (too_fine and not cost.ends_in_double) or settings.to_rounding or 0 < settings.tol < 1e-5:
+        return too_fine and not solver.cost(problem, self.machine.hardware, True).ends_in_double
+
+    def _affords_double(self, solver: Solver) -> bool:
+        problem, hardware = self.problem, self.machine.hardware
+        if self.settings.precision != "auto" or (solver.rough and not hardware.is_gpu):
+            return False
+        if hardware.double_rate >= hardware.single_rate and not problem.has_exact_sums:  # a data-centre GPU
             return True
-        is_free = hardware.double_rate >= hardware.single_rate and not problem.has_exact_sums  # a data-centre GPU
-        return (is_free or cost.seconds <= CHEAP_SECONDS) and isinstance(self.plan_for(solver, double=True), Plan)
+        single, double = (solver.cost(problem, hardware, one).seconds for one in (False, True))
+        cheap = CHEAP_SECONDS * (10 if hardware.is_gpu and not problem.on_device else 1)
+        is_risky = 2 * problem.k > min(problem.n, problem.d) and not self.settings.share
+        return double - single < max(cheap, RESTART_RISK * single * is_risky)
+
+    @property
+    def _would_keep_sums(self) -> bool:
+        accurate = CHOICES["covariance_eigh"][0]
+        return self.machine.hardware.is_gpu or self._needs_double(accurate) or self._affords_double(accurate)
 
     @cached_property
     def _scoring_bytes(self) -> tuple[int, int]:

@@ -210,8 +210,9 @@ def leading_pairs(attempt: Attempt, columns: ColumnSummary, matrix: Array) -> tu
     settings, values, vectors, converged = attempt.settings, np.empty(0), matrix[:0], True
     while (sought := columns.to_seek(settings, values)) > len(values):
         check_room(attempt, len(matrix), sought, least_eigen_bytes(len(matrix), sought))
+        reach = (settings.share or 0.0) * columns.trace if sought < columns.rank else 0.0
         values, vectors, converged = leading_eigenpairs(
-            attempt.backend, matrix, sought, attempt.solve_bytes, settings.random_state, bool(settings.share)
+            attempt.backend, matrix, sought, attempt.solve_bytes, settings.random_state, reach
         )
     if not converged:
         attempt.warnings.append("The eigen-solve did not converge, so any variance may be off. Raise memory_limit.")

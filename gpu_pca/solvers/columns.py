@@ -106,9 +106,15 @@ class ColumnSummary:
             return min(self.rank, FIRST_GUESS)
         if self.count_reaching(settings.share, values) or self.count_nonzero(values) < len(values):
             return len(values)
-        # No later eigenvalue is larger than the last, which bounds from below how many more are needed.
-        missing = settings.share * self.trace - values.sum()
-        return int(min(self.rank, max(2 * len(values), len(values) + 1.5 * missing / values[-1])))
+        return min(self.rank, max(3 * len(values) // 2 + 1, int(1.15 * self._likely_count(settings.share, values))))
+
+    def _likely_count(self, share: float, values: Array) -> int:
+        """Return how many eigenvalues reach a share, if the later ones follow the power law that gives the trace."""
+        places = np.unique(np.geomspace(len(values), self.rank, 100).round())
+        later = (np.sqrt(places[1:] * places[:-1]) / len(values)) ** -np.linspace(0, 6, 121)[:, None]
+        sums = values.sum() + values[-1] * (later * np.diff(places)).cumsum(axis=1)
+        nearest = sums[abs(sums[:, -1] - self.trace).argmin()]
+        return int(np.interp(share * self.trace, nearest, places[1:]))
 
     def count_reaching(self, share: float, values: Array) -> int | None:
         """How many of these leading eigenvalues pass a share of the trace; None if they fall short."""

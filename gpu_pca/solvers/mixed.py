@@ -16,7 +16,7 @@ from gpu_pca.linalg.refinement import Refinement, ceiling_outside, refinement_bl
 from gpu_pca.reductions.base import Stored
 from gpu_pca.reductions.scatter import RoughScatterPass
 from gpu_pca.solvers import covariance
-from gpu_pca.solvers.base import MAX_KEPT_ORDER, Attempt, Need, Remedy, Solution, Solver
+from gpu_pca.solvers.base import Attempt, Need, Remedy, Solution, Solver
 from gpu_pca.solvers.columns import ColumnSummary
 from gpu_pca.solvers.cost import Cost, Problem, product_seconds
 from gpu_pca.solvers.operator import CovarianceOperator
@@ -40,7 +40,7 @@ def applies(problem: Problem, hardware: Hardware, settings: Settings) -> bool:
     """Rounding at random is left out of imputing, whose rounds it would keep from settling."""
     is_thin = not settings.share and refinement_block(problem.k, problem.d) <= min(problem.n, problem.d) // 4
     is_dense_floats = problem.density is None and not problem.has_exact_sums
-    is_allowed = settings.precision == "auto" and settings.n_components != 0 and problem.d > MAX_KEPT_ORDER
+    is_allowed = settings.precision == "auto" and settings.n_components != 0
     is_allowed &= hardware.is_gpu or settings.missing != "impute"
     return hardware.half_rate > 0 and is_thin and is_dense_floats and is_allowed
 

@@ -12,6 +12,7 @@ from gpu_pca.arrays import Array
 from gpu_pca.backends.base import Hardware
 from gpu_pca.linalg.eigenpairs import tail_of_values
 from gpu_pca.linalg.krylov import (
+    LARGEST_HOST_BLOCK,
     MIN_BLOCKS,
     MIN_STEPS,
     Convergence,
@@ -143,7 +144,7 @@ class _Search:
             values, residuals = self.krylov.values[:wanted], self.krylov.residuals[:wanted]
             settled = self.convergence.settled(values, residuals, covariance.double)
             finished = self.krylov.exhausted or (settled.all() and self.krylov.may_stop)
-            if self.passes.count >= self.max_passes:
+            if self.passes.count >= self.max_passes or self._needs_more():
                 return None
             if not covariance.double and self._is_beyond_single(values, residuals[~settled]):
                 if not covariance.use_double("the smaller variances are beyond single precision"):
@@ -207,6 +208,10 @@ class _Search:
         count = min(self.krylov.count, columns.rank)
         return min(count, columns.count_reaching(share, self.krylov.values[:count]) or count) if share else count
 
+    def _needs_more(self) -> bool:
+        columns, share = self.covariance.columns, self.settings.share or 0.0
+        return self.krylov.count < columns.rank and self.krylov.falls_short(share * columns.trace)
+
     def _is_beyond_single(self, values: Array, unsettled_residuals: Array) -> bool:
         krylov = self.krylov
         if (krylov.steps < 2 and not krylov.exhausted) or not len(values):
@@ -230,7 +235,11 @@ class _Search:
 
     def _restart(self, start: Array, count: int, steps: int = 0) -> None:
         vars(self).pop("krylov", None)  # the old basis is freed before the new one is made
-        self.krylov = Krylov(self.passes.backend, start, count, self.attempt.solve_bytes, self.rng)
+        backend, cost = self.passes.backend, self.attempt.cost
+        is_lean = (
+            not backend.hardware.is_gpu and len(start) > LARGEST_HOST_BLOCK and 4 * cost.solve_seconds > cost.seconds
+        )
+        self.krylov = Krylov(backend, start, count, self.attempt.solve_bytes, self.rng, is_lean)
         self.krylov.steps, self.convergence = steps, Convergence(self.tolerance)
 
     def _block_size(self, count: int) -> int:

@@ -190,7 +190,7 @@ class CpuBackend(StripBackend):
     def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
         order = len(matrix)
         # SciPy's subset driver is twice as fast, but holds the interpreter lock, and with it Ctrl-C.
-        if 256 <= order <= 2048 and 4 * count <= order:
+        if 96 <= order <= 2048 and 4 * count <= order:
             from scipy.linalg import eigh
 
             with blas_limit(1):
