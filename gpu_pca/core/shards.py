@@ -22,8 +22,7 @@ from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
 from gpu_pca.core.transform import open_scoring, write_scores
 from gpu_pca.errors import InputError, Message
-from gpu_pca.io.fetch.listing import Listing
-from gpu_pca.io.fetch.paths import digest_of_files, suffix_of, version_of
+from gpu_pca.io.fetch.listing import Listing, digest_of_files, suffix_of, version_of
 from gpu_pca.io.fetch.streams import COMPRESSIONS
 from gpu_pca.io.fetch.urls import Location, Url, as_location, joined, local
 from gpu_pca.io.fetch.web import WebStore

@@ -23,8 +23,8 @@ from gpu_pca.io.feature_labels import (
     index_axis,
     is_numbering,
 )
-from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.fetch.paths import suffix_of
+from gpu_pca.io.fetch.listing import suffix_of
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import locate
 from gpu_pca.io.source import concatenate
 from gpu_pca.pickling import StablePickle

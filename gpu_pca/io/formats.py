@@ -19,8 +19,7 @@ from gpu_pca.io.arrays.raw import Layout, RawSource, open_layout
 from gpu_pca.io.arrays.tensors import open_safetensors, open_torch
 from gpu_pca.io.arrays.zarr import open_zarr
 from gpu_pca.io.fetch.ahead import side_by_side
-from gpu_pca.io.fetch.listing import Listing
-from gpu_pca.io.fetch.paths import suffix_of, tally
+from gpu_pca.io.fetch.listing import Listing, suffix_of, tally
 from gpu_pca.io.fetch.streams import COMPRESSIONS, open_bytes, open_decompressed
 from gpu_pca.io.fetch.urls import Location, Url, as_location, joined
 from gpu_pca.io.images import formats as images

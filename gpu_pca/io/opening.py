@@ -20,8 +20,8 @@ from gpu_pca.io.arrays.objects import as_array, is_container, open_object, unpac
 from gpu_pca.io.arrays.raw import layout_on_disk
 from gpu_pca.io.feature_labels import dimension_axis, feature_axes_of
 from gpu_pca.io.fetch.ahead import side_by_side
-from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.listing import Listing, list_input
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import is_url, shown
 from gpu_pca.io.formats import FORMATS, HDF5, IMAGE_OPTIONS, IMAGES, PARQUET, Format, Parts, Reader, image_column
 from gpu_pca.io.grids.dimensions import dimension_order, rows_first

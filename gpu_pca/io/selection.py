@@ -7,8 +7,7 @@ from functools import partial
 
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.ahead import side_by_side
-from gpu_pca.io.fetch.listing import Listing
-from gpu_pca.io.fetch.paths import is_hidden, natural_key, suffix_of, tally
+from gpu_pca.io.fetch.listing import Listing, is_hidden, natural_key, suffix_of, tally
 from gpu_pca.io.fetch.urls import Url, joined
 from gpu_pca.io.formats import FORMATS, IMAGES, KNOWN_FORMATS, OTHER_TEXT, Format, format_of
 from gpu_pca.io.outputs import recognition

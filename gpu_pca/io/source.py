@@ -17,7 +17,7 @@ from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.feature_labels import FeatureAxes, LabelledAxis
 from gpu_pca.io.fetch.ahead import ByteRange
-from gpu_pca.io.fetch.paths import version_of
+from gpu_pca.io.fetch.listing import version_of
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.options import AS_STORED, ReadOptions
 from gpu_pca.io.row_labels import BadValue, LabelTypes, Origin, RowKind, joined_labels

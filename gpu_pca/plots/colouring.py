@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from gpu_pca.arrays import Array
-from gpu_pca.io.fetch.paths import natural_key
+from gpu_pca.io.fetch.listing import natural_key
 from gpu_pca.plots.sampling import ScoreSample
 from gpu_pca.plots.style import COLOURS
 

@@ -2,12 +2,13 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, takewhile
+from operator import call
 from typing import Any, Generic, Self, TypeVar
 
 from gpu_pca.backends.base import Backend
@@ -54,16 +55,17 @@ class TaskPool(ThreadPoolExecutor):
         consume: Callable[[Result], None],
         expected: int,
         stop: threading.Event,
+        waiting: int = 1,
     ) -> None:
         """Consume the results of about `expected` tasks in order.
 
-        Task i is not drawn before result i − width − 1 is consumed, which bounds the memory in flight.
+        Task i is not drawn before result i − width − waiting is consumed, which bounds the memory in flight.
         """
         steps, window = _Steps(work, tasks, consume), min(expected + 1, MAX_WINDOW)
         while not steps.exhausted:
             graph: dict[Any, Any] = {}
             for i in range(window):
-                waits = [key for key in (("draw", i - 1), ("consume", i - self.width - 1)) if key[1] >= 0]
+                waits = [key for key in (("draw", i - 1), ("consume", i - self.width - waiting)) if key[1] >= 0]
                 graph["draw", i] = (steps.draw, *waits)
                 graph["fold", i] = (steps.fold, ("draw", i))
                 graph["consume", i] = (steps.consume, ("fold", i), *([("consume", i - 1)] if i else []))
@@ -250,28 +252,17 @@ class CardsExecutor(Executor):
     """
 
     def __init__(self, source: Source, cards: Sequence[Backend], schedule: Schedule) -> None:
-        super().__init__(source, cards[0], schedule, threads=1)
+        super().__init__(source, cards[0], schedule, threads=len(cards))
         self.cards = cards
 
     def map(self, run: PassRun) -> None:
-        self.pool.run_one(partial(self._take_turns, run), run.control.stop)
-
-    def _take_turns(self, run: PassRun) -> None:
-        """Give a card its next segment once its last is merged, so that it holds one task's sums."""
-        turns = cycle([(card, map_arrays(run.work, card.to_device)) for card in self.cards])
-        folds: deque[Future[Outcome]] = deque()
-        with ThreadPoolExecutor(len(self.cards), thread_name_prefix="gpu-pca-card") as threads:
-            try:
-                for segment in iter(partial(run.segmenter.cut, self._segment_size(run)), None):
-                    if len(folds) == len(self.cards):
-                        self._merge(run, folds.popleft().result())
-                    card, work = next(turns)
-                    folds.append(threads.submit(fold_segment, work, segment, card, run.control))
-                while folds:
-                    self._merge(run, folds.popleft().result())
-            except BaseException:
-                run.control.stop.set()
-                raise
+        size, cards = self._segment_size(run), cycle(self.cards)
+        works = {card: map_arrays(run.work, card.to_device) for card in self.cards}
+        segments = zip(iter(partial(run.segmenter.cut, size), None), cards, strict=False)
+        folds = (partial(fold_segment, works[card], segment, card, run.control) for segment, card in segments)
+        # No result waits, so a card has handed in one task's sums before it begins the next.
+        expected = -(-run.segmenter.left // size)
+        self.pool.ordered_map(call, folds, partial(self._merge, run), max(1, expected), run.control.stop, waiting=0)
 
     def _merge(self, run: PassRun, outcome: Outcome) -> None:
         if not run.work.merges_across_cards:

@@ -175,17 +175,18 @@ def test_workers_write_the_files_themselves():
 @pytest.mark.parametrize("flags", [[], ["--workers", 2]], ids=["alone", "workers"])
 def test_kills_lose_and_repeat_nothing(tmp_path, flags):
     kills, rng = int(os.environ.get("GPU_PCA_TEST_KILLS", "3")), np.random.default_rng(0)
-    rows = {f"{number}.npy": rng.integers(len(X), size=500) for number in range(12 * kills + 60)}
+    line = ["transform", tmp_path / "m.npz", tmp_path / "many", "-o", f"{tmp_path}/out/", *flags]
+    rows, seen = {}, {}
     Path("many").mkdir()
-    for name, chosen in rows.items():
-        np.save(f"many/{name}", X[chosen])
-    line, seen = ["transform", tmp_path / "m.npz", tmp_path / "many", "-o", f"{tmp_path}/out/", *flags], {}
-    for _ in range(kills):
+    while kills:
+        for number in range(len(rows), len(seen) + 60):  # new shards keep arriving
+            rows[f"{number}.npy"] = rng.integers(len(X), size=500)
+            np.save(f"many/{number}.npy", X[rows[f"{number}.npy"]])
         with start_cli(*line, TMPDIR=tmp_path) as process:
             wait_for(lambda seen=seen: Path("out").exists() and len(os.listdir("out")) > len(seen) + 1)
             time.sleep(rng.uniform(0, 0.015))
-            assert process.poll() is None
             os.killpg(process.pid, signal.SIGKILL)
+        kills -= len(outputs()) < len(rows)
         assert seen.items() <= outputs().items()
         seen = outputs()
     with start_cli(*line) as process:

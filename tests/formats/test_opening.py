@@ -9,8 +9,7 @@ import pytest
 from format_checks import assert_holds, noise, write
 
 from gpu_pca import InputError, open_data
-from gpu_pca.io.fetch.listing import list_input
-from gpu_pca.io.fetch.paths import natural_key
+from gpu_pca.io.fetch.listing import list_input, natural_key
 from gpu_pca.io.opening import as_source
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.selection import select

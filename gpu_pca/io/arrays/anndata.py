@@ -14,7 +14,7 @@ from gpu_pca.io.arrays.chunked import Stored
 from gpu_pca.io.arrays.containers import choose
 from gpu_pca.io.arrays.encoding import as_text
 from gpu_pca.io.arrays.sparse import Compressed, CsrSource, checked_sides, entries_by_column, sorted_source
-from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.source import Source
 from gpu_pca.io.transforms import Window, with_labels
 

@@ -17,7 +17,7 @@ import numpy as np
 from gpu_pca.arrays import Array, DType, lazy_spans, spans
 from gpu_pca.io.arrays.memory import fingerprint_of_values
 from gpu_pca.io.arrays.raw import Layout, LoadedRows, row_name
-from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.source import Access, Batch, Block, Schema, Source
 from gpu_pca.io.transforms import SharedRows
 from gpu_pca.sizes import MIB

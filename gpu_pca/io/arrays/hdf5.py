@@ -25,8 +25,8 @@ from gpu_pca.io.arrays.encoding import (
     with_encoding,
 )
 from gpu_pca.io.arrays.raw import Layout, RawSource
-from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.fetch.paths import digest_of_files
+from gpu_pca.io.fetch.listing import digest_of_files
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Schema, Source
 from gpu_pca.sizes import MIB

@@ -6,8 +6,7 @@ from functools import partial
 import numpy as np
 
 from gpu_pca.io.arrays.raw import Layout, RawSource, StreamSource, check_unpacks_to, is_gzip, possible_shape
-from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.fetch.streams import open_bytes
+from gpu_pca.io.fetch.streams import open_bytes, reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source
 

@@ -18,7 +18,7 @@ from gpu_pca.io.arrays.containers import choose
 from gpu_pca.io.arrays.hdf5 import absence_notes_of, h5py, open_file
 from gpu_pca.io.arrays.raw import LoadedRows
 from gpu_pca.io.arrays.sparse import Compressed, checked_sides, entries_by_column, sorted_source
-from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Access, Block, Schema, Source, checked_dtype
 from gpu_pca.sizes import MIB, format_size

@@ -14,7 +14,7 @@ from gpu_pca.arrays import Array
 from gpu_pca.io.arrays.containers import choose, without_auxiliaries
 from gpu_pca.io.arrays.encoding import Encoding, netcdf_fills, with_coordinates, with_encoding
 from gpu_pca.io.arrays.raw import Layout, c_strides, open_layout, possible_shape
-from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source
 

@@ -25,8 +25,7 @@ from gpu_pca.io.arrays.raw import (
     possible_shape,
 )
 from gpu_pca.io.feature_labels import FeatureAxes, LabelledAxis
-from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.fetch.streams import open_bytes
+from gpu_pca.io.fetch.streams import open_bytes, reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source
 from gpu_pca.io.transforms import Window, with_labels

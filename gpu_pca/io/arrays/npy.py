@@ -24,8 +24,7 @@ from gpu_pca.io.arrays.sparse import (
     entries_by_column,
     sorted_source,
 )
-from gpu_pca.io.fetch import zips
-from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.streams import open_zip_member, reading, zip_members, zip_offset
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source, checked_dtype
 
@@ -41,15 +40,15 @@ def open_npz(path: Location, name: str, dataset: str | None) -> Source:
     with reading(name):
         members = {
             member.filename.removesuffix(".npy"): member
-            for member in zips.members_of(path, name)
+            for member in zip_members(path, name)
             if member.filename.endswith(".npy")
         }
         layouts = {}
         for key, member in members.items():
-            with zips.open_member(path, member) as stream:
+            with open_zip_member(path, member) as stream:
                 layouts[key] = _read_header(stream, path)
         if dataset is None and is_sparse_npz(layouts):
-            return open_sparse_npz(layouts, lambda key: zips.open_member(path, members[key]), name)
+            return open_sparse_npz(layouts, lambda key: open_zip_member(path, members[key]), name)
         key = choose({key: (one.shape, one.dtype) for key, one in layouts.items()}, dataset, name)
         member = members[key]
         layout = layouts[key]
@@ -57,9 +56,9 @@ def open_npz(path: Location, name: str, dataset: str | None) -> Source:
         if member.file_size < layout.end and not layout.dtype.hasobject:
             raise InputError(f"{name} is shorter than its header says. Write it again.")
         if member.compress_type != zipfile.ZIP_STORED:
-            return StreamSource(layout, partial(zips.open_member, path, member), name)
+            return StreamSource(layout, partial(open_zip_member, path, member), name)
         with path.open("rb") as file:
-            return open_layout(replace(layout, offset=zips.data_offset(file, member) + layout.offset), name)
+            return open_layout(replace(layout, offset=zip_offset(file, member) + layout.offset), name)
 
 
 def _read_header(file: IO[bytes], path: Location) -> Layout:

@@ -23,8 +23,7 @@ import numpy as np
 from gpu_pca.arrays import Array, DType, lazy_spans, spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.ahead import ByteRange
-from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.fetch.streams import open_bytes
+from gpu_pca.io.fetch.streams import open_bytes, reading
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
 from gpu_pca.sizes import MIB

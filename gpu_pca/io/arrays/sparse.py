@@ -15,7 +15,7 @@ from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.chunked import Held, Stored
 from gpu_pca.io.arrays.memory import fingerprint_of
 from gpu_pca.io.arrays.raw import row_name
-from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source, checked_dtype, checked_shape
 

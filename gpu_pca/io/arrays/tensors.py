@@ -18,8 +18,7 @@ from gpu_pca.errors import InputError, require
 from gpu_pca.io.arrays.containers import choose
 from gpu_pca.io.arrays.encoding import converted, widened
 from gpu_pca.io.arrays.raw import Layout, open_layout, possible_shape
-from gpu_pca.io.fetch import zips
-from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.streams import open_zip_member, reading, zip_members, zip_offset
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source, checked_shape
 
@@ -84,7 +83,7 @@ def _storage_sizes(file: IO[bytes], path: Location, name: str) -> dict[int, int]
     """Return the size of each run of values that lies uncompressed in the zip file, by its offset."""
     if file.read(1) == pickle.PROTO:
         raise _not_as_saved(name, "is a plain pickle, or in the format of PyTorch before 1.6")
-    members = zips.members_of(path, name)
+    members = zip_members(path, name)
     for member in members:
         if "/data/" not in member.filename and member.file_size > MAX_HEADER_BYTES:
             raise InputError(
@@ -92,10 +91,10 @@ def _storage_sizes(file: IO[bytes], path: Location, name: str) -> dict[int, int]
                 "Save the numbers as one tensor."
             )
         if member.filename.endswith("/byteorder"):
-            with zips.open_member(path, member) as stream:
+            with open_zip_member(path, member) as stream:
                 if stream.read() != b"little":
                     raise _not_as_saved(name, "was saved on a big-endian machine")
-    return {zips.data_offset(file, one): one.file_size for one in members if one.compress_type == zipfile.ZIP_STORED}
+    return {zip_offset(file, one): one.file_size for one in members if one.compress_type == zipfile.ZIP_STORED}
 
 
 def _load_without_values(torch: Any, file: IO[bytes], name: str) -> Any:

@@ -14,8 +14,8 @@ from gpu_pca.io.arrays import anndata
 from gpu_pca.io.arrays.chunked import ChunkedSource, Held
 from gpu_pca.io.arrays.containers import absence_notes, choose, without_auxiliaries
 from gpu_pca.io.arrays.encoding import Encoding, fill_markers, storage_fills, with_coordinates, with_encoding
-from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.fetch.paths import digest_of_files
+from gpu_pca.io.fetch.listing import digest_of_files
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.fetch.web import WebStore
 from gpu_pca.io.source import Source

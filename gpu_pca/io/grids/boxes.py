@@ -12,7 +12,7 @@ from gpu_pca.arrays import Array, DType, beside
 from gpu_pca.io.arrays.chunked import ChunkedSource, Stored
 from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.io.arrays.raw import Layout, RawSource, as_dtype
-from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.grids.cut import Box, Labelling, box_of, box_runs
 from gpu_pca.io.row_labels import Axis, Run
 from gpu_pca.io.source import Batch, Block, LoadedBlock, Source

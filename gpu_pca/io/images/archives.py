@@ -17,10 +17,8 @@ from functools import partial
 from typing import IO, Any
 
 from gpu_pca.errors import InputError
-from gpu_pca.io.fetch import zips
-from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.fetch.paths import is_hidden, natural_key, suffix_of, tally
-from gpu_pca.io.fetch.streams import open_bytes
+from gpu_pca.io.fetch.listing import is_hidden, natural_key, suffix_of, tally
+from gpu_pca.io.fetch.streams import open_bytes, open_zip_member, reading, zip_members, zip_name
 from gpu_pca.io.fetch.urls import Url, as_location
 from gpu_pca.io.images import formats
 from gpu_pca.io.images.files import Extent, FileSet, ImageFile, Peek, spread
@@ -82,8 +80,8 @@ class Zip(Archive):
     def _list(self) -> tuple[list[ImageFile], list[str]]:
         files, others = [], []
         with reading(self.name):
-            for member in zips.members_of(self.path, self.name):
-                if is_hidden(name := zips.name_of(member)):
+            for member in zip_members(self.path, self.name):
+                if is_hidden(name := zip_name(member)):
                     continue
                 if _is_wanted(name, self.members) and _is_image(name, partial(self._start_of, member)):
                     files.append(ImageFile(self.prefix + name, self.path, member, member.header_offset))
@@ -92,7 +90,7 @@ class Zip(Archive):
         return sorted(files, key=lambda file: natural_key(file.label)), others
 
     def _start_of(self, member: zipfile.ZipInfo) -> bytes:
-        with zips.open_member(self.path, member) as stream:
+        with open_zip_member(self.path, member) as stream:
             return stream.read(formats.SIGNATURE_BYTES)
 
 

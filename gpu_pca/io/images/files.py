@@ -11,9 +11,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import IO, Any, NamedTuple, TypeVar
 
-from gpu_pca.io.fetch import zips
 from gpu_pca.io.fetch.ahead import ByteRange
-from gpu_pca.io.fetch.streams import open_bytes
+from gpu_pca.io.fetch.streams import open_bytes, open_zip_member, zip_span
 from gpu_pca.io.fetch.urls import Url
 from gpu_pca.io.images import formats
 from gpu_pca.io.images.pictures import DamagedImageError, Picture, damage
@@ -60,7 +59,7 @@ class ImageFile(NamedTuple):
         if not isinstance(self.member, zipfile.ZipInfo | Extent | None):
             return []
         if isinstance(self.member, zipfile.ZipInfo):
-            return [ByteRange(self.path, *zips.span_of(self.member))]
+            return [ByteRange(self.path, *zip_span(self.member))]
         offset = self.member.offset if self.member else 0
         return [ByteRange(self.path, offset, offset + self.member_bytes)]
 
@@ -77,7 +76,7 @@ class ImageFile(NamedTuple):
                 f"is {formats.MAX_MEMBER_BYTES >> 20} MiB"
             )
         if isinstance(self.member, zipfile.ZipInfo):
-            with zips.open_member(self.path, self.member) as stream:
+            with open_zip_member(self.path, self.member) as stream:
                 return io.BytesIO(stream.read(self.member.file_size))
         with open_bytes(self.path) as file:
             file.seek(self.member.offset)

@@ -15,8 +15,7 @@ from gpu_pca.arrays import spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.cache import StreamedFiles
 from gpu_pca.io.fetch.ahead import side_by_side
-from gpu_pca.io.fetch.listing import Listing
-from gpu_pca.io.fetch.paths import digest_of_files, suffix_of
+from gpu_pca.io.fetch.listing import Listing, digest_of_files, suffix_of
 from gpu_pca.io.fetch.urls import Url, as_location
 from gpu_pca.io.images import formats
 from gpu_pca.io.images.archives import Tar, Zip, wanted_members

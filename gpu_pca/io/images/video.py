@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpu_pca.errors import InputError, require
-from gpu_pca.io.fetch.errors import reading
-from gpu_pca.io.fetch.streams import open_bytes
+from gpu_pca.io.fetch.streams import open_bytes, reading
 from gpu_pca.io.fetch.urls import Url, as_location
 from gpu_pca.io.images import formats, pictures
 from gpu_pca.io.images.files import FileSet, ImageFile, Peek

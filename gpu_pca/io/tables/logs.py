@@ -11,8 +11,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from gpu_pca.errors import InputError
-from gpu_pca.io.fetch.errors import reading
 from gpu_pca.io.fetch.listing import list_input
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.tables.parquet import open_parquet
 

@@ -9,7 +9,7 @@ from typing import IO, Any
 from xml.etree import ElementTree
 
 from gpu_pca.errors import InputError, require
-from gpu_pca.io.fetch.errors import reading
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.tables.cells import UNCALCULATED, is_number, listed, quoted
