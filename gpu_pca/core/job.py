@@ -25,9 +25,10 @@ from gpu_pca.io.source import Source
 from gpu_pca.planner.plan import Driver, Machine
 from gpu_pca.prefetch import prefetch
 from gpu_pca.reductions.base import CountPass
-from gpu_pca.runtime.cluster.clients import LocalWorkers, connect, find_client
+from gpu_pca.runtime.cluster.clients import LocalWorkers, find_client, joined_cluster
+from gpu_pca.runtime.cluster.inventory import Requirements, landmarks
 from gpu_pca.runtime.executor import CardsExecutor, Executor, ThreadExecutor
-from gpu_pca.runtime.journal import Identity
+from gpu_pca.runtime.journal import Identity, Journal
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.runtime.resources import available_memory, available_threads
 from gpu_pca.runtime.runner import PassLog, Runner
@@ -36,7 +37,6 @@ from gpu_pca.sizes import MIB
 
 if TYPE_CHECKING:
     from gpu_pca.runtime.cluster.session import Cluster
-    from gpu_pca.runtime.journal import Journal
 
 # Of the free memory, so that a job does not drive the machine to its very edge.
 MEMORY_SHARE = 0.9
@@ -139,26 +139,19 @@ class Job:
 
     def _join(self, given: Any, stack: ExitStack, cpu_seconds: float) -> None:
         """From now on, `machine` describes a worker, and `source` is as workers read it."""
-        from gpu_pca.runtime.cluster.inventory import Requirements, landmarks
-        from gpu_pca.runtime.cluster.session import Cluster
-
         options, own = self.options, self.machine
-        # Made now, to learn whether the workers see it.
-        stack.enter_context(temporary(self._scratch)).mkdir(mode=0o700)
-        client = stack.enter_context(connect(given, options.device, self._scratch))
         files = landmarks(local(self.source.access.placement.files))
         required = Requirements(files, options.device, options.device_memory_limit, cpu_seconds)
-        cluster = self.cluster = Cluster(client, required, self._scratch, self.progress)
-        stack.callback(cluster.close)
+        cluster = self.cluster = stack.enter_context(joined_cluster(given, required, self._scratch, self.progress))
         inventory, free = cluster.inventory, int(MEMORY_SHARE * cluster.inventory.free_memory)
         hardware, free = inventory.hardware.sharing(free)
         limit = options.memory_limit or free
         cluster.task_bytes = min(limit, free) // (8 * inventory.threads)
-        self.source = self.given_source.on_cluster(client, decoder_bytes=4 * cluster.task_bytes)
+        self.source = self.given_source.on_cluster(cluster.client, decoder_bytes=4 * cluster.task_bytes)
         if self.source.access.placement.streams and not cluster.can_require(
             landmarks(local(self.source.access.placement.files))
         ):
-            self.source = self.given_source.on_cluster(client, decoder_bytes=0)  # the driver decodes them all
+            self.source = self.given_source.on_cluster(cluster.client, decoder_bytes=0)  # the driver decodes them all
         reading = cluster.placement = self.source.access.placement
         driver_bytes = min(own.memory_limit, own.free_memory // 2 if inventory.neighbours else own.free_memory)
         cluster.driver_bytes = driver_bytes // 4 if reading.through_driver else 0
@@ -175,9 +168,7 @@ class Job:
                 "there are several that they all can see."
             )
 
-    def open_journal(self, folder: Path, identity: Identity) -> "Journal":
-        from gpu_pca.runtime.journal import Journal
-
+    def open_journal(self, folder: Path, identity: Identity) -> Journal:
         journal = Journal(folder, self.options.checkpoint_every, identity, self._scratch, self.progress)
         self._held.enter_context(journal.opened())
         self.journal = journal

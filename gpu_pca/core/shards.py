@@ -1,21 +1,21 @@
 """Scoring many files into a folder, with an output for each. A rerun does only what is missing or out of date.
 
-Each finished output has a stamp, which is an empty file in the folder's `.gpu-pca`. The stamp's name is a digest of
-the output's name, then one of the model, the options, and the versions of the input and of the output itself. On a
-disk the stamp is made before the output takes its name, so a kill at any moment leaves no output without one.
+Each finished output has a stamp, which is an empty file in the folder's `.gpu-pca`. Its name has three digests: of
+the output's name, of the input's path, and of the model, the options and the versions of both files. On a disk the
+stamp is made before the output takes its name, so a kill at any moment leaves no output without one.
 """
 
 import hashlib
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from gpu_pca.backends.threads import blas_limit
-from gpu_pca.cleanup import scratch_path, temporary
+from gpu_pca.cleanup import scratch_path
 from gpu_pca.core.features import open_like
 from gpu_pca.core.job import MEMORY_SHARE
 from gpu_pca.core.model import Model
@@ -32,7 +32,8 @@ from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.outputs.atomic import unfinished
 from gpu_pca.io.selection import own_output
 from gpu_pca.io.tables.columns import EmptyTableError
-from gpu_pca.runtime.cluster.clients import connect
+from gpu_pca.runtime.cluster.clients import joined_cluster
+from gpu_pca.runtime.cluster.inventory import Requirements, landmarks
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.sizes import MIB
 
@@ -160,35 +161,34 @@ class ShardJob:
             own = stamps.get(_digest(shard.name), [])
             found = shard._replace(version=_input_version(shard), outdated=own)
             exists = output.key in output.store.statuses if isinstance(output, Url) else output.exists()
-            if exists and self.stamp(found, output) in own:
+            stamp = self.stamp(found, output) if exists else ""
+            if stamp in own:
                 continue
+            if exists and own and stamp.split("-")[1] not in (one.split("-")[1] for one in own):
+                raise InputError(
+                    f"{output} holds the scores of another file than {shard.input}. Use another folder, or delete it."
+                )
             if exists and not own and not _is_ours(output):
                 raise InputError(f"{output} exists, and gpu-pca did not write it. Move it away, or use another folder.")
             yield found
 
     def stamp(self, shard: Shard, output: Location) -> str:
-        return f"{_digest(shard.name)}-{_digest(self.identity, shard.version, version_of(output))}"
+        place = _digest(str(shard.input.parent.resolve()), shard.input.name)
+        return f"{_digest(shard.name)}-{place}-{_digest(self.identity, shard.version, version_of(output))}"
 
     def _on_cluster(self, due: list[Shard], tally: Tally, progress: Progress) -> None:
         """Have each of the workers' threads score a file at a time, so that no scores pass through the driver."""
         options = self.options
-        with ExitStack() as stack:
-            scratch = stack.enter_context(temporary(scratch_path()))
-            scratch.mkdir(mode=0o700)
-            client = stack.enter_context(connect(options.client, options.device, scratch))
+        files = landmarks(list(filter(Path.exists, local(shard.input for shard in due))))
+        files |= {str(stamps): None for stamps in local([self.folder / STAMPS])}
+        required = Requirements(files, options.device, options.device_memory_limit, cpu_seconds=math.inf)
+        with joined_cluster(options.client, required, scratch_path(), progress) as cluster:
             from gpu_pca.runtime.cluster.dispatch import Calls
-            from gpu_pca.runtime.cluster.inventory import Requirements, landmarks
-            from gpu_pca.runtime.cluster.session import Cluster
 
-            files = landmarks(list(filter(Path.exists, local(shard.input for shard in due))))
-            files |= {str(stamps): None for stamps in local([self.folder / STAMPS])}
-            required = Requirements(files, options.device, options.device_memory_limit, cpu_seconds=0.0)
-            cluster = Cluster(client, required, scratch, progress)
-            stack.callback(cluster.close)
             worker = cluster.inventory
             memory = options.memory_limit or int(MEMORY_SHARE * worker.free_memory)
             tasks = max(1, min(worker.threads, memory // LEAST_TASK_BYTES))
-            on_card = worker.hardware.memory and worker.hardware.memory // tasks
+            on_card = worker.hardware.memory // tasks if worker.hardware.memory else options.device_memory_limit
             each = replace(options, client=False, memory_limit=memory // tasks, device_memory_limit=on_card)
             calls = ((partial(_score_on_one_thread, shard), 1) for shard in due)
             with progress.stage("scoring files", len(due)) as advance:

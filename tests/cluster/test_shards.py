@@ -149,6 +149,15 @@ def test_a_clash_is_refused_before_anything_is_written(line, message):
     assert outputs(".") == before
 
 
+def test_the_scores_of_another_input_are_not_replaced():
+    run("m.npz in/deep -o out/")
+    before = outputs()
+    assert "holds the scores of another file" in run("m.npz in -o out/", status=2) and outputs() == before
+    Path("out/a.npy").unlink()
+    run("m.npz in -o out/")
+    assert_right()
+
+
 def test_a_bad_file_holds_up_no_other():
     np.save("in/b.npy", X[:, :5])
     Path("in/c.npy").write_bytes(Path("in/a.npy").read_bytes()[:500])

@@ -1,1 +1,1 @@
-"""Passes on a `distributed` cluster. Only `clients` may be imported where there is none."""
+"""Tasks on a `distributed` cluster. Only `clients` and `inventory` may be imported where there is none."""

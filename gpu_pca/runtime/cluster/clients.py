@@ -4,19 +4,26 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gpu_pca.backends.cuda.driver import card_count
+from gpu_pca.cleanup import temporary
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.source import Source
+from gpu_pca.runtime.cluster.inventory import Requirements
+from gpu_pca.runtime.progress import Progress
 from gpu_pca.sizes import MIB
+
+if TYPE_CHECKING:
+    from gpu_pca.runtime.cluster.session import Cluster
 
 CONNECT_SECONDS = 10.0
 # Data this small is done with here before a cluster could answer, so an active client is not asked.
 TINY_BYTES = MIB
+NARROW = 4096
 
 
 @dataclass(frozen=True)
@@ -28,9 +35,10 @@ class LocalWorkers:
     def own_cards(self, source: Source, device: str) -> int:
         """Return how many GPUs the driver can use itself in place of processes, which would send it their sums.
 
-        Several files that can only be read from their start are left to processes, which read one each.
+        Several streams of narrow rows are left to processes, which read one each, and whose sums are small.
         """
-        if device not in ("auto", "cuda") or (source.access.sequential and len(source.access.files) > 1):
+        are_streams = source.access.sequential and len(source.access.files) > 1
+        if device not in ("auto", "cuda") or (are_streams and source.n_features <= NARROW):
             return 0
         return min(self.count, card_count())
 
@@ -42,8 +50,19 @@ def find_client(given: Any, source: Source, device: str) -> Any:
     return None if given is False else given
 
 
-def connect(given: Any, device: str, scratch: Path) -> AbstractContextManager[Any]:
-    """Return a context that holds the client for what `find_client` has found."""
+@contextmanager
+def joined_cluster(given: Any, required: Requirements, scratch: Path, progress: Progress) -> Iterator["Cluster"]:
+    """Start or join what `find_client` has found. `scratch` is made now, to learn whether the workers see it."""
+    with temporary(scratch):
+        scratch.mkdir(mode=0o700)
+        with _client(given, required.device, scratch) as client:
+            from gpu_pca.runtime.cluster.session import Cluster
+
+            with closing(Cluster(client, required, scratch, progress)) as cluster:
+                yield cluster
+
+
+def _client(given: Any, device: str, scratch: Path) -> AbstractContextManager[Any]:
     distributed = require("distributed", "cluster", "Running on a cluster")
     if isinstance(given, LocalWorkers):
         from gpu_pca.runtime.cluster.local import local_client
