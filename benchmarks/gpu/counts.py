@@ -17,6 +17,8 @@ RATES = {
 }
 # Guesses at the host's seconds: to launch, to work on the small matrices that a stall brings, to allocate or free.
 LAUNCH, STALL, ALLOCATION = 1e-5, 1e-3, 1e-4
+# For the photo job: to start Python and list the files, to start CUDA, to decode one photo, and to write the outputs.
+LISTING, CUDA_START, DECODING, WRITING = 1.0, 3.0, 1.1e-3, 1.5
 MOVES = {"upload": "upload MB", "download": "download MB", "kernels": "kernels' MB"}
 COLUMNS = ("launches", "waits", "stalls", "mallocs", "frees", *MOVES.values(), "estimated s")
 
@@ -50,6 +52,15 @@ def estimate(counts, rates):
     return overlapped + on_host + moved["download"] / rates["bus"]
 
 
+def seconds(fit, card):
+    return fit.total(lambda counts: estimate(counts, RATES[card]))
+
+
+def photo_seconds(fit, card):
+    """Estimate the whole command. Photos are decoded while CUDA starts, and the card then has them all."""
+    return LISTING + max(CUDA_START, DECODING * fit.decoded / fit.readers) + seconds(fit, card) + WRITING
+
+
 def row(counts, rates):
     megabytes = (counts.bytes_moved[move] // 10**6 for move in MOVES)
     waits = counts.waits.total() - counts.waits["free"]
@@ -61,7 +72,7 @@ def heading(workload, card):
     return f"{workload.name}: {workload.rows:,} × {workload.columns:,} {workload.dtype} {place}, emulated {card}"
 
 
-def describe(workload, card, fit):
+def describe(card, fit):
     rates, report = RATES[card], fit.report
     yield f"  {report.plan.splitlines()[0]}"
     rows = {stage: row(counts, rates) for stage, counts in fit.stages.items()}
@@ -80,11 +91,11 @@ def describe(workload, card, fit):
     yield f"  kernels launched most: {', '.join(f'{name} {number:,}' for name, number in kernels)}"
     multiplying = fit.total(lambda counts: product_seconds(counts, rates))
     copying = fit.total(lambda counts: counts.bytes_moved["upload"]) / rates["bus"]
-    yield f"  estimates: {rows['in all'][-1]:.2f} s; products alone {multiplying:.2f} s, bus alone {copying:.2f} s"
+    yield f"  estimates: {rows['in all'][-1]:.3f} s; products alone {multiplying:.2f} s, bus alone {copying:.2f} s"
 
 
 def main():
-    names = [workload.name for workload in WORKLOADS]
+    names = ["photos", *(workload.name for workload in WORKLOADS)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", action="append", choices=names, help="a workload; may be repeated")
     parser.add_argument("--card", action="append", choices=list(RATES), help="the default is both")
@@ -93,8 +104,13 @@ def main():
     options = parser.parse_args()
     if "EMULATED_GPU" not in os.environ:
         parser.error("it needs the emulated GPU. Run it as: scripts/emulate-gpu python benchmarks/gpu/counts.py")
-    from dry import Uncountable, dry_fit
+    from dry import Uncountable, dry_fit, dry_photos, dry_recipe
 
+    for card in options.card or RATES if "photos" in (options.only or names) else ():
+        print(f"photos: fit --scores of 50,000 JPEGs of 640×480, with 16 cores and 64 GB, emulated {card}")
+        fit = dry_photos(card)
+        whole = f"  {fit.readers} threads decode; estimate for the whole command: {photo_seconds(fit, card):.1f} s"
+        print(*describe(card, fit), whole, "", sep="\n", flush=True)
     for workload in (workload for workload in WORKLOADS if workload.name in (options.only or names)):
         for card in options.card or RATES:
             print(heading(workload, card))
@@ -103,7 +119,10 @@ def main():
             except Uncountable as plan:
                 print(f"  {plan}\n  An iteration's passes depend on the data, so they are not counted.\n")
                 continue
-            print(*describe(workload, card, fit), "", sep="\n", flush=True)
+            print(*describe(card, fit), sep="\n")
+            if workload.is_mid_size:
+                print(f"  estimate for cuML's recipe: {seconds(dry_recipe(workload, card), card):.3f} s")
+            print(flush=True)
 
 
 if __name__ == "__main__":

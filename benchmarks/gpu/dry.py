@@ -4,20 +4,30 @@ A fit reads a few results back to decide what to do next. Those are replaced by 
 give. Everything else, from the plan to the last kernel launch, is the product's own code.
 """
 
+import math
+import os
+import tempfile
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass, field, replace
 from unittest.mock import patch
 
 import cupy
 import numpy as np
+from click.testing import CliRunner
 from emulated_gpu import machine, memory
+from PIL import Image
+from references import cuml_recipe
 
-from gpu_pca import PCA
+from gpu_pca import PCA, load
 from gpu_pca.arrays import is_on_gpu
 from gpu_pca.backends.cpu.backend import CpuBackend
 from gpu_pca.backends.cuda.backend import CudaBackend
 from gpu_pca.backends.cuda.kernels import FusedKernels
+from gpu_pca.cli import main
+from gpu_pca.io.cache import RowCache
+from gpu_pca.io.images.blocks import ImageBlock, labels_of
+from gpu_pca.io.source import Batch
 from gpu_pca.linalg import eigenpairs, krylov, orthonormal
 from gpu_pca.linalg.krylov import Workspace
 from gpu_pca.linalg.refinement import Refinement
@@ -35,7 +45,7 @@ TRAFFIC = {
     "shift": lambda values, _, out: values.nbytes + out.nbytes,
     "pack_bytes": lambda lines, out, *_: lines.nbytes + out.nbytes,
     "pack_halves": lambda lines, out, *_: lines.nbytes + out.nbytes,
-    "widen": lambda tile, *_: tile.nbytes + 2 * 8 * tile.size,
+    "widen": lambda tile, *_: tile.nbytes + 2 * 8 * tile.shape[-2] * tile.shape[-1],
     "mirror": lambda matrix: matrix.nbytes,
 }
 
@@ -47,6 +57,8 @@ class Uncountable(Exception):
 @dataclass
 class DryFit:
     report: object = None
+    decoded: int = 0  # photos
+    readers: int = 0  # the threads that decode them
     # The emulator's counts by stage. Stages between passes are named after the pass before them.
     stages: dict = field(default_factory=dict)
 
@@ -56,27 +68,88 @@ class DryFit:
         return sum(found, Counter() if isinstance(found[0], Counter) else type(found[0])())
 
 
-def dry_fit(workload, card, thin_passes=1, method="fit", cards=1, **options):
-    """A warm fit. Data that is to be resident but exceeds the card's memory gets memory of its own."""
+@contextmanager
+def _dry(card, cards=1, thin_passes=1):
+    """Yield the record of what is done within, on warm cards that skip the arithmetic."""
     machine.install(card, cards)
     PCA(1, device="cuda").fit(np.eye(3))
     for number in range(cards):
         with cupy.cuda.Device(number):
             CudaBackend(number).paths.check_all()  # a dry run would fail them
-    fit, shape = DryFit(), (workload.rows, workload.columns)
     with machine.dry(), ExitStack() as stack:
-        if workload.on_card:
-            machine.cards[0].capacity += workload.nbytes * (workload.nbytes > machine.cards[0].capacity)
-            data = cupy.ndarray(shape, workload.dtype, cupy.cuda.MemoryPointer(cupy.cuda.Memory(workload.nbytes), 0))
-        else:
-            data = np.frombuffer(memory.untouched(workload.nbytes), workload.dtype).reshape(shape)
         for replacement in (*_planted_results(thin_passes), *_counting_traffic(), _without_staging(), _direct_only()):
             stack.enter_context(replacement)
-        options["client"] = LocalWorkers(cards) if cards > 1 else None
-        pca = PCA(workload.components, device="cuda", device_memory_limit=workload.device_memory_limit, **options)
+        yield DryFit()
+
+
+def _data(workload):
+    """Data that is to be resident but exceeds the card's memory gets memory of its own."""
+    shape = (workload.rows, workload.columns)
+    if not workload.on_card:
+        return np.frombuffer(memory.untouched(workload.nbytes), workload.dtype).reshape(shape)
+    machine.cards[0].capacity += workload.nbytes * (workload.nbytes > machine.cards[0].capacity)
+    return cupy.ndarray(shape, workload.dtype, cupy.cuda.MemoryPointer(cupy.cuda.Memory(workload.nbytes), 0))
+
+
+def dry_fit(workload, card, thin_passes=1, cards=1, **options):
+    """Count a warm fit."""
+    options["client"] = LocalWorkers(cards) if cards > 1 else None
+    pca = PCA(workload.components, device="cuda", device_memory_limit=workload.device_memory_limit, **options)
+    with _dry(card, cards, thin_passes) as fit:
+        data = _data(workload)
         with _counted_by_stage(fit.stages):
-            getattr(pca, method)(data)
-        fit.report = pca.report_
+            pca.fit(data)
+    fit.report = pca.report_
+    return fit
+
+
+def dry_recipe(workload, card):
+    """Count cuML's recipe, once CuPy's pool has its memory. It reads or writes the data some eight times."""
+    with _dry(card) as fit:
+        data = _data(workload)
+        cuml_recipe(data, workload.components)
+        with _counted_by_stage(fit.stages):
+            cuml_recipe(data, workload.components)
+            machine.counts.bytes_moved["kernels"] += 8 * data.nbytes
+    return fit
+
+
+def dry_photos(card, count=50_000, size=(640, 480), cores=16, host_bytes=64 * 10**9):
+    """Count `gpu-pca fit photos/ -k 50 -o model.npz --scores scores.csv`, for real files that are never decoded."""
+
+    def read_into(block, rows):
+        decoded.append(block.size)
+        return Batch(rows, labels_of(block.entries, block.label_names))
+
+    def make_room(cache, rows):
+        shape = min(rows, cache.memory_bytes // cache.width), cache.width
+        cache.rows = np.ndarray(shape, np.uint8, memory.untouched(max(1, math.prod(shape))))
+
+    def reduce_aside(runner, work, reduce=Runner.reduce_aside):
+        fit.readers = runner.executor.schedule.readers
+        return reduce(runner, work)
+
+    decoded = []
+    with tempfile.TemporaryDirectory() as root, chdir(root):
+        os.mkdir("photos")
+        Image.new("RGB", size, "teal").save("photo.jpg")
+        for number in range(count):
+            os.link("photo.jpg", f"photos/{number:06}.jpg")
+        with (
+            _dry(card) as fit,
+            patch.object(ImageBlock, "read_into", read_into),
+            patch.object(RowCache, "make_room", make_room),
+            patch.object(RowCache, "_spill", side_effect=Uncountable("The photos would go to scratch files.")),
+            patch.object(Runner, "reduce_aside", reduce_aside),
+            patch("gpu_pca.core.job.available_threads", return_value=cores),
+            patch("gpu_pca.core.job.available_memory", return_value=host_bytes),
+            _counted_by_stage(fit.stages),
+        ):
+            line = "fit photos -k 50 --device cuda -o model.npz --scores scores.csv"
+            done = CliRunner().invoke(main, line, catch_exceptions=False)
+        if done.exit_code:
+            raise Uncountable(done.output)
+        fit.report, fit.decoded = load("model.npz").report_, sum(decoded)
     return fit
 
 

@@ -37,6 +37,10 @@ class Workload:
     def device_memory_limit(self):
         return self.nbytes // 4 if self.streamed else None
 
+    @property
+    def is_mid_size(self):
+        return self.name.startswith("mid-")
+
     def tiny(self):
         """For a rehearsal."""
         rows = 30_000 // np.dtype(self.dtype).itemsize if self.streamed else 600
@@ -72,6 +76,8 @@ def _touched(shape, dtype):
 
 # Small ones first, so that a run that is cut short has something to show.
 WORKLOADS = [
+    Workload("mid-784", 70_000, 784, "float32"),
+    *(Workload(f"mid-{width}", 1_000_000, width, "float32") for width in (128, 384, 768)),
     Workload("small-bytes", 50_000, 3072, "uint8"),
     Workload("small-wide", 10_000, 150_528, "uint8"),
     Workload("small-halves", 200_000, 4096, "float16", variants=FLOAT_VARIANTS),
