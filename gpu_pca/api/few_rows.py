@@ -1,17 +1,24 @@
-"""Scoring a few rows at once, as a server does. Planning a pass would take several times as long as the product."""
+"""Scoring a plain array that is in memory, without a job.
+
+For the few rows that a server gets, planning a pass would take several times as long as the product. For many rows on
+the CPU, handing on each block's results in order would add a third to it.
+"""
 
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, Array, DType, gpu_of, is_instance, to_host
+from gpu_pca.arrays import DOUBLE, Array, DType, even_spans, gpu_of, is_instance, to_host
 from gpu_pca.backends.base import Backend
-from gpu_pca.backends.cpu.backend import CpuBackend
+from gpu_pca.backends.cpu.backend import CpuBackend, cpu_hardware
+from gpu_pca.backends.cpu.native import NativeBackend
 from gpu_pca.backends.selection import select_backend
+from gpu_pca.backends.threads import blas_limit
 from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
 from gpu_pca.errors import NonFiniteError
@@ -19,12 +26,14 @@ from gpu_pca.gpus import current_gpu
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.reductions.base import map_arrays
 from gpu_pca.reductions.scores import Finishing, Projection
+from gpu_pca.runtime.resources import available_threads
 
 MOST_VALUES = 1 << 20
 MOST_COMPONENT_VALUES = 1 << 20
 MOST_PRODUCTS = 1 << 27
 # For rows that are on a GPU, the limits on the values and the products are this many times as high.
 GPU_FACTOR = 64
+LEAST_BLOCK_ROWS = 64  # in fewer, packing the components anew for each block costs too much
 _AS_STORED = ReadOptions()
 
 
@@ -66,15 +75,37 @@ _on_cards: dict[int, _Scorer] = {}
 def few_scores(model: Model, rows: Any, options: Options) -> Array | None:
     """Return the scores, or None if there is anything to match, read, fill in or report. A pass then does the work."""
     is_limited = options.client or options.memory_limit or options.device_memory_limit
-    if is_limited or not (_are_few(rows, model) and _is_plain(model)) or not (device := _device(rows, options)):
+    if is_limited or not _are_plain(rows, model) or not (device := _device(rows, options)):
         return None
     finishing = model.finishing(rows.dtype, final=True)
-    is_exact = finishing.dtype == DOUBLE and options.precision == "auto"
+    is_exact = finishing.dtype == DOUBLE and options.precision == "auto" and rows.size <= MOST_VALUES
     working = DOUBLE if is_exact else model.least_precision(rows.dtype, finishing.dtype, options.precision)
     recipe = _Recipe(Projection(model.components, model.mean, model.scale, working), finishing, rows.dtype, device)
+    size = rows.size / (1 if gpu_of(rows) is None else GPU_FACTOR)
     with suppress(NonFiniteError, MemoryError):
-        return (_Scorer(recipe, CpuBackend(1)) if device == "cpu" else _kept_on_card(recipe))(rows)
+        if size > MOST_VALUES:
+            return _in_bulk(recipe, rows, options) if device == "cpu" else None
+        if size * model.n_components <= MOST_PRODUCTS:
+            return (_Scorer(recipe, CpuBackend(1)) if device == "cpu" else _kept_on_card(recipe))(rows)
     return None
+
+
+def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
+    """Let each thread score blocks straight into the result, unless a GPU or a cluster may be the better place."""
+    threads = available_threads()
+    components = recipe.projection.components
+    blocks = even_spans(len(rows), min(MOST_VALUES // max(components.shape), -(-len(rows) // threads)))
+    if blocks[0].stop < LEAST_BLOCK_ROWS or (options.client is None and "distributed" in sys.modules):
+        return None
+    seconds = 0.5 * len(rows) * components.size / cpu_hardware(threads).single_rate
+    if not isinstance(backend := select_backend(options.device, threads, None, None, seconds), NativeBackend):
+        return None
+    with blas_limit(1):  # or BLAS's threads would wake, and spin on the cores
+        scorer = _Scorer(recipe, backend)
+    scores = np.empty((len(rows), len(components)), recipe.finishing.dtype)
+    with ThreadPoolExecutor(threads, "gpu-pca-scores") as pool:
+        list(pool.map(lambda block: np.copyto(scores[block], scorer(rows[block])), blocks))
+    return scores
 
 
 def _device(rows: Array, options: Options) -> str | None:
@@ -98,16 +129,10 @@ def _kept_on_card(recipe: _Recipe) -> _Scorer:
     return scorer
 
 
-def _are_few(rows: Any, model: Model) -> bool:
-    is_on_card = is_instance(rows, "cupy", "ndarray")
-    if not (type(rows) is np.ndarray or is_on_card) or rows.shape[1:] != (model.n_features,):
+def _are_plain(rows: Any, model: Model) -> bool:
+    if not (type(rows) is np.ndarray or is_instance(rows, "cupy", "ndarray")) or rows.shape[1:] != (model.n_features,):
         return False
-    size = rows.size / (GPU_FACTOR if is_on_card else 1)
-    is_small = size <= MOST_VALUES and model.components.size <= MOST_COMPONENT_VALUES
     is_numeric = rows.dtype.kind in "fiu" and rows.itemsize <= 8 and rows.dtype.isnative
-    return is_small and is_numeric and 0 < size * model.n_components <= MOST_PRODUCTS
-
-
-def _is_plain(model: Model) -> bool:
-    is_labelled = model.feature_names or model.feature_axes
-    return not (is_labelled or model.missing != "error" or model.is_zca) and model.read_options == _AS_STORED
+    needs_more = model.feature_names or model.feature_axes or model.missing != "error" or model.is_zca
+    is_small = 0 < model.components.size <= MOST_COMPONENT_VALUES
+    return is_numeric and is_small and rows.size > 0 and not needs_more and model.read_options == _AS_STORED

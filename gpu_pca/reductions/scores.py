@@ -86,7 +86,7 @@ class Projection:
         if held != DOUBLE:
             shift = self.mean.astype(held).astype(DOUBLE)
             left = (self.mean - shift) if self.scale is None else (self.mean - shift) / self.scale
-            rest = backend.matmul(self.components, left.astype(self.components.dtype)[:, None])[:, 0]
+            rest = backend.matmul(self.components, left.astype(self.components.dtype)[:, None])[:, 0].astype(DOUBLE)
 
         def score(values: Array) -> Array:
             scores = backend.project(Standardised(values, shift, self.dtype, self.scale), self.components)

@@ -26,3 +26,16 @@ def test_a_bad_value_in_a_constant_column_is_named(bad):
     pca, X[0, 4] = PCA(3, device="cpu").fit(X), bad
     with pytest.raises(InputError, match="olumn 4"):
         pca.transform(X[:1])
+
+
+@pytest.mark.parametrize(("dtype", "order"), [("f4", "C"), ("f2", "F"), ("u1", "C"), ("f8", "F")])
+def test_many_rows_get_the_same_scores_and_a_bad_one_is_named(dtype, order):
+    X = (20 * planted(500, 90, 1 / np.arange(1, 31), offset=6)).astype(dtype)
+    pca, truth = PCA(5, whiten=True, device="cpu", client=False).fit(X), svd_pca(X, 5)
+    many = np.array(np.tile(X, (101, 1)), order=order)
+    expected = np.tile(truth.scores / np.sqrt(truth.variances), (101, 1))
+    np.testing.assert_allclose(pca.transform(many), expected, atol=1e-5)
+    if many.dtype.kind == "f":
+        many[40_000, 7] = np.nan
+        with pytest.raises(InputError, match="40000"):
+            pca.transform(many)
