@@ -21,7 +21,7 @@ def driver_library() -> ctypes.CDLL | None:
 
 
 def current_gpu() -> int:
-    """The card that this thread has selected, or 0. CuPy must have been imported."""
+    """Return the card that this thread has selected, or 0. CuPy must have been imported."""
     number = int(sys.modules["cupy"].cuda.runtime.getDevice())
     driver, context = driver_library(), ctypes.c_void_p()
     if number and driver and not driver.cuCtxGetCurrent(ctypes.byref(context)) and not context:
@@ -47,7 +47,7 @@ def on_gpu(number: int | None) -> Iterator[None]:
 
 
 def _has_context(driver: ctypes.CDLL, number: int) -> bool:
-    """Whether any thread of this process has started the card."""
+    """Tell whether any thread of this process has started the card."""
     device, flags, active = ctypes.c_int(), ctypes.c_uint(), ctypes.c_int()
     driver.cuDeviceGet(ctypes.byref(device), number)
     driver.cuDevicePrimaryCtxGetState(device, ctypes.byref(flags), ctypes.byref(active))

@@ -118,7 +118,7 @@ class SymmetricSum(Protocol):
         """
 
     def result(self) -> Array:
-        """The whole symmetric matrix. The caller owns it, and the sum is not used again."""
+        """Return the whole symmetric matrix. The caller owns it, and the sum is not used again."""
 
 
 class HalfSum(SymmetricSum, Protocol):
@@ -134,7 +134,7 @@ ByteMultiplier: TypeAlias = Callable[[Array, Array], Iterator[tuple[slice, Array
 
 
 def byte_shift(dtype: DType) -> int:
-    """What brings 8-bit values into [−128, 127]."""
+    """Return the shift that brings 8-bit values into [−128, 127]."""
     return 128 if dtype.kind == "u" else 0
 
 
@@ -152,7 +152,7 @@ class Backend(ABC):
         """Take up an allowance; on leaving, free every buffer, thread and resident block."""
 
     def slot(self) -> "Backend":
-        """A backend for one task at a time, on any thread, with buffers of its own. It lasts for the job."""
+        """Return a backend for one task at a time, on any thread, with buffers of its own. It lasts for the job."""
         return self
 
     @abstractmethod
@@ -168,7 +168,7 @@ class Backend(ABC):
 
     @abstractmethod
     def to_device(self, array: Array) -> Array:
-        """`array` itself if it is there already."""
+        """Return the array on the device: itself, if it is there already."""
 
     @abstractmethod
     def check_finite(self, array: Array) -> None:
@@ -176,7 +176,7 @@ class Backend(ABC):
 
     @abstractmethod
     def column_sums(self, values: Array, weights: Array | None, origin_row: int) -> tuple[Array, Array, Array]:
-        """An origin, then the weighted column sums of D and of D², where D = values − origin; all in float64.
+        """Return an origin, then the weighted column sums of D and of D², where D = values − origin; all in float64.
 
         The origin is the given row, which is 0 unless there are weights. In a CSR block, it is zero in each column
         that has an implicit zero.
@@ -184,11 +184,11 @@ class Backend(ABC):
 
     @abstractmethod
     def dense(self, values: Array, rows: slice = slice(None)) -> Array:
-        """Consecutive rows of a block as a dense array: a view, unless the block is sparse."""
+        """Return consecutive rows of a block as a dense array: a view, unless the block is sparse."""
 
     @abstractmethod
     def shifted(self, values: Array, shift: Array, dtype: DType) -> Array:
-        """values − shift as `dtype`, in a buffer that the thread's next call reuses.
+        """Return values − shift as `dtype`, in a buffer that the thread's next call reuses.
 
         `shift` is a float64 row that `exact_in(values.dtype, dtype)` can hold. The subtraction is done in that
         type and the cast afterwards, so a large offset costs no digits.
@@ -196,42 +196,51 @@ class Backend(ABC):
 
     @abstractmethod
     def matmul(self, left: Array, right: Array) -> Array:
-        """left @ right for two matrices of one float dtype, in its full precision."""
+        """Return left @ right for two matrices of one float dtype, in its full precision."""
 
     @abstractmethod
     def symmetric_sum(self, order: int) -> SymmetricSum: ...
 
-    @abstractmethod
     def add_products(self, total: SymmetricSum, block: Standardised, gram: bool) -> None:
         """Add blockᵀ·block to one of this backend's sums, or block·blockᵀ if `gram`."""
+        if gram:
+            for _, strip in column_strips(self, block):
+                total.add(strip.T)
+        else:
+            for rows in _strips(self, len(block.values), block.values.shape[1], block.dtype):
+                total.add(_formed(self, block.part(rows, slice(None))))
 
-    @abstractmethod
     def project(self, block: Standardised, vectors: Array) -> Array:
-        """block · vectorsᵀ, for a few rows of any float dtype."""
+        """Return block · vectorsᵀ, for a few rows of any float dtype."""
+        scores = None
+        for columns, strip in column_strips(self, block):
+            part = self.matmul(strip, vectors[:, columns].astype(block.dtype, copy=False).T)
+            scores = part if scores is None else self.xp.add(scores, part, dtype=DOUBLE)
+        return scores
 
-    @abstractmethod
     def combine(self, left: Array, block: Standardised) -> Iterator[tuple[slice, Array]]:
-        """left · block, for a few rows of the block's dtype, in strips of columns."""
+        """Yield left · block, for a few rows of the block's dtype, in strips of columns."""
+        return ((columns, self.matmul(left, strip)) for columns, strip in column_strips(self, block))
 
-    @abstractmethod
     def product_sum(self, vectors: Array, dtype: DType, scaled: bool = False) -> ProductSum:
-        """For float64 rows, with the products in `dtype`. If `scaled`, small entries matter as much as large ones."""
+        """Start a sum for float64 rows, with products in `dtype`. If `scaled`, small entries matter as much as any."""
+        return StripProductSum(self, vectors, dtype)
 
     def iterating(self, step_flops: float) -> AbstractContextManager[None]:
-        """For a solver that takes turns with its passes, and does this much float64 work between two of them."""
+        """Prepare for a solver that takes turns with its passes, and does this much float64 work between them."""
         return nullcontext()
 
     def dot(self, left: Array, right: Array, out: Array) -> None:
-        """out = left · right in float64, for a solver's own steps."""
+        """Set out = left · right in float64, for a solver's own steps."""
         self.xp.dot(left, right, out=out)
 
     def sum_of_squares(self, matrix: Array) -> float:
-        """Of every entry of a contiguous float64 matrix, with no temporary of its size."""
+        """Sum the squared entries of a contiguous float64 matrix, with no temporary of its size."""
         entries = matrix.ravel("K")
         return float(entries @ entries)
 
     def half_sum(self, order: int) -> HalfSum | None:
-        """None on a device that has no fast float16 products."""
+        """Start a sum of rounded products; or return None, on a device that has no fast float16 products."""
         return None
 
     def add_rounded(self, total: SymmetricSum, block: Standardised, seed: int) -> Array | None:
@@ -244,40 +253,17 @@ class Backend(ABC):
         return None
 
     def byte_multiplier(self, left: Array, dtype: DType) -> ByteMultiplier | None:
-        """For float64 rows, as accurate as `dtype`. None on a device where `combine` is as fast."""
+        """Return a multiplier by float64 rows, as accurate as `dtype`; or None where `combine` is as fast."""
         return None
 
     @abstractmethod
     def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
-        """The largest eigenvalues, descending, and their vectors as rows, by a dense float64 method."""
+        """Return the largest eigenvalues, descending, and their vectors as rows, by a dense float64 method."""
 
 
 def exact_in(stored: DType, working: DType) -> DType:
-    """The float type in which stored values are shifted: `working`, unless that would round them."""
+    """Return the float type in which stored values are shifted: `working`, unless that would round them."""
     return np.promote_types(stored, working)
-
-
-class StripBackend(Backend):
-    def add_products(self, total: SymmetricSum, block: Standardised, gram: bool) -> None:
-        if gram:
-            for _, strip in column_strips(self, block):
-                total.add(strip.T)
-        else:
-            for rows in _strips(self, len(block.values), block.values.shape[1], block.dtype):
-                total.add(_formed(self, block.part(rows, slice(None))))
-
-    def project(self, block: Standardised, vectors: Array) -> Array:
-        scores = None
-        for columns, strip in column_strips(self, block):
-            part = self.matmul(strip, vectors[:, columns].astype(block.dtype, copy=False).T)
-            scores = part if scores is None else self.xp.add(scores, part, dtype=DOUBLE)
-        return scores
-
-    def combine(self, left: Array, block: Standardised) -> Iterator[tuple[slice, Array]]:
-        return ((columns, self.matmul(left, strip)) for columns, strip in column_strips(self, block))
-
-    def product_sum(self, vectors: Array, dtype: DType, scaled: bool = False) -> ProductSum:
-        return StripProductSum(self, vectors, dtype)
 
 
 class StripProductSum:
@@ -292,7 +278,7 @@ class StripProductSum:
         return self.total
 
     def _add_dense(self, values: Array, shift: Array, weights: Array | None) -> None:
-        """A block too wide for the work buffer is shifted twice."""
+        """Add a dense block. One too wide for the work buffer is shifted twice."""
         backend, vectors, dtype = self.backend, self.vectors, self.vectors.dtype
         strips = _strips(backend, values.shape[1], len(values), dtype)
         scores = backend.xp.zeros((len(vectors), len(values)))
@@ -312,7 +298,7 @@ class StripProductSum:
             self.total[:, columns] += backend.matmul(scores, shifted)
 
     def _add_sparse(self, values: Array, shift: Array, weights: Array | None) -> None:
-        """The shift is applied to the products and not to the values, so the block stays sparse."""
+        """Add a CSR block. The shift is applied to the products and not to the values, so the block stays sparse."""
         vectors, dtype = self.vectors, self.vectors.dtype
         values = values if values.dtype == dtype else values.astype(dtype)
         scores = values @ vectors.T - vectors.astype(DOUBLE, copy=False) @ shift
@@ -324,7 +310,7 @@ class StripProductSum:
 
 
 def column_strips(backend: Backend, block: Standardised) -> Iterator[tuple[slice, Array]]:
-    """The block's values, in strips of columns that share one buffer."""
+    """Yield the block's values, in strips of columns that share one buffer."""
     for columns in _strips(backend, block.values.shape[1], len(block.values), block.dtype):
         yield columns, _formed(backend, block.part(slice(None), columns))
 

@@ -18,7 +18,7 @@ LEAST_SQUARES = 1e-300
 
 
 def about_mean(sums: Array, squares: Array, weight: float) -> tuple[Array, Array]:
-    """From sums of deviations from an origin, and of their squares: mean − origin, and the squares about the mean."""
+    """Return mean − origin and the squares about the mean, from the sums of deviations and of their squares."""
     if is_on_gpu(sums):
         code = f"""
             offset = sums / weight;
@@ -30,7 +30,7 @@ def about_mean(sums: Array, squares: Array, weight: float) -> tuple[Array, Array
 
 
 def short_shift(origin: Array, offset: Array, squares: Array, weight: float, dtype: DType) -> tuple[Array, Array]:
-    """A shift that `dtype` holds, near the mean `origin + offset`; and (mean − shift)·√weight.
+    """Return a shift that `dtype` holds, near the mean `origin + offset`; and (mean − shift)·√weight.
 
     The shift is a multiple of the power of two in (σ/4, σ/2]. Discrete data then keeps its short mantissas, whose
     products would otherwise all round the same way.
@@ -54,7 +54,7 @@ def short_shift(origin: Array, offset: Array, squares: Array, weight: float, dty
 
 
 def half_units(squares: Array, excess: Array) -> Array:
-    """A power of two for each column, in units of which none of its shifted values overflows float16.
+    """Return a power of two for each column, in units of which none of its shifted values overflows float16.
 
     No value exceeds the length of its column, whose square is `squares` + `excess`².
     """

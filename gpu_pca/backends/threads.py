@@ -17,12 +17,12 @@ _originals: dict[str, int] = {}  # the host program's settings, by library, whil
 
 
 def libraries() -> list[Any]:
-    """The BLAS libraries that are loaded now. SciPy brings its own when it is imported."""
+    """Return the BLAS libraries that are loaded now. SciPy brings its own when it is imported."""
     return [library for library in get_cached_controller().lib_controllers if library.user_api == "blas"]
 
 
 def blas_threads() -> int | None:
-    """The host program's setting, whatever limit a fit has in force."""
+    """Return the host program's setting, whatever limit a fit has in force."""
     found = libraries()
     with _lock:
         return max((_originals.get(library.filepath) or library.num_threads for library in found), default=None)
@@ -30,7 +30,7 @@ def blas_threads() -> int | None:
 
 @contextmanager
 def blas_limit(threads: int) -> Iterator[None]:
-    """Enter it on each thread that calls BLAS. Where the setting is shared, the lowest limit in force holds."""
+    """Limit BLAS, on each thread that calls BLAS. Where the setting is shared, the lowest limit in force holds."""
     found = libraries()
     with _lock:
         own = [(library, library.num_threads) for library in found if _is_per_thread(library)]

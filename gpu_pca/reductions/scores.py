@@ -47,7 +47,7 @@ class Projection:
         return self._byte_scorer(backend, stored) or self._float_scorer(backend, stored)
 
     def errors(self, backend: Backend, values: Array, scores: Array, units: ErrorUnits) -> Array:
-        """Squared, from the residual itself: ‖x‖² − ‖scores‖² would lose a small error to cancellation.
+        """Return squared errors, from the residual itself: ‖x‖² − ‖scores‖² would lose a small one to cancellation.
 
         They are those of as many leading components as `scores` has columns.
         """
@@ -62,7 +62,7 @@ class Projection:
         return errors
 
     def rough_errors(self, backend: Backend, values: Array, scores: Array) -> Array:
-        """Scaled errors of dense bytes to about four digits, as ‖x‖² − ‖scores‖² where that does not cancel."""
+        """Return scaled errors of dense bytes to about four digits, as ‖x‖² − ‖scores‖² where that does not cancel."""
         xp, lengths = backend.xp, backend.xp.zeros(len(scores))
         for _, tile in column_strips(backend, Standardised(values, self.mean, SINGLE, self.scale)):
             tile *= tile
@@ -73,7 +73,7 @@ class Projection:
         return errors
 
     def deviations(self, backend: Backend, values: Array, origin: Array) -> Iterator[tuple[slice, slice, Array]]:
-        """(values − origin) / scale in float64, a tile of rows and columns at a time."""
+        """Yield (values − origin) / scale in float64, a tile of rows and columns at a time."""
         length = values.shape[0]
         for rows in spans(length, backend.allowance.work_bytes // origin.nbytes if is_sparse(values) else length):
             block = Standardised(backend.dense(values, rows), origin, DOUBLE, self.scale)
@@ -214,7 +214,7 @@ class ScoresPass(Pass[Scored]):
             yield scored
 
     def least_segment(self, work_bytes: int) -> int:
-        """One block is too little work for a task. Its results, labels included, may fill a work buffer."""
+        """Return the rows whose results, labels included, fill a work buffer. One block is too little for a task."""
         row_bytes = len(self.projection.components) * self.finishing.dtype.itemsize + _LABEL_BYTES
         return 1 if self.excerpt or self.keeps_rows or self.probe_columns is not None else work_bytes // row_bytes
 

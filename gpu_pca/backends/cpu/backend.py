@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, is_sparse, spans, to_host
-from gpu_pca.backends.base import Allowance, Backend, Hardware, StripBackend, SymmetricSum, byte_shift, exact_in
+from gpu_pca.backends.base import Allowance, Backend, Hardware, SymmetricSum, byte_shift, exact_in
 from gpu_pca.backends.cpu.kernels import chosen_kernels
 from gpu_pca.backends.threads import blas_limit
 from gpu_pca.errors import NonFiniteError
@@ -48,7 +48,7 @@ def cpu_hardware(threads: int) -> Hardware:
     return replace(hardware, exact_rate=exact, half_rate=half, feed_rate=8e9 * threads, sparse_share=1 / 3)
 
 
-class CpuBackend(StripBackend):
+class CpuBackend(Backend):
     xp = np
 
     def __init__(self, threads: int) -> None:

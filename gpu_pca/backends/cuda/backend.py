@@ -15,7 +15,7 @@ import cupyx
 import psutil
 
 from gpu_pca.arrays import Array, DType, is_sparse, spans
-from gpu_pca.backends.base import Allowance, ByteMultiplier, Hardware, StripBackend, exact_in
+from gpu_pca.backends.base import Allowance, Backend, ByteMultiplier, Hardware, exact_in
 from gpu_pca.backends.cuda import libraries
 from gpu_pca.backends.cuda.checks import checked_paths
 from gpu_pca.backends.cuda.feed import Feed, mark, on_current_gpu
@@ -52,7 +52,7 @@ class _ThreadState(threading.local):
     non_finite: Array = None  # a flag on the device, which `check_finite` sets
 
 
-class CudaBackend(StripBackend):
+class CudaBackend(Backend):
     xp = cupy
 
     def __init__(self, device: int, memory_limit: int | None = None, data_gpu: int | None = None) -> None:
@@ -87,7 +87,7 @@ class CudaBackend(StripBackend):
 
     @contextmanager
     def activate(self) -> Iterator[None]:
-        """Only the outermost exit on a thread waits for the card: inner ones would stall its queue."""
+        """Select the card. Only the outermost exit on a thread waits for it: inner ones would stall its queue."""
         state = self._thread
         with on_gpu(self.device):
             _follow_caller()
@@ -169,7 +169,7 @@ class CudaBackend(StripBackend):
         return out
 
     def sum_of_squares(self, matrix: Array) -> float:
-        """CuPy's own `x @ x` would first store every product."""
+        """Sum through cuBLAS, since CuPy's own `x @ x` would first store every product."""
         entries = (matrix.T if matrix.flags.f_contiguous else matrix).ravel()
         return sum(float(cupy.cublas.dot(entries[run], entries[run])) for run in spans(len(entries), DOT_TERMS))
 

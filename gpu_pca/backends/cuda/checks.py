@@ -21,7 +21,7 @@ _checked: dict[int, Paths] = {}
 
 
 def checked_paths(device: int) -> Paths:
-    """For the current device. It raises if even plain CuPy does not work there."""
+    """Return the current device's paths. It raises if even plain CuPy does not work there."""
     with _lock:
         if device not in _checked:
             _check_libraries()
@@ -41,7 +41,7 @@ def checked_paths(device: int) -> Paths:
 
 
 def _check_libraries() -> None:
-    """NVRTC, cuBLAS and cuSOLVER, for which there is no substitute."""
+    """Check NVRTC, cuBLAS and cuSOLVER, for which there is no substitute."""
     matrix = cupy.asarray(np.array([[2.0, 1.0], [1.0, 2.0]]))
     values, _ = leading_eigh(matrix @ matrix, 2)
     _expect("an eigenvalue problem", np.rint(values.get()), np.array([9.0, 1.0]))
@@ -72,7 +72,7 @@ def check_kernels(kernels: PlainKernels) -> None:
 
 
 def check_sparse_kernels(kernels: PlainSparse) -> None:
-    """One full column, so that many threads add to one place. A stand-in for the matrix spares loading cuSPARSE."""
+    """Check one full column, so that many threads add to one place. A stand-in matrix spares loading cuSPARSE."""
     generator = np.random.default_rng(0)
     host = (generator.integers(1, 100, (300, 9)) * (generator.random((300, 9)) < 0.3)).astype(SINGLE)
     host[:, 4], weights = 1 + np.arange(300), np.arange(300.0) % 5
@@ -89,7 +89,7 @@ def check_sparse_kernels(kernels: PlainSparse) -> None:
 
 
 def check_float_products(products: PlainProducts) -> None:
-    """Odd 12-bit factors, whose products float32 holds exactly and TF32 does not."""
+    """Check odd 12-bit factors, whose products float32 holds exactly and TF32 does not."""
     generator, order = np.random.default_rng(0), LARGEST_GEMM_ORDER + 16
     host = generator.integers(-15, 16, (32, order)).astype(DOUBLE)
     host[0] = 2 * generator.integers(1024, 1400, order) + 1
@@ -104,7 +104,7 @@ def check_float_products(products: PlainProducts) -> None:
 
 
 def check_byte_products(products: PlainProducts) -> None:
-    """Both extremes, and odd sums past 2²⁴, which a detour through float32 would round."""
+    """Check both extremes, and odd sums past 2²⁴, which a detour through float32 would round."""
     host = np.random.default_rng(0).integers(-128, 128, (272, 2064), np.int8)
     host[0], host[1], host[1, 0] = -128, 127, 0
     packed, out = cupy.asarray(host), cupy.empty((144, 272), np.int32)
@@ -115,7 +115,7 @@ def check_byte_products(products: PlainProducts) -> None:
 
 
 def check_digit_products(paths: Paths, multiplier: type[DigitMultiplier]) -> None:
-    """Whole numbers of three digits and either sign, whose products float64 holds exactly."""
+    """Check whole numbers of three digits and either sign, whose products float64 holds exactly."""
     generator = np.random.default_rng(0)
     left = generator.integers(-(2**22), 2**22, (3, 40)).astype(DOUBLE)
     values, shift = generator.integers(0, 256, (40, 70), np.uint8), np.arange(70.0)
@@ -125,7 +125,7 @@ def check_digit_products(paths: Paths, multiplier: type[DigitMultiplier]) -> Non
 
 
 def check_half_products(paths: Paths, products: PlainProducts) -> None:
-    """Values that float16 must round, and sums that float32 holds exactly and float16 does not."""
+    """Check values that float16 must round, and sums that float32 holds exactly and float16 does not."""
     whole = np.random.default_rng(0).choice([-1, 1], (60, 70)) * np.arange(129, 269, 2)
     shift, units = 1000.0 * np.arange(70), 2.0 ** (np.arange(70) % 5)
     values = cupy.asarray((shift + units * (whole - 1 / 32)).astype(SINGLE))

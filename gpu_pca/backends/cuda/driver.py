@@ -23,7 +23,7 @@ FOLDER = (_PACKAGE if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent) / "k
 
 
 def cuda_version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver supports, or None without a driver. This does not start CUDA."""
+    """Return the newest CUDA that the driver supports, or None without a driver. This does not start CUDA."""
     driver, version = driver_library(), ctypes.c_int()
     if driver is None or driver.cuDriverGetVersion(ctypes.byref(version)):
         return None
@@ -31,7 +31,7 @@ def cuda_version() -> tuple[int, int] | None:
 
 
 def card_count() -> int:
-    """The GPUs that this process may use. This starts CUDA."""
+    """Count the GPUs that this process may use. This starts CUDA."""
     driver, count = driver_library(), ctypes.c_int()
     if driver is None or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
         return 0
@@ -39,7 +39,7 @@ def card_count() -> int:
 
 
 def install_advice() -> str:
-    """How to get the CuPy, with its CUDA libraries, that suits the driver."""
+    """Say how to get the CuPy, with its CUDA libraries, that suits the driver."""
     major, _ = cuda_version() or (13, 0)
     if major < 12:
         return f"Update the NVIDIA driver: it supports CUDA {major}, and 12 or later is needed."
@@ -47,7 +47,7 @@ def install_advice() -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """CuPy's and NVRTC's messages can run to pages."""
+    """Return a message's first line, since CuPy's and NVRTC's can run to pages."""
     return next(iter(str(error).strip(" =\n").splitlines()), type(error).__name__)
 
 
@@ -75,7 +75,7 @@ def _kernel_cache() -> Path | None:
 
 
 def _kernels_to_compile() -> int:
-    """CuPy's files are named by hashes, so this is a guess: a cache with less than half a fit's kernels is new."""
+    """Guess how many, since CuPy names its files by hashes. A cache with less than half a fit's kernels is new."""
     folder = _kernel_cache()
     kept = len(list(islice(folder.glob("*.cubin"), FIRST_FIT_KERNELS))) if folder and os.path.isdir(folder) else 0
     return FIRST_FIT_KERNELS - kept if 2 * kept < FIRST_FIT_KERNELS else 0
@@ -83,6 +83,6 @@ def _kernels_to_compile() -> int:
 
 @cache
 def kernel_source(name: str) -> str:
-    """A file with its includes written out, since CuPy's disk cache would not notice a change in them."""
+    """Return a file with its includes written out, since CuPy's disk cache would not notice a change in them."""
     text = (FOLDER / name).read_text(encoding="ascii")
     return re.sub(r'^#include "(.+)"$', lambda match: kernel_source(match[1]), text, flags=re.MULTILINE)

@@ -66,14 +66,14 @@ class Feed:
             self._queued.clear()
 
     def _read(self, block: Block) -> tuple[Hashable, Batch]:
-        """The batch, and the key under which it may be kept."""
+        """Return the batch, and the key under which it may be kept."""
         if (batch := self.memory.resident(block.key)) is not None:
             return None, batch
         with on_gpu(self.memory.device if self.data_gpu is None else self.data_gpu), cupy.cuda.Stream.null:
             return block.key, block.read()
 
     def _start_if_room(self, batch: Batch) -> Batch | None:
-        """Short of memory, the copy waits until the consumer has let go of an earlier block."""
+        """Start the copy or, short of memory, leave it until the consumer has let go of an earlier block."""
         try:
             return self._start(batch)
         except MemoryError:
@@ -116,7 +116,7 @@ class Feed:
 
 
 def on_current_gpu(array: Array) -> Array:
-    """A dense array, or a CSR matrix that is on some GPU; itself if it is on this one already."""
+    """Copy a dense array, or a CSR matrix that is on some GPU, to this one, unless it is here already."""
     if not is_on_gpu(array):
         return from_host(cupy, np.asarray(array))
     if gpu_of(array) == cupy.cuda.get_device_id():
@@ -174,7 +174,7 @@ class Uploader:
         self._targets: list[Array] = []  # held, so that their memory is not reused while copies are under way
 
     def start(self, array: Array, dtype: DType | None = None) -> Array:
-        """The device array that will hold a host matrix or vector, cast to `dtype` on the way."""
+        """Return the device array that will hold a host matrix or vector, cast to `dtype` on the way."""
         if array.ndim == 1:
             return self.start(array[None], dtype)[0]
         target = cupy.empty(array.size, dtype or array.dtype)
@@ -220,5 +220,5 @@ class Uploader:
 
 
 def mark(stream: Any) -> Any:
-    """An event that is done when all that `stream` has queued so far is."""
+    """Return an event that is done when all that `stream` has queued so far is."""
     return stream.record(cupy.cuda.Event(disable_timing=True))

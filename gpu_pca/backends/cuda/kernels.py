@@ -70,7 +70,7 @@ class FusedKernels(PlainKernels):
 
 @cache
 def _kernel(file: str, name: str, **types: str) -> Any:
-    """Compiled on its first launch on each device; CuPy keeps the result on disk."""
+    """Return a kernel, which is compiled on its first launch on each device; CuPy keeps the result on disk."""
     options = tuple(f"-D{macro}={dtype}" for macro, dtype in types.items())
     return cupy.RawKernel(kernel_source(f"{file}.cu"), name, options)
 
@@ -165,7 +165,7 @@ class SparseKernels(PlainSparse):
 
 
 def csr_from(parts: list[Array], like: Array) -> Array:
-    """A matrix on the given values, column indices and row pointers, with the shape of the one they came from."""
+    """Return a matrix on the given values, column indices and row pointers, shaped as the one they came from."""
     from cupyx.scipy.sparse import csr_matrix
 
     # Given the parts, the constructor would read the row pointers back.

@@ -88,7 +88,7 @@ class CublasProducts(PlainProducts):
 
 
 def _leading(matrix: Array) -> int | None:
-    """The leading dimension of a matrix with contiguous rows; None for any other."""
+    """Return the leading dimension of a matrix with contiguous rows; None for any other."""
     rows, columns = matrix.shape
     row_stride, column_stride = strides(matrix)
     leading = row_stride if rows > 1 else columns
@@ -96,7 +96,7 @@ def _leading(matrix: Array) -> int | None:
 
 
 def _operand(matrix: Array) -> tuple[Array, int, int]:
-    """The matrix, copied if cuBLAS cannot address it; the operation that gives its transpose; its stride."""
+    """Return the matrix, copied if cuBLAS cannot address it; the operation that gives its transpose; its stride."""
     if leading := _leading(matrix):
         return matrix, OP_N, leading
     if leading := _leading(matrix.T):
@@ -109,7 +109,7 @@ def _pointer(scalar: int, out: Array) -> int:
 
 
 def leading_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
-    """As `Backend.leading_eigh`. cuSOLVER sees the transpose, so it reads our lower triangle and gives rows."""
+    """Solve as `Backend.leading_eigh`. cuSOLVER sees the transpose, so it reads our lower triangle and gives rows."""
     vectors, values, status = matrix.astype(DOUBLE, order="C"), cupy.empty(len(matrix)), cupy.empty((), np.int32)
     with _problem(len(matrix), vectors.data.ptr, values.data.ptr) as problem:
         device_bytes, host_bytes = cusolver.xsyevd_bufferSize(*problem)
@@ -123,12 +123,12 @@ def leading_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
 
 @cache
 def largest_order() -> int:
-    """The largest order that this release of cuSOLVER takes. That of CUDA 12 stops near 26,700."""
+    """Return the largest order that this release of cuSOLVER takes. That of CUDA 12 stops near 26,700."""
     return DOUBTFUL_ORDERS.start + bisect_left(DOUBTFUL_ORDERS, True, lo=1, key=_is_refused) - 1
 
 
 def _is_refused(order: int) -> bool:
-    """Asking for the size of the work space needs no matrix."""
+    """Tell whether an order is too large. Asking for the size of the work space needs no matrix."""
     with _problem(order, 0, 0) as problem:
         try:
             cusolver.xsyevd_bufferSize(*problem)
@@ -139,7 +139,7 @@ def _is_refused(order: int) -> bool:
 
 @contextmanager
 def _problem(order: int, matrix: int, values: int) -> Iterator[tuple[Any, ...]]:
-    """The arguments with which both of cuSOLVER's calls begin, for arrays at these addresses."""
+    """Yield the arguments with which both of cuSOLVER's calls begin, for arrays at these addresses."""
     handle, options = cupy.cuda.device.get_cusolver_handle(), cusolver.createParams()
     try:
         yield handle, options, WITH_VECTORS, FILL_UPPER, order, FLOAT64, matrix, order, FLOAT64, values, FLOAT64

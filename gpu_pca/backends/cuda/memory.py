@@ -68,12 +68,12 @@ class DeviceMemory:
 
     @property
     def room(self) -> int:
-        """What could still be allocated, at the cost of the resident blocks."""
+        """The bytes that could still be allocated, at the cost of the resident blocks."""
         with self._lock:
             return int(self.limit - self.used + sum(size for _, size in self._resident.values()))
 
     def keep(self, key: Hashable, batch: Batch, size: int) -> None:
-        """The first blocks stay. Passes run in a cycle, so replacing old ones would never give a hit."""
+        """Keep a block if there is room. Passes run in a cycle, so replacing old ones would never give a hit."""
         with self._lock:
             if key is not None and size <= self._resident_room and key not in self._resident:
                 self._resident[key] = batch, size
@@ -84,7 +84,7 @@ class DeviceMemory:
         return entry[0] if entry else None
 
     def allocate(self, size: int) -> Any:
-        """For `cupy.cuda.using_allocator`."""
+        """Allocate, for `cupy.cuda.using_allocator`."""
         if not size or cupy.cuda.get_device_id() != self.device:
             return cupy.get_default_memory_pool().malloc(size)
         # Rounding up by at most 3% lets arrays of nearly equal size reuse each other's memory.
@@ -98,7 +98,7 @@ class DeviceMemory:
         return cupy.cuda.MemoryPointer(leased, 0)
 
     def _shortfall(self, size: int) -> int:
-        """What is missing under the limit, or all of `size` if it was the card that had no room."""
+        """Return what is missing under the limit, or all of `size` if it was the card that had no room."""
         return over if (over := self.held + size - self.limit) > 0 else size
 
     def _take(self, size: int) -> Any:
@@ -143,7 +143,7 @@ class DeviceMemory:
         return self.held < before
 
     def _collect(self) -> bool:
-        """An abandoned attempt's traceback may still hold its sums. This is slow, so it is done once."""
+        """Collect garbage, since an abandoned attempt's traceback may hold its sums. It is slow, so only once."""
         if self._collected:
             return False
         self._collected = True
@@ -201,7 +201,7 @@ def _from_driver(size: int) -> Any:
 
 
 def scratch(lines: int, length: int, dtype: DType, multiple: int = 1) -> tuple[Array, int]:
-    """A flat buffer for `lines` lines of `length`, or for fewer if memory is short; and for how many."""
+    """Return a flat buffer for `lines` lines of `length`, or for fewer if memory is short; and for how many."""
     while True:
         lines = round_up(lines, multiple)
         try:
@@ -213,24 +213,24 @@ def scratch(lines: int, length: int, dtype: DType, multiple: int = 1) -> tuple[A
 
 
 def strides(matrix: Array) -> tuple[int, int]:
-    """In elements."""
+    """Return the strides in elements."""
     return matrix.strides[0] // matrix.itemsize, matrix.strides[1] // matrix.itemsize
 
 
 def is_column_major(matrix: Array) -> bool:
-    """Whether a column's entries lie closer together than a row's."""
+    """Tell whether a column's entries lie closer together than a row's."""
     if 1 in matrix.shape:
         return bool(matrix.shape[1] == 1)
     return bool(abs(matrix.strides[0]) < abs(matrix.strides[1]))
 
 
 def carve(buffer: Array, *shape: int) -> Array:
-    """The start of a flat buffer, as a contiguous array."""
+    """Return the start of a flat buffer, as a contiguous array."""
     return buffer[: math.prod(shape)].reshape(shape)
 
 
 def carve_like(buffer: Array, matrix: Array) -> Array:
-    """The same, with a matrix's shape and order, so that copying into it needs no transpose."""
+    """Carve with a matrix's shape and order, so that copying into it needs no transpose."""
     rows, columns = matrix.shape
     return carve(buffer, columns, rows).T if is_column_major(matrix) else carve(buffer, rows, columns)
 

@@ -38,7 +38,7 @@ def strips(matrix: Array) -> list[slice]:
 
 class PlainKernels:
     def column_sums(self, values: Array, weights: Array = None, origin_row: int = 0) -> tuple[Array, Array, Array]:
-        """As `Backend.column_sums`, for dense values."""
+        """Sum as `Backend.column_sums` does, for dense values."""
         origin = values[origin_row].astype(DOUBLE)
         sums, squares = cupy.zeros_like(origin), cupy.zeros_like(origin)
         for rows in strips(values):
@@ -50,12 +50,12 @@ class PlainKernels:
         return origin, sums, squares
 
     def shift(self, values: Array, shift: Array, out: Array) -> None:
-        """out = values − shift, for a contiguous `shift` and an `out` from `carve_like`."""
+        """Set out = values − shift, for a contiguous `shift` and an `out` from `carve_like`."""
         for rows in strips(values):
             out[rows] = values[rows] - shift
 
     def pack_bytes(self, lines: Array, out: Array, sums: Array, sum_each_term: bool) -> None:
-        """out = lines − byte_shift as int8, zero padded. `sums` gains its column sums or its row sums."""
+        """Set out = lines − byte_shift as int8, zero padded. `sums` gains its column sums or its row sums."""
         out.fill(0)
         inner = out[: lines.shape[0], : lines.shape[1]]
         for rows in strips(lines):
@@ -63,7 +63,7 @@ class PlainKernels:
         sums += inner.sum(axis=0 if sum_each_term else 1, dtype=np.int64)
 
     def pack_halves(self, lines: Array, out: Array, shift: Array, units: Array, weights: Array | None) -> None:
-        """out = (lines − shift) / units · √weights as float16, zero padded. Only `weights` runs along a line."""
+        """Set out = (lines − shift) / units · √weights as float16, zero padded. Only `weights` runs along a line."""
         out.fill(0)
         roots = 1.0 if weights is None else cupy.sqrt(weights)
         for rows in strips(lines):
@@ -97,7 +97,7 @@ class PlainSparse:
         return matrix[rows].toarray()
 
     def column_sums(self, matrix: Array, weights: Array | None, origin_row: int) -> tuple[Array, Array, Array]:
-        """As `Backend.column_sums`, for a CSR block."""
+        """Sum as `Backend.column_sums` does, for a CSR block."""
         (rows, width), columns = matrix.shape, matrix.indices
         counts, sums, squares = cupy.zeros((3, width))
         cupy.add.at(counts, columns, 1.0)
@@ -117,7 +117,7 @@ class PlainProducts:
     """
 
     def gemm(self, left: Array, right: Array, out: Array, beta: int, alpha: int = 1) -> None:
-        """left @ right, for two float32 or float64 matrices, or two int8 ones with an int32 `out`."""
+        """Compute left @ right, for two float32 or float64 matrices, or two int8 ones with an int32 `out`."""
         if not beta:
             out.fill(0)
         # Floats go through float64, which CUPY_TF32 does not touch.
@@ -128,7 +128,7 @@ class PlainProducts:
                 out[rows] += (left[rows, run].astype(dtype, copy=False) @ factor).astype(out.dtype, copy=False)
 
     def syrk(self, terms: Array, out: Array, beta: int, alpha: int = 1) -> None:
-        """At least the lower triangle of termsᵀ @ terms."""
+        """Compute at least the lower triangle of termsᵀ @ terms."""
         self.gemm(terms.T, terms, out, beta, alpha)
 
     def add_stacked(self, terms: Array, out: Array) -> None:
@@ -152,7 +152,7 @@ class Paths:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def works(self, name: str) -> bool:
-        """The first call checks the fast path on the current device, and takes it into use if it passes."""
+        """Tell whether a fast path is in use. The first call checks it on the current device."""
         with self._lock:
             if name in self.candidates:
                 fast, check = self.candidates[name]
@@ -168,7 +168,7 @@ class Paths:
         return name not in self.faults
 
     def check_all(self) -> dict[str, str | None]:
-        """By title, the fault of each kind of fast path."""
+        """Return, by title, the fault of each kind of fast path."""
         faults = {name: None if self.works(name) else self.faults[name] for name in TITLES}
         for name, kind in OCCASIONAL.items():
             fault = faults.pop(name)
@@ -176,7 +176,7 @@ class Paths:
         return {TITLES[name]: fault for name, fault in faults.items()}
 
     def byte_product(self, left: Array, right: Array, out: Array, beta: int) -> None:
-        """left @ rightᵀ for packed int8 operands. cuBLAS may refuse a large shape after passing the check."""
+        """Compute left @ rightᵀ for packed int8 operands. cuBLAS may refuse a large shape after passing the check."""
         try:
             self.integers.gemm(left, right.T, out, beta)
         except RuntimeError as error:

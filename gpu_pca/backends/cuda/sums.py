@@ -139,14 +139,14 @@ class TriangleSum:
                 self.paths.kernels.widen(panel, self.total, rows.start, 0)
 
     def _float_panel(self, terms: Array, rows: slice, out: Array, beta: int, alpha: int) -> None:
-        """Some rows of the product, as far as the diagonal."""
+        """Compute some rows of the product, as far as the diagonal."""
         own = terms[:, rows]
         if rows.start:
             self.paths.floats.gemm(own.T, terms[:, : rows.start], out[:, : rows.start], beta, alpha)
         self.paths.floats.syrk(own, out[:, rows], beta, alpha)
 
     def _operand_buffer(self, terms: int, dtype: DType, most: int) -> tuple[Array, list[slice]]:
-        """Room for packed operands, and the runs of terms that fit it."""
+        """Return room for packed operands, and the runs of terms that fit it."""
         most = min(most, self.work_bytes // (dtype.itemsize * self.padded)) // ALIGNMENT * ALIGNMENT
         wanted = even_spans(terms, max(ALIGNMENT, most))[0].stop if terms else 1
         buffer, length = scratch(wanted, self.padded, dtype, ALIGNMENT)
@@ -170,13 +170,13 @@ class TriangleSum:
         return [(tile, carve(buffer[start:], *_shape(tile))) for tile, start in zip(tiles, starts, strict=False)]
 
     def _scratch_tiles(self, dtype: DType) -> list[tuple[Tile, Array]]:
-        """Tiles that share one buffer, so that each is widened before the next is computed."""
+        """Return tiles that share one buffer, so that each is widened before the next is computed."""
         width = min(self.padded, INT8_TILE_WIDTH)
         buffer, height = scratch(self._scratch_height(INT8_TILE_HEIGHT, width), width, dtype, ALIGNMENT)
         return [(tile, carve(buffer, *_shape(tile))) for tile in self._tiles(height)]
 
     def _scratch_height(self, most: int, width: int) -> int:
-        """Halved to fit, so that the size stays the same from block to block and the buffer is reused."""
+        """Halve the height to fit, so that it stays the same from block to block and the buffer is reused."""
         height, room = min(most, self.order), self.memory.room
         while height > 1 and 4 * height * width > room // 2:
             height //= 2
