@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -28,7 +28,6 @@ from gpu_pca.io.feature_labels import (
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.source import Batch, Source
 from gpu_pca.io.transforms import MappedSource, Window
-from gpu_pca.sizes import MIB
 
 
 class Features(Protocol):
@@ -224,7 +223,10 @@ def aligned_to_rows(values: Any, argument: str, data: Any, source: Source) -> An
     want = None if source.schema.grid else _row_labels(data, source.schema.feature_axes or ())
     if want is None and source.schema.label_names and not is_numbering(have):
         # A file's first label column may hold classes. It is taken for row names only if it has the index's values.
-        have, names = tuple(map(as_written, have)), tuple(map(as_written, _row_names(source)))
+        have, names = (
+            tuple(map(as_written, have)),
+            tuple(map(as_written, source.row_labels()[source.schema.label_names[0]])),
+        )
         want = names if set(names) == set(have) else None
     if want is None or have == want or len(have) != len(want):
         return values
@@ -251,8 +253,3 @@ def _row_labels(data: Any, feature_axes: FeatureAxes) -> tuple[Label, ...] | Non
     features = {axis.names for axis in feature_axes}
     rows = next((dimension for dimension in data.dims if (str(dimension),) not in features), data.dims[0])
     return dimension_axis(data, rows).labels
-
-
-def _row_names(source: Source) -> Iterator[str]:
-    for block in source.blocks(max(1, 4 * MIB // source.row_bytes)):
-        yield from block.read().labels[source.schema.label_names[0]]

@@ -144,8 +144,7 @@ def _read_tables(listings: Sequence[Listing], options: ReadOptions) -> list[Part
     parts = open_tables(paths, options)
     name = joint_name([listing.name for listing in listings]) if len(paths) > 1 else parts[0].name
     notes = tuple(note for listing in listings for note in listing.notes)
-    # Lists of tokens may differ in length from file to file, until they are cut.
-    sources = parts if options.cuts and not is_transposed else [stack(parts).amend(name=name)]
+    sources = [stack(parts, name)] if is_transposed else parts
     return [Parts(sources, name, notes, is_decoded=True, is_chosen=True)]
 
 

@@ -28,7 +28,16 @@ from gpu_pca.io.fetch.listing import Listing
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Url, locate
 from gpu_pca.io.formats import Parts
-from gpu_pca.io.opening import Opened, assembled, check_chosen, is_streamed, listed_inputs, read_inputs, refuse_unused
+from gpu_pca.io.opening import (
+    Opened,
+    assembled,
+    check_chosen,
+    is_streamed,
+    listed_inputs,
+    read_inputs,
+    refuse_unused,
+    unchanged,
+)
 from gpu_pca.io.options import READ_OPTIONS, ReadOptions
 from gpu_pca.io.source import Block, Source
 from gpu_pca.io.stacked import changed_file
@@ -124,10 +133,11 @@ class OpenedData(Opened):
 
     def _assembled(self, options: ReadOptions) -> Source:
         read = [_with_gaps(parts, options.gaps) for parts in self._read]
-        if not read or not all(read) or any(isinstance(item, Opened) for item in self._items):
-            self._read = read_inputs(self._items, options)
-            read = [_with_gaps(parts, options.gaps) or parts for parts in self._read]
-        source = assembled(list(filter(None, read)), self._items, options)
+        with unchanged(self._items):
+            if not read or not all(read) or any(isinstance(item, Opened) for item in self._items):
+                self._read = read_inputs(self._items, options)
+                read = [_with_gaps(parts, options.gaps) or parts for parts in self._read]
+            source = assembled(list(filter(None, read)), self._items, options)
         notes = tuple(dict.fromkeys(self.stored_notes + source.schema.notes))
         self._latest = options, source.amend(name=self.stored_name or source.name, notes=notes)
         return source
@@ -167,11 +177,8 @@ class OpenedData(Opened):
         """Choose rows by a slice, integers or a mask, without reading them."""
         positions = positions_of(rows, len(self))
         positions = positions if isinstance(self._rows, range) else self._rows[positions]
-        return OpenedData([{"kind": "rows", "value": self, "rows": positions}], self._rule_for_rows, None)
-
-    @property
-    def _rule_for_rows(self) -> ReadOptions:
-        return ReadOptions(transpose=False if self.read_options.says_rows else None)
+        options = ReadOptions(transpose=False if self.read_options.says_rows else None)
+        return OpenedData([{"kind": "rows", "value": self, "rows": positions}], options, None)
 
     @property
     def labels(self) -> Any:

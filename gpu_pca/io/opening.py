@@ -2,10 +2,11 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from gpu_pca.io.arrays.objects import as_array, is_container, open_object, unpac
 from gpu_pca.io.arrays.raw import layout_on_disk
 from gpu_pca.io.feature_labels import dimension_axis, feature_axes_of
 from gpu_pca.io.fetch.ahead import side_by_side
-from gpu_pca.io.fetch.listing import Listing, list_input
+from gpu_pca.io.fetch.listing import Listing, digest_of_files, list_input
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import is_url, shown
 from gpu_pca.io.formats import FORMATS, HDF5, IMAGE_OPTIONS, IMAGES, PARQUET, Format, Parts, Reader, image_column
@@ -30,7 +31,7 @@ from gpu_pca.io.options import READ_OPTIONS, ReadOptions, read_list
 from gpu_pca.io.selection import check_named, listed_format, mixture_notes, select, without_strays
 from gpu_pca.io.source import Source
 from gpu_pca.io.stacked import file_versions, stack
-from gpu_pca.io.subsets import spellings, without_rows
+from gpu_pca.io.subsets import matched, spellings, without_rows
 from gpu_pca.io.tables import is_frame, open_frame
 
 
@@ -52,14 +53,16 @@ def as_source(data: Any, options: ReadOptions) -> Source:
     if not isinstance(data, str | os.PathLike | Listing | list | tuple):
         return assembled([_read_object(data, options)], [], options)
     items, options = listed_inputs(data if options.files_from and isinstance(data, list) else [data], options)
-    return assembled(read_inputs(items, options), items, options)
+    with unchanged(items):
+        return assembled(read_inputs(items, options), items, options)
 
 
 def open_inputs(inputs: Sequence[Any], options: ReadOptions) -> Source:
     """Open inputs with a user's options, each of which must be for one of them."""
     items, options = listed_inputs(inputs, options)
     refuse_unused(options, items)
-    return check_chosen(assembled(read_inputs(items, options), items, options), items, options)
+    with unchanged(items):
+        return check_chosen(assembled(read_inputs(items, options), items, options), items, options)
 
 
 def listed_inputs(inputs: Sequence[Any], options: ReadOptions) -> tuple[list[Any], ReadOptions]:
@@ -101,11 +104,11 @@ def _with_listed_files(inputs: Sequence[Any], path: str) -> list[Any]:
     if len(inputs) == 1 and isinstance(inputs[0], str | os.PathLike):
         with reading(shown(inputs[0])):
             folder = list_input(inputs[0])
-        files = _find(lines, set() if folder.is_file else set(folder.files), [str(folder.root)])
-        if any(files):
-            if absent := _unmatched(lines, files):
-                raise InputError(f"{path} lists {absent[0]!r}, which is no file of {folder.name}. Remove that line.")
-            chosen = select(replace(folder, files=list(dict.fromkeys(filter(None, files)))))
+        files, absent = matched(lines, set() if folder.is_file else set(folder.files), [str(folder.root)])
+        if files and absent:
+            raise InputError(f"{path} lists {absent[0]!r}, which is no file of {folder.name}. Remove that line.")
+        if files:
+            chosen = select(replace(folder, files=list(files)))
             return [replace(chosen, notes=(*chosen.notes, f"{folder.name}: read only the files that {path} lists."))]
     try:
         return _listed([*inputs, *(_listed_path(line, os.path.dirname(path)) for line in lines)])
@@ -113,61 +116,46 @@ def _with_listed_files(inputs: Sequence[Any], path: str) -> list[Any]:
         raise InputError(f"{error} For names within a folder in {path}, give that folder as the input.") from error
 
 
-def _find(names: Sequence[str], present: set[str], folders: list[str]) -> list[str | None]:
-    meanings = ([name] if name in present else spellings(name, folders) for name in names)
-    return [next((one for one in each if one in present), None) for each in meanings]
-
-
-def _unmatched(names: Sequence[str], files: list[str | None]) -> tuple[str, ...]:
-    """Return the names for which no file was found, but for the heading of a column that was copied from scores."""
-    start = int("file" in spellings(names[0]))
-    return tuple(name for name, file in zip(names[start:], files[start:], strict=True) if not file)
-
-
 def _listed_path(line: str, beside: str) -> str:
     """Return the path that a line means: from the current folder, or else from that of its list."""
-    if os.path.exists(line) or is_url(line.strip()):
-        return line if os.path.exists(line) else line.strip()
+    if is_url(line.strip()):
+        return line.strip()
     paths = (os.path.join(folder, one) for folder in ("", beside) for one in spellings(line))
     return next(filter(os.path.exists, paths), line.strip())
 
 
 def _folders(items: Sequence[Any]) -> list[str]:
-    """Return the folder that the names of the files' rows start from, if there are local files."""
-    roots = {item.root for item in items if isinstance(item, Listing) and isinstance(item.root, str)}
-    return [os.path.commonpath(list(roots))] if roots else []
+    """Return the folder that the names of the files' rows start from, if there are any files."""
+    roots = list({str(item.root) for item in items if isinstance(item, Listing)})
+    return roots if len(roots) < 2 or any(map(is_url, roots)) else [os.path.commonpath(roots)]
+
+
+def _paths(listing: Listing) -> list[str]:
+    folder = os.path.join(str(listing.root), "")
+    return [folder + file for file in listing.files]
 
 
 def _without_images(items: list[Any], names: tuple[str, ...]) -> tuple[list[Any], tuple[str, ...]]:
     """Take image files of these names out of the listings, since they may be damaged. Returns the other names too."""
-    folders = _folders(items)
-    prefixes = {
-        number: _prefix(item, folders)
+    if len(folders := _folders(items)) != 1:
+        return items, names
+    labels = {
+        number: [path.removeprefix(os.path.join(folders[0], "")) for path in _paths(item)]
         for number, item in enumerate(items)
-        if isinstance(item, Listing) and listed_format(item) is IMAGES and (folders or len(items) == 1)
+        if isinstance(item, Listing) and listed_format(item) is IMAGES
     }
-    present = {prefix + file for number, prefix in prefixes.items() for file in items[number].files}
-    files = _find(names, present, folders)
-    if not (excluded := set(filter(None, files))):
+    present = set(chain(*labels.values()))
+    excluded, others = matched(names, present, folders)
+    if not excluded:
         return items, names
     items = list(items)
-    for number, prefix in prefixes.items():
-        items[number] = replace(
-            items[number], files=[one for one in items[number].files if prefix + one not in excluded]
-        )
-    items = [item for item in items if not isinstance(item, Listing) or item.files]
-    if not items:
+    notes = (f"Left out {len(excluded):,} of {len(present):,} image files, by name.",)
+    for number, own in labels.items():
+        files = [file for file, label in zip(items[number].files, own, strict=True) if label not in excluded]
+        items[number] = replace(items[number], files=files, notes=items[number].notes + notes)
+    if not (items := [item for item in items if not isinstance(item, Listing) or item.files]):
         raise InputError("--exclude-rows names every image. List only those to leave out.")
-    if first := next((number + 1 for number, item in enumerate(items) if isinstance(item, Listing)), None):
-        note = f"Left out {len(excluded):,} of {len(present):,} image files, by name."
-        items[first - 1] = replace(items[first - 1], notes=(*items[first - 1].notes, note))
-    return items, _unmatched(names, files)
-
-
-def _prefix(listing: Listing, folders: list[str]) -> str:
-    if not isinstance(listing.root, str) or listing.root == folders[0]:
-        return ""
-    return os.path.relpath(listing.root, folders[0]).replace(os.sep, "/") + "/"
+    return items, tuple(others)
 
 
 def is_streamed(item: Any) -> bool:
@@ -211,6 +199,20 @@ def _unused(name: str, takers: str) -> InputError:
     return InputError(f"{READ_OPTIONS[name].flag} ({name}=) is for {takers}, and no input is one. Leave it out.")
 
 
+@contextmanager
+def unchanged(items: list[Any]) -> Iterator[None]:
+    """Refuse files that are replaced while they are opened, which may take as long as sorting or copying them.
+
+    From then on `Access.versions` tells. Images are only sampled, and HDF5 may have a writer that adds rows.
+    """
+    local = (one for one in items if isinstance(one, Listing) and not one.is_remote)
+    before = [(one, digest_of_files(_paths(one))) for one in local if listed_format(one) not in (IMAGES, HDF5)]
+    yield
+    for one, digest in before:
+        if digest != digest_of_files(_paths(one)):
+            raise InputError(f"An input changed while it was being opened: {one.name}. Try again when it is whole.")
+
+
 def read_inputs(items: list[Any], options: ReadOptions) -> list[Parts]:
     """Hand each run of inputs of one kind to its reader."""
     return [parts for read, alike in groupby(items, _reader_of) for parts in read(list(alike), options)]
@@ -236,7 +238,9 @@ def _read_object(item: Any, options: ReadOptions) -> Parts:
                 f"{options.pixel_type} pixels, on another scale. Convert the images to that depth."
             )
         own = source.schema.options if isinstance(item, Source) else item.read_options
-        return Parts([source], is_decoded=True, is_cut=own.says_rows, was_open=True)
+        refuses_model = own.transpose is False and options.feature_axis in (0, -2)
+        is_cut = own.cuts or own.sample_dim is not None or refuses_model
+        return Parts([source], is_decoded=True, is_cut=is_cut, was_open=True)
     item = unpacked_series(item)
     if images := pillow_images(item):
         from gpu_pca.io.images.source import open_image_objects

@@ -218,25 +218,29 @@ def spellings(name: str, folders: Sequence[str] = ()) -> list[str]:
     return list(dict.fromkeys(chain(found, *(map(partial(unicodedata.normalize, form), found) for form in _FORMS))))
 
 
+def matched(
+    names: Sequence[str], present: set[str], folders: Sequence[str], heading: str = "file"
+) -> tuple[set[str], list[str]]:
+    """Return those of `present` that the names stand for, and the other names. The first may be the `heading`."""
+    meanings = {name: [name] if name in present else spellings(name, folders) for name in names}
+    found = {name: next((one for one in each if one in present), None) for name, each in meanings.items()}
+    others = [name for name in found if found[name] is None and not (name == names[0] and heading in meanings[name])]
+    return {one for one in found.values() if one is not None}, others
+
+
 def without_rows(source: Source, names: Sequence[str], folders: Sequence[str]) -> Source:
     """Leave out the rows that have these names, as the scores or the report give them."""
     if source.access.once:
         raise InputError(f"{source.name} can be read only once, so its rows cannot be chosen. Leave out exclude_rows=.")
     labels = source.row_labels() or {"number from 0": list(map(str, range(_count(source))))}
-    meanings = {name: spellings(name, folders) for name in names}
-    placed = _by_place(source, meanings, len(next(iter(labels.values()))))
+    placed = _by_place(source, names, len(next(iter(labels.values()))))
     failures = []
     for title, texts in _namings(labels):
-        present = set(texts)
-        found = {name: next((one for one in meanings[name] if one in present), None) for name in meanings}
-        others = [name for name in found if found[name] is None]
-        # The first line may be a heading.
-        unknown = [name for name in others if name not in placed and not (name == names[0] and title in meanings[name])]
-        if not unknown:
-            excluded = set(found.values())
+        excluded, others = matched(names, set(texts), folders, title)
+        if not (unknown := [name for name in others if name not in placed]):
             is_kept = np.array([text not in excluded for text in texts])
             is_kept[[placed[name] for name in others if name in placed]] = False
-            return _with_only(source, is_kept, title if any(excluded) else "place")
+            return _with_only(source, is_kept, title if excluded else "place")
         failures.append((unknown, title, texts[:3]))
     unknown, title, examples = min(failures, key=lambda failure: len(failure[0]))
     raise InputError(
@@ -255,9 +259,9 @@ def _namings(labels: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
         )
 
 
-def _by_place(source: Source, meanings: dict[str, list[str]], n_rows: int) -> dict[str, int]:
+def _by_place(source: Source, names: Sequence[str], n_rows: int) -> dict[str, int]:
     """Find the rows that the report calls "Row 7" or "a.csv, line 7", for want of a name."""
-    matches = {name: next(filter(None, map(_PLACE.fullmatch, each)), None) for name, each in meanings.items()}
+    matches = {name: _PLACE.fullmatch(name.strip(' \t",')) for name in names}
     places = {name: (match[1], int(match[2].replace(",", ""))) for name, match in matches.items() if match}
     found = {name: number - 1 for name, (file, number) in places.items() if not file and 0 < number <= n_rows}
     lines: dict[str, dict[int, list[str]]] = {}

@@ -5,6 +5,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -14,7 +15,7 @@ import numpy as np
 from gpu_pca.arrays import Array, from_host, gpu_of, module_of, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
-from gpu_pca.io.fetch.ahead import ByteRange
+from gpu_pca.io.fetch.ahead import FETCH_BYTES, ByteRange, ReadAhead
 from gpu_pca.io.row_labels import Origin
 from gpu_pca.io.source import Batch, Block, Source, with_origins
 
@@ -256,3 +257,20 @@ class _Share(Block):
 
     def remote_ranges(self) -> Sequence[ByteRange]:
         return self.shared.remote_ranges()
+
+
+def fetched_ahead(blocks: Iterable[Block], tasks: int) -> Iterator[Block]:
+    """Fetch the remote bytes of later blocks, from now on. So many tasks, and one that waits, share the allowance."""
+    ahead = ReadAhead(blocks, lambda block: block.remote_ranges(), 3 * FETCH_BYTES // (4 * (tasks + 1)))
+    return (_Fetched(block, offering) if offering else block for block, offering in ahead)
+
+
+class _Fetched(Block):
+    def __init__(self, block: Block, offering: Callable[[], AbstractContextManager[None]]) -> None:
+        self.block = block
+        self.offering = offering
+        self.size = block.size
+
+    def read(self) -> Batch:
+        with self.offering():
+            return self.block.read()

@@ -13,8 +13,8 @@ from typing import Any, Generic, Self, TypeVar
 
 from gpu_pca.backends.base import Backend
 from gpu_pca.backends.threads import blas_limit
-from gpu_pca.io.fetched_blocks import fetched_ahead
 from gpu_pca.io.source import Source
+from gpu_pca.io.transforms import fetched_ahead
 from gpu_pca.reductions.base import Pass, Reduction, map_arrays
 from gpu_pca.runtime.journal import Journal
 from gpu_pca.runtime.segments import SUM_RATE, Schedule, Segment, Segmenter, Throughput

@@ -12,8 +12,8 @@ from typing import Any
 
 from gpu_pca.backends.base import Backend
 from gpu_pca.backends.threads import blas_limit
-from gpu_pca.io.fetched_blocks import fetched_ahead
 from gpu_pca.io.source import Batch, Block, concatenate
+from gpu_pca.io.transforms import fetched_ahead
 from gpu_pca.prefetch import prefetch
 from gpu_pca.reductions.base import Pass
 from gpu_pca.runtime.segments import Segment, grouped

@@ -27,7 +27,7 @@ def read_all(source, max_rows=4):
     for batch in batches:
         assert batch.values.shape[0] <= max_rows
         assert batch.values.dtype == source.dtype
-        assert tuple(batch.labels) == source.label_names
+        assert tuple(batch.labels) == source.schema.label_names
     whole = concatenate(batches)
     assert source.n_rows in (None, whole.values.shape[0])
     return whole
@@ -39,7 +39,7 @@ def assert_holds(source, expected, max_rows=4):
     assert source.sample_shape == expected.shape[1:]
     whole = read_all(source, max_rows)
     np.testing.assert_array_equal(whole.values, flat)
-    if source.has_panels:
+    if source.access.has_panels:
         for columns in (slice(0, flat.shape[1]), slice(1, max(1, flat.shape[1] - 1)), slice(0, 1)):
             np.testing.assert_array_equal(source.panel(columns).read().values, flat[:, columns])
     return whole

@@ -237,6 +237,44 @@ def test_a_file_that_is_replaced_during_a_fit_is_refused(path):
         PCA(2).fit(open_data(path, late_batches()))
 
 
+def test_a_file_that_is_replaced_while_it_is_opened_is_refused():
+    def batches():
+        np.save("x.npy", VALUES[:5])
+        yield VALUES
+
+    np.save("x.npy", VALUES)
+    with pytest.raises(InputError, match=r"changed while it was being opened: x\.npy"):
+        open_data("x.npy", batches())
+
+
+def test_scores_of_a_file_that_changes_are_not_written():
+    def late_batches():
+        yield np.ones((100_000, 12))
+        np.save("x.npy", VALUES[::-1])
+
+    np.save("x.npy", VALUES)
+    with pytest.raises(InputError, match="changed while"):
+        PCA(2).fit(VALUES).transform(open_data("x.npy", late_batches()), out="scores.npy")
+    assert os.listdir() == ["x.npy"]
+
+
+def test_not_transposing_leaves_other_rows_as_the_model_has_them():
+    tokens = VALUES.reshape(5, 6, 12)
+    assert PCA(2).fit(open_data(tokens, feature_axis=-1)).transform(open_data(tokens, transpose=False)).shape == (
+        5,
+        6,
+        2,
+    )
+
+
+@pytest.mark.parametrize("path", ["x.csv", "x.parquet"])
+def test_gaps_do_not_open_a_table_again(path, monkeypatch):
+    WRITERS[path](path, np.vstack([VALUES, [[1] + [np.nan] * 11]]))
+    data = open_data(path, path)
+    monkeypatch.setattr("gpu_pca.io.opened.read_inputs", None)
+    assert_matches(PCA(2, missing="drop-rows").fit(data), np.vstack([VALUES, VALUES]))
+
+
 def test_opened_data_follows_a_file_that_is_replaced_between_fits():
     np.save("x.npy", VALUES)
     assert_matches(PCA(2).fit(data := open_data("x.npy")), VALUES)

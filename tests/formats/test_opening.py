@@ -127,7 +127,7 @@ def test_an_option_for_no_input_is_refused_but_a_stored_one_is_ignored(npy, opti
         with pytest.raises(InputError, match=f"{next(iter(option))}=.*no input is one"):
             open_data(data, **option)
     source = as_source(npy, ReadOptions(**option))
-    assert source.options == ReadOptions(**option)
+    assert source.schema.options == ReadOptions(**option)
     assert_holds(source, VALUES)
 
 

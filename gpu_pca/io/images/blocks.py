@@ -264,11 +264,6 @@ class ImageBlock(Block):
             return ()
         return [one for entry in self.entries if entry.page_number is None for one in entry.file.remote_ranges()]
 
-    def locate(self, row: int) -> str:
-        skips = self.row_format.options.skip_bad
-        names = self.read().labels["file"] if skips else [entry.label for entry in self.entries]
-        return f"the image {names[row]} in {self.row_format.source_name}"
-
 
 def labels_of(entries: Iterable[Entry], label_names: tuple[str, ...]) -> dict[str, list[str]]:
     entries = list(entries)
