@@ -1,11 +1,12 @@
 """Values that are put aside on disk, because they do not fit in memory or cannot yet be put in order."""
 
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Self, cast
 
 import numpy as np
 
@@ -14,23 +15,19 @@ from gpu_pca.cleanup import scratch_path, temporary
 from gpu_pca.errors import InputError
 
 
-class NoScratchRoomError(InputError):
-    """TMPDIR is full, or cannot be written to."""
-
-
 class ScratchArray:
-    """A vector in a file, which grows at its end. A `Layout` over the file reads it in any shape and order.
+    """A vector in a file, which grows as it is written. A `Layout` over the file reads it in any shape and order.
 
-    Without a `path` the file has no name, so not even a killed process leaves it behind. It then serves one thread,
-    within a `with` block. With a `path`, the file is open only during a call.
+    Without a `path` the file has no name, so not even a killed process leaves it behind, and it is to be closed.
+    With one, the file is open only during a call, since there may be very many.
     """
 
     def __init__(self, dtype: DType, path: Path | None = None) -> None:
         self.dtype = dtype
         self.path = path or Path()
         self.shape = (0,)
-        with self._writing():
-            self._file = None if path else tempfile.TemporaryFile()  # noqa: SIM115
+        with writing_scratch():
+            self._unnamed = None if path else (tempfile.TemporaryFile(), threading.Lock())  # noqa: SIM115
             if path:
                 path.touch(0o600)
 
@@ -44,55 +41,43 @@ class ScratchArray:
             array.append(piece)
         return array
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
     def close(self) -> None:
-        if self._file:
-            self._file.close()
+        if self._unnamed:
+            with suppress(OSError):  # what could not be written has been reported
+                self._unnamed[0].close()
 
-    def append(self, values: Array) -> slice:
-        """Add the values in C order, and return where they lie."""
+    def append(self, values: Array | bytes) -> slice:
+        return self.write(self.shape[0], values)
+
+    def write(self, start: int, values: Array | bytes) -> slice:
+        """Put the values there in C order, and return where they lie."""
+        values = np.frombuffer(values, self.dtype) if isinstance(values, bytes) else values
         flat = np.ascontiguousarray(values, self.dtype).reshape(-1)
-        start = self.shape[0]
-        with self._writing(), self.opened("r+b") as file:
+        with writing_scratch(), self.opened("r+b") as file:
             file.seek(start * self.dtype.itemsize)
             file.write(flat.view(np.uint8).data)
             file.flush()
-        self.shape = (start + len(flat),)
-        return slice(start, self.shape[0])
+            self.shape = (max(self.shape[0], start + len(flat)),)
+        return slice(start, start + len(flat))
 
     def __getitem__(self, part: slice) -> Array:
         start, stop, _ = part.indices(self.shape[0])
-        values = np.empty(max(0, stop - start), self.dtype)
         with self.opened() as file:
             file.seek(start * self.dtype.itemsize)
-            if file.readinto(values.view(np.uint8)) != values.nbytes:  # type: ignore[attr-defined]
-                raise InputError(f"The scratch file {self.path} was changed while the job ran. Run the job again.")
-        return values
+            return np.fromfile(file, self.dtype, max(0, stop - start))
 
     @contextmanager
     def opened(self, mode: str = "rb") -> Iterator[IO[bytes]]:
-        if self._file:
-            yield self._file
-        else:
-            with self.path.open(mode) as file:
-                yield file
-
-    @staticmethod
-    @contextmanager
-    def _writing() -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise no_room(error) from error
+        with self._unnamed[1] if self._unnamed else self.path.open(mode) as file:
+            yield self._unnamed[0] if self._unnamed else cast(IO[bytes], file)
 
 
-def no_room(error: OSError) -> NoScratchRoomError:
-    return NoScratchRoomError(
-        f"Cannot keep a scratch copy of the rows in {tempfile.gettempdir()}: {error.strerror}. "
-        "Set TMPDIR to a folder with more room, or raise the memory limit."
-    )
+@contextmanager
+def writing_scratch() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot keep a scratch copy of the rows in {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with more room, or raise the memory limit."
+        ) from error

@@ -25,7 +25,7 @@ from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.row_labels import Origin, Positions
 from gpu_pca.io.source import Batch, Block, LoadedBlock, Placement, Source
 from gpu_pca.io.transforms import MappedSource
-from gpu_pca.scratch import NoScratchRoomError, ScratchArray, no_room
+from gpu_pca.scratch import ScratchArray, writing_scratch
 from gpu_pca.sizes import MIB
 
 PIECE_BYTES = 16 * MIB
@@ -120,7 +120,7 @@ class RowCache:
     def _spill(self, number: int, batch: Batch) -> None:
         assert self.folder
         rest = batch if is_sparse(batch.values) else replace(batch, values=None)
-        try:
+        with writing_scratch():
             if not self._has_folder:
                 self.folder.mkdir(mode=0o700, exist_ok=True)
                 self._has_folder = True
@@ -130,8 +130,6 @@ class RowCache:
             self._write(
                 self._path(number, "rest"), np.frombuffer(pickle.dumps((batch.values.shape[0], rest)), np.uint8)
             )
-        except OSError as error:
-            raise no_room(error) from error
 
     def _path(self, number: int, suffix: str) -> Path:
         assert self.folder
@@ -168,7 +166,7 @@ class WorkerCache(RowCache):
     def _spill(self, number: int, batch: Batch) -> None:
         """A disk that is nearly full takes no more."""
         size = getattr(batch.values, "nbytes", 0)
-        with suppress(NoScratchRoomError, OSError):
+        with suppress(InputError, OSError):
             if self.folder and shutil.disk_usage(self.folder.parent).free - size > self._spared:
                 super()._spill(number, batch)
 

@@ -5,21 +5,20 @@ of a band share one read of it.
 """
 
 import math
-import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gpu_pca.arrays import Array, DType, lazy_spans, spans
 from gpu_pca.io.arrays.memory import fingerprint_of_values
-from gpu_pca.io.arrays.raw import Layout, LoadedRows, row_name
+from gpu_pca.io.arrays.raw import LoadedRows, row_name
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.source import Access, Batch, Block, Schema, Source
 from gpu_pca.io.transforms import SharedRows
+from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB
 
 _BLOCK_BYTES = 32 * MIB
@@ -127,15 +126,14 @@ def rows_through_scratch(
     tiles: Iterable[Tile], parts: list[slice], sample_shape: tuple[int, ...], dtype: DType
 ) -> Iterator[Array]:
     """Yield the flattened rows of each part. Every tile holds all the rows, and some of the features."""
-    with tempfile.TemporaryFile() as scratch:
+    with closing(ScratchArray(dtype)) as scratch:
         written = []
         for place, tile in tiles:
-            written.append((place[1:], Layout(Path(), scratch.tell(), tile.shape, dtype)))
-            scratch.write(np.ascontiguousarray(tile, dtype).data)
+            written.append((place[1:], scratch.append(tile).start, tile[0].size))
             del tile  # before the next one is made
         for part in parts:
             values = np.empty((part.stop - part.start, *sample_shape), dtype)
-            for features, layout in written:
+            for features, start, width in written:
                 target = values[(slice(None), *features)]
-                target[...] = layout.read_from(scratch, part, slice(0, target[0].size)).reshape(target.shape)
+                target[...] = scratch[start + part.start * width : start + part.stop * width].reshape(target.shape)
             yield values.reshape(len(values), -1)

@@ -19,7 +19,6 @@ from gpu_pca.io.arrays.sparse import (
     PIECE,
     Compressed,
     ScratchCsrSource,
-    ScratchVector,
     checked_sides,
     entries_by_column,
     sorted_source,
@@ -27,6 +26,7 @@ from gpu_pca.io.arrays.sparse import (
 from gpu_pca.io.fetch.streams import open_zip_member, reading, zip_members, zip_offset
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source, checked_dtype
+from gpu_pca.scratch import ScratchArray
 
 _MAX_HEADER_BYTES = 1 << 16
 
@@ -97,8 +97,8 @@ def open_sparse_npz(
                 count = part.stop - part.start
                 yield np.frombuffer(stream.read(count * layout.dtype.itemsize), layout.dtype, count)
 
-    def vector(key: str) -> ScratchVector:
-        return ScratchVector(layouts[key].dtype, pieces(key))
+    def vector(key: str) -> ScratchArray:
+        return ScratchArray.lasting(layouts[key].dtype, pieces(key))
 
     kind = str(next(pieces("format")).astype(str)[0])
     shape = checked_sides(next(pieces("shape")), name)

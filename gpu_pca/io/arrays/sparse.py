@@ -1,15 +1,12 @@
 """Sparse matrices, in memory or on disk. Only CSR can be read by rows, so other forms are sorted in scratch files."""
 
-import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpu_pca.arrays import SINGLE, Array, DType, gpu_of, lazy_spans, spans, to_host
-from gpu_pca.cleanup import scratch_path, temporary
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.chunked import Held, Stored
@@ -18,6 +15,7 @@ from gpu_pca.io.arrays.raw import row_name
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source, checked_dtype, checked_shape
+from gpu_pca.scratch import ScratchArray
 
 MAX_SIDE = 2**31 - 1
 # Pointers or entries that are looked at together.
@@ -179,29 +177,6 @@ class _StoredRows(Block):
         return row_name(self.rows.start + row, self.schema.name)
 
 
-class ScratchVector:
-    """An array in a temporary file that lasts as long as this object. No file stays open, as shards may be many."""
-
-    def __init__(self, dtype: DType, pieces: Iterable[Array] = ()) -> None:
-        removal = ExitStack()
-        self.path = removal.enter_context(temporary(scratch_path()))
-        self.dtype = dtype
-        self.shape = (0,)
-        weakref.finalize(self, removal.close)
-        self.path.touch(0o600)
-        for piece in pieces:
-            self.append(piece)
-
-    def append(self, values: Array) -> None:
-        with self.path.open("ab") as file:
-            file.write(np.ascontiguousarray(values, self.dtype).data)
-        self.shape = (self.shape[0] + len(values),)
-
-    def __getitem__(self, part: slice) -> Array:
-        start, stop, _ = part.indices(self.shape[0])
-        return np.fromfile(self.path, self.dtype, stop - start, offset=start * self.dtype.itemsize)
-
-
 class ScratchCsrSource(CsrSource):
     def __init__(self, vectors: Compressed, shape: tuple[int, int], path: Location, name: str) -> None:
         super().__init__(Held(vectors), shape, name)
@@ -229,7 +204,7 @@ def sorted_source(
         runs = _Runs(dtype)
         for rows, columns, values in entries:
             runs.add(checked_indices(rows, shape[0]), checked_indices(columns, shape[1]), values)
-        vectors = Compressed(*(ScratchVector(np.dtype(kind)) for kind in (dtype, np.int32, np.int64)))
+        vectors = Compressed(*(ScratchArray.lasting(np.dtype(kind)) for kind in (dtype, np.int32, np.int64)))
         vectors.indptr.append([0])
         for band in runs.bands(shape[0]):
             records = runs.within(band)
@@ -244,7 +219,7 @@ class _Runs:
     """Runs of entries, each sorted by row, one after another in a scratch file."""
 
     def __init__(self, dtype: DType) -> None:
-        self.records = ScratchVector(np.dtype([("row", np.int32), ("column", np.int32), ("value", dtype)]))
+        self.records = ScratchArray.lasting(np.dtype([("row", np.int32), ("column", np.int32), ("value", dtype)]))
         self.runs: list[tuple[int, int, Array]] = []  # the start, the stop, and the row of every _STRIDE-th entry
 
     def add(self, rows: Array, columns: Array, values: Array) -> None:

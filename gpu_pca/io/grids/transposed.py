@@ -8,13 +8,14 @@ from gpu_pca.arrays import Array, to_host
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.raw import Layout, RawSource
-from gpu_pca.io.arrays.sparse import PIECE, Entries, ScratchVector, SparseSource, sorted_source
+from gpu_pca.io.arrays.sparse import PIECE, Entries, SparseSource, sorted_source
 from gpu_pca.io.feature_labels import distinct_names
 from gpu_pca.io.grids.boxes import BoxSource, has_boxes
 from gpu_pca.io.grids.cut import Labelling
 from gpu_pca.io.row_labels import Axis, Run
 from gpu_pca.io.source import Source
 from gpu_pca.io.transforms import Window, with_labels
+from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB
 
 _PIECE_BYTES = 2 * MIB
@@ -54,15 +55,8 @@ class ScratchCopy(RawSource):
 
     def __init__(self, source: Source, labels: dict[str, list[str]], order: Sequence[int] | None = None) -> None:
         """`labels` is filled with those of the rows. `order` is that of the axes, as the copy gives them."""
-        self.source, self.scratch = source, ScratchVector(source.dtype)
-        try:
-            for values in _pieces(source, _PIECE_BYTES // source.row_bytes, labels):
-                self.scratch.append(values.reshape(-1))
-        except OSError as error:
-            raise InputError(
-                f"To transpose {source.name}, a copy is kept in {self.scratch.path.parent}, and that failed: "
-                f"{error.strerror}. Set TMPDIR to a folder with more room."
-            ) from error
+        self.source = source
+        self.scratch = ScratchArray.lasting(source.dtype, _pieces(source, _PIECE_BYTES // source.row_bytes, labels))
         if not (rows := self.scratch.shape[0] // source.n_features):
             raise _no_features(source)
         layout = Layout(self.scratch.path, 0, (rows, *source.sample_shape), source.dtype)

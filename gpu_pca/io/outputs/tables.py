@@ -1,7 +1,7 @@
 """Rows with their labels, as CSV or as Parquet. In Parquet, labels have the types that they had in the input."""
 
 import json
-import tempfile
+import pickle
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +16,7 @@ from gpu_pca.arrays import SINGLE, Array, DType, spans
 from gpu_pca.io.arrow_buffers import POOL, arrow_texts, to_arrow, to_numpy
 from gpu_pca.io.outputs.recognition import FORMULA, PARQUET_LABELS, PARQUET_MARK, marked_csv_line
 from gpu_pca.io.row_labels import NUMBERS, POSITIONS, LabelTypes, restored
+from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB
 
 _VALUES_FORMATTED_AT_ONCE = 1 << 15
@@ -147,8 +148,8 @@ class ParquetWriter:
         self.label_types = [
             pa.string() if kind in (None, NUMBERS) else pa.int64() if kind == POSITIONS else kind for kind in kinds
         ]
-        self.scratch = tempfile.TemporaryFile() if self.undecided else None  # noqa: SIM115
-        self.waiting = 0
+        self.scratch = ScratchArray(np.dtype(np.uint8)) if self.undecided else None
+        self.waiting: list[slice] = []
         self.writer: Any = None
         self.backlog = _Backlog(1, bool)
         self.held: list[Any] = []
@@ -171,9 +172,8 @@ class ParquetWriter:
         self.backlog.wait()
         self._open()
         if self.scratch:
-            self.scratch.seek(0)
-            for _ in range(self.waiting):
-                self._put(pa.ipc.open_stream(self.scratch).read_all())
+            for place in self.waiting:
+                self._put(pickle.loads(self.scratch[place]))
 
     def close(self) -> None:
         self.backlog.pool.shutdown(cancel_futures=True)
@@ -195,9 +195,8 @@ class ParquetWriter:
         for i, kinds in self.undecided.items():
             kinds[:] = [kind for kind in kinds if _all_fit(group[i], kind)]
             self.label_types[i] = kinds[0] if kinds else pa.string()
-        with pa.ipc.new_stream(self.scratch, group.schema) as stream:
-            stream.write_table(group)
-        self.waiting += 1
+        assert self.scratch
+        self.waiting.append(self.scratch.append(pickle.dumps(group)))
 
     def _open(self) -> None:
         from pyarrow import parquet

@@ -1,14 +1,13 @@
 """A Parquet file: plain columns, or a column of lists."""
 
 import copy
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import accumulate, takewhile
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -27,6 +26,7 @@ from gpu_pca.io.tables.columns import ROWS_WEIGHED, EmptyTableError, rows_of
 from gpu_pca.io.tables.converter import counted_from, is_spark_vector, list_lengths
 from gpu_pca.io.transforms import SharedRows
 from gpu_pca.prefetch import prefetch
+from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB
 
 # A row group can only be decoded from its start. Up to this size, tasks decode whole groups side by
@@ -207,23 +207,20 @@ class ParquetSource(TypedSource):
     def _through_scratch(self, file: Any, index: int, first_row: int, step: int) -> Iterator[Batch]:
         maker, shape = self.maker, (self.group_rows[index], self.n_features)
         layout = Layout(Path(), 0, shape, self.dtype, fortran_strides(shape, self.dtype))
-        with tempfile.TemporaryFile() as scratch:
-            copy_column = partial(self._copy_column, file.metadata, index, first_row, scratch, threading.Lock())
+        with closing(ScratchArray(self.dtype)) as scratch:
+            copy_column = partial(self._copy_column, file.metadata, index, first_row, scratch)
             list(prefetch(copy_column, range(self.n_features), min(pa.cpu_count(), _MOST_OPEN_COLUMNS)))
             for start, piece in _pieces(file, index, list(self.label_fields.values()), step):
-                values = layout.read_from(scratch, slice(start, start + len(piece)), slice(0, self.n_features))
+                with scratch.opened() as columns:
+                    values = layout.read_from(columns, slice(start, start + len(piece)), slice(0, self.n_features))
                 yield Batch(values, maker.labels(piece, first_row + start))
 
-    def _copy_column(
-        self, metadata: Any, index: int, first_row: int, scratch: IO[bytes], lock: threading.Lock, position: int
-    ) -> None:
+    def _copy_column(self, metadata: Any, index: int, first_row: int, scratch: ScratchArray, position: int) -> None:
         converter, field = self.converter.only(slice(position, position + 1)), self.feature_fields[position]
         with open_parquet(self.path, metadata) as file:
             for start, piece in _pieces(file, index, [field], max(1, _STREAMED_BYTES // 32)):
                 values = converter.values(piece.columns, len(piece), counted_from(first_row + start, self.maker.place))
-                with lock:
-                    scratch.seek((position * self.group_rows[index] + start) * self.dtype.itemsize)
-                    scratch.write(values.reshape(-1).data)
+                scratch.write(position * self.group_rows[index] + start, values)
 
 
 def leaf_values(group: Any, prefix: str) -> int:
