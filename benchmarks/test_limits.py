@@ -74,7 +74,7 @@ def decode_only(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(("kind", "limit"), [("file", "256MB"), ("photos", "400MB")])
+@pytest.mark.parametrize(("kind"), [("file", "256MB"), ("photos", "400MB")])
 def test_peak_memory(benchmark, figure, size, data_folder, photos, tmp_path, kind, limit):
     if kind == "file":
         workload = prepare("tall-floats", size, data_folder, 50)
@@ -88,7 +88,7 @@ def test_peak_memory(benchmark, figure, size, data_folder, photos, tmp_path, kin
     outputs = ["-o", tmp_path / "m.npz", "--scores", tmp_path / "z.npy"]
     command = [sys.executable, "-c", MEASURED_CLI, "fit", path, "-k50", "-q", "--device=cpu", "--memory-limit", limit]
     output = benchmark.pedantic(lambda: subprocess.check_output([*command, *outputs], cwd=ROOT), rounds=1)
-    peak, allowed = 1024 * int(output.split()[-1]), parse_size(limit, "limit") + 200 * MIB
+    peak, allowed = 1024 * int(output.split()[-1]), parse_size(limit) + 200 * MIB
     error = np.abs(load(tmp_path / "m.npz").explained_variance_ / truth - 1).max()
     assert error <= 1e-5
     figure(

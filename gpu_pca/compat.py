@@ -2,6 +2,7 @@
 
 import sys
 from abc import ABC
+from dataclasses import replace
 from types import ModuleType
 from typing import Any
 
@@ -11,13 +12,13 @@ _SOURCE, _FIELDS = "io.released_pickles:ReleasedSource", "io.released_pickles:Fi
 # By old module, then old class: today's "module:class". A module with no classes is the parent of others.
 _MOVED: dict[str, dict[str, str]] = {
     "engine": {},
-    "engine.running_sums": {"RunningSums": "core.incremental:RunningSums"},
+    "engine.running_sums": {"RunningSums": "compat:_RunningSums"},
     "engine.summing": {"Scatter": "compat:_Scatter"},
     "model": {"Model": "compat:_Model"},
     "options": {"Options": "core.options:Options"},
     "passes": {},
     "passes.moments": {"Moments": "compat:_Moments"},
-    "record": {"FitReport": "core.fit_report:FitReport"},
+    "record": {"FitReport": "core.model:FitReport"},
     "sources": {},
     "sources.base": {"ReadOptions": "io.options:ReadOptions"},
     "sources.chunked": {"ChunkedSource": _SOURCE},
@@ -96,6 +97,32 @@ class _Model:
     def __setstate__(self, state: dict[str, Any]) -> None:
         sums = state["sums"] and find_class("reductions.scatter:ScatterStatistics").from_stored(state["sums"])
         _become(self, "core.model:Model", {**state, "sums": sums})
+
+
+class _RunningSums:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _become(self, "core.accumulator:Accumulator", vars(running_sums(**state)))
+
+
+def running_sums(outline: Any, total: Any, waiting: Any, treatment: Any = None, **counts: Any) -> Any:
+    """Return the accumulator for what `partial_fit` kept in pickles 1 and 2, where it had sums."""
+    return find_class("core.accumulator:Accumulator")(
+        outline,
+        total,
+        treatment=treatment,
+        waiting=waiting,
+        waiting_rows=counts["waiting_rows"],
+        waiting_weight=sum(float(weights.sum()) for _, weights in waiting),
+    )
+
+
+def running_components(outline: Any, carried: Any, result: Any) -> Any:
+    """Return the accumulator for what `partial_fit` kept in pickles 2, where it had no sums."""
+    accumulator = find_class("core.accumulator:Accumulator")
+    if carried is None:
+        return accumulator(outline)
+    carried = find_class("core.accumulator:with_bound_stated")(carried, warns=False)
+    return replace(accumulator.of(carried), result=result)
 
 
 def _become(old: object, home: str, fields: dict[str, Any]) -> None:

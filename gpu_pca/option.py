@@ -3,9 +3,10 @@
 Nothing heavy is imported here, since `--help` reads the tables.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any
 
 from gpu_pca.errors import InputError
@@ -31,13 +32,16 @@ class Option:
     help: str
     needs: str | None = None  # an option without which this one has no effect
     stored: bool = True  # a model keeps it
+    flags: tuple[str, ...] = ()  # as click declares them, where they do not follow from the name
 
     @property
     def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
+        return self.flags[0].partition("/")[0] if self.flags else "--" + self.name.replace("_", "-")
 
     def checked(self, value: Any) -> Any:
         """Return the value as it is stored, or refuse it."""
+        if value is None and self.default is None:
+            return None
         try:
             return self.type.convert(value)
         except InputError:
@@ -90,4 +94,9 @@ def text(metavar: str) -> ValueType:
     return ValueType("text, and not empty", accepting(lambda value: isinstance(value, str) and value, str), metavar)
 
 
+def _is_not_negative(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) < math.inf
+
+
+NOT_NEGATIVE = ValueType("a number, at least 0", accepting(_is_not_negative, float), "NUMBER", from_text=float)
 SWITCH = ValueType("True or False", accepting(_is_boolean, bool))

@@ -5,15 +5,17 @@ from typing import Any
 
 from gpu_pca.errors import InputError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Each stored name, with today's "module:class".
 _CLASSES = {
     "model": "core.model:Model",
-    "fit report": "core.fit_report:FitReport",
+    "fit report": "core.model:FitReport",
     "options": "core.options:Options",
     "request": "api.request:Request",
-    "running sums": "core.incremental:RunningSums",
-    "running components": "core.incremental:RunningComponents",
+    "running sums": "compat:running_sums",
+    "running components": "compat:running_components",
+    "accumulator": "core.accumulator:Accumulator",
+    "low-rank scatter": "reductions.scatter:LowRankScatter",
     "scatter": "reductions.scatter:ScatterStatistics",
     "moments": "reductions.moments:Moments",
     "read options": "io.options:ReadOptions",

@@ -5,13 +5,11 @@ import re
 from contextlib import suppress
 from numbers import Real
 
-from gpu_pca.errors import InputError
-
 MIB = 1 << 20
 
 
-def parse_size(size: object, argument: str) -> int:
-    """Bytes from a number or from text such as "8GB" (powers of 1000) or "512MiB" (powers of 1024)."""
+def parse_size(size: object) -> int:
+    """Return bytes from a number or from text such as "8GB" (powers of 1000) or "512MiB" (powers of 1024)."""
     count = 0.0
     # Dask would also take "GB" for 1GB, and "1 5GB" for 15GB.
     if isinstance(size, str) and re.fullmatch(r"\s*[\d.]\S*\s*[a-zA-Z]*\s*", size):
@@ -22,7 +20,7 @@ def parse_size(size: object, argument: str) -> int:
     elif isinstance(size, Real) and not isinstance(size, bool):
         count = float(size)
     if not 1 <= count < math.inf:
-        raise InputError(f'{argument}={size!r} is not a size. Give a number of bytes, or text such as "8GB".')
+        raise ValueError(size)
     return int(count)
 
 

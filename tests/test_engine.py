@@ -85,13 +85,13 @@ def test_components_too_large_for_the_limit_are_refused():
     ("text", "count"), [("8GB", 8 * 10**9), ("512 MiB", 512 << 20), ("1.5g", 15 * 10**8), ("1e6", 10**6), (7, 7)]
 )
 def test_sizes(text, count):
-    assert parse_size(text, "memory_limit") == count
-    assert count + 1 <= parse_size(format_size(count + 1), "memory_limit") <= 1.01 * count + 1
+    assert parse_size(text) == count
+    assert count + 1 <= parse_size(format_size(count + 1)) <= 1.01 * count + 1
 
 
 @pytest.mark.parametrize("text", ["lots", "-1GB", "0", "8 GB please", True, float("nan")])
 def test_what_is_no_size_is_refused(text):
-    with pytest.raises(InputError, match=r"memory_limit=.*is not a size"):
+    with pytest.raises(InputError, match=r"memory_limit=.*must be a size"):
         PCA(1, memory_limit=text).fit(np.eye(3))
 
 

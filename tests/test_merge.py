@@ -20,7 +20,7 @@ BYTES = planted_bytes(900, 30)
 def test_kept_sums_are_saved_in_double_precision_as_version_1(tmp_path, device):
     PCA(2, keep_sums=True, precision="single", device=device).fit(FLOATS[:500]).save(tmp_path / "m.npz")
     with np.load(tmp_path / "m.npz") as stored:
-        assert json.loads(str(stored["meta"]))["format_version"] == 1
+        assert json.loads(str(stored["meta"]))["format_version"] == 3
         np.testing.assert_allclose(stored["sums_scatter"], 499 * np.cov(FLOATS[:500].T), atol=1e-11)
     pca = load(tmp_path / "m.npz").set_params(n_components=9).partial_fit(FLOATS[500:])
     assert_matches(pca, FLOATS, rtol=1e-10)

@@ -57,14 +57,14 @@ def stored(path):
         return {**arrays, "meta": json.loads(str(arrays["meta"]))}
 
 
-def test_only_labels_that_version_1_cannot_hold_make_a_version_2_file(tmp_path):
-    rows, first = fixture_data().reshape(40, 6), stored(FIXTURES / "model-v1.npz")["meta"]
-    for data, version in [(rows, 1), (pd.DataFrame(rows, columns=list("abcdef")), 1), (fixture_field(), 2)]:
-        PCA(2).fit(data).save(tmp_path / "m.npz")
-        meta = stored(tmp_path / "m.npz")["meta"]
-        assert meta["format_version"] == version
-        # The first release fails on a reading option that it does not know.
-        assert meta.keys() >= first.keys() and meta["read_options"].keys() <= first["read_options"].keys()
+def test_format_version_3_opens_and_knows_its_input(tmp_path):
+    """It was fitted with keep_sums on an .npy file of the first 25 rows."""
+    np.save(tmp_path / "first.npy", fixture_data()[:25].round(6))
+    np.save(tmp_path / "rest.npy", fixture_data()[25:].round(6))
+    pca = load(FIXTURES / "model-v3.npz")
+    with pytest.raises(InputError, match="already holds"):
+        pca.partial_fit(tmp_path / "first.npy")
+    assert_matches(pca.partial_fit(tmp_path / "rest.npy"), fixture_data().round(6), rtol=1e-12)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -80,7 +80,7 @@ def test_every_fitted_attribute_comes_back(dtype, tmp_path):
     assert loaded.components_.dtype == dtype and np.array_equal(loaded.transform(X), pca.transform(X))
     with np.load(tmp_path / "model", allow_pickle=False) as arrays:
         assert {"components", "mean", "scale", "explained_variance", "explained_variance_ratio"} < set(arrays)
-        assert arrays["mean"].dtype == np.float64 and json.loads(str(arrays["meta"]))["format_version"] == 1
+        assert arrays["mean"].dtype == np.float64 and json.loads(str(arrays["meta"]))["format_version"] == 3
 
 
 def test_files_that_are_no_model_are_named(tmp_path):

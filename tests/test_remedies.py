@@ -2,7 +2,9 @@
 
 import ast
 import inspect
+import json
 import os
+import pickle
 import re
 import shlex
 import traceback
@@ -17,8 +19,10 @@ from PIL import Image
 
 from gpu_pca import PCA, InputError, load, open_data
 from gpu_pca.cli import main
-from gpu_pca.cli.messages import FLAGS, with_flags
-from gpu_pca.errors import READ_KEYWORDS
+from gpu_pca.cli.terminal import with_flags
+from gpu_pca.core.options import OPTIONS
+from gpu_pca.errors import READ_KEYWORDS, Setting, advice
+from gpu_pca.solvers import CHOICES
 
 PACKAGE = ROOT / "gpu_pca"
 APPLYING = ["transform", "reconstruct", "report"]
@@ -29,9 +33,19 @@ REACHED_BY = {
     ("runtime/checkpoints", "runtime/journal"): ["fit"],
     ("runtime/cluster/",): ["fit", "transform", "report"],
     ("io/", "backends/", "runtime/", "core/features", "core/transform", "core/job"): ["fit", *APPLYING],
+    ("cli/apply",): [],  # it declares the flags that it names
     ("core/reconstruct",): ["reconstruct"],
     ("",): ["fit"],
 }
+
+
+def templates(nodes):
+    for node in nodes:
+        if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "advice":
+            # A user's text in a template would be parsed.
+            assert not any(isinstance(part, ast.JoinedStr) for part in ast.walk(node.args[0]))
+            first = node.args[0]
+            yield from (one.value for one in ((first.body, first.orelse) if isinstance(first, ast.IfExp) else [first]))
 
 
 def messages():
@@ -40,6 +54,8 @@ def messages():
         name, nodes = path.relative_to(PACKAGE).as_posix(), list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
         commands = next(commands for prefixes, commands in REACHED_BY.items() if name.startswith(prefixes))
         docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for template in templates(nodes):
+            yield name, with_flags(advice(template, *[""] * 9)), commands
         for node in nodes:
             if isinstance(node, ast.Constant) and node not in docstrings and " " in str(node.value):
                 # Other programs' flags are left out.
@@ -54,7 +70,7 @@ def test_every_flag_that_a_message_names_is_on_the_commands_that_print_it():
     named = {
         (name, flag, command)
         for name, text, commands in messages()
-        for flag in re.findall(r"(?<![\w-])--[a-z][a-z-]+", with_flags(text))
+        for flag in re.findall(r"(?<![\w-])--[a-z][a-z-]+", text)
         for command in commands
     }
     assert ("core/features.py", "--resize", "transform") in named
@@ -65,21 +81,32 @@ def test_flags_and_keywords_have_each_other():
     assert set(READ_KEYWORDS) == set(inspect.signature(open_data).parameters) - {"inputs"}
     for command in ["fit", *APPLYING]:
         assert {f"--{keyword.replace('_', '-')}" for keyword in READ_KEYWORDS} <= flags_of(command)
-    assert set(FLAGS.values()) <= flags_of("fit") and set(FLAGS) <= set(PCA().get_params())
+    defaults = {name: one.default for name, one in OPTIONS.items() if name != "checkpoint_every"}
+    extra = {"copy": True, "power_iteration_normalizer": "auto", "verbose": False, "random_state": None}
+    assert PCA().get_params() == defaults | extra
+    assert {one.flag for name, one in OPTIONS.items() if name != "random_state"} <= flags_of("fit")
+    assert set(OPTIONS["svd_solver"].type.choices) == set(CHOICES)
+
+
+def test_every_advised_value_is_taken_as_a_keyword_and_as_a_flag():
+    trees = (ast.walk(ast.parse(path.read_bytes())) for path in PACKAGE.rglob("*.py"))
+    parts = {part for tree in trees for template in templates(tree) for part in advice(template, *[""] * 9).parts}
+    advised = [part for part in parts if isinstance(part, Setting) and part.value is not None]
+    assert Setting("svd_solver", "full") in advised
+    np.save("x.npy", X)
+    for setting in advised:
+        expected = PCA(2, **{setting.name: setting.value}).fit_transform(X)
+        invoke(f"fit x.npy -k 2 --scores z.npy {with_flags(advice('{}', setting))}")
+        np.testing.assert_allclose(np.load("z.npy"), expected, atol=1e-9)
 
 
 def test_python_arguments_become_flags_and_users_names_stay():
-    advice = 'Use svd_solver="full", scale=True or ddof=0. Raise iterated_power or device_memory_limit.'
-    assert (
-        with_flags(advice) == "Use --solver full, --scale or --ddof 0. Raise --iterated-power or --device-memory-limit."
-    )
-    assert with_flags("tol=-1.0 is not valid.") == "--tol -1.0 is not valid."
-    for text in (
-        "scale=2/x.parquet has NaN.",
-        "Raise memory_limit (--memory-limit).",
-        "a/scale=2/memory_limit.csv has no 'n_components' to scale.",
-    ):
-        assert with_flags(text) == text
+    text = advice('Use {svd_solver="full"}, {scale=True} or {ddof=0}. Raise {device_memory_limit}.')
+    assert text == 'Use svd_solver="full", scale=True or ddof=0. Raise device_memory_limit.'
+    assert with_flags(text) == "Use --solver full, --scale or --ddof 0. Raise --device-memory-limit."
+    for name in ("scale=2/x.parquet", "a/scale=2/memory_limit.csv", "n_components", "{tol} tol=1"):
+        error = pickle.loads(pickle.dumps(InputError(f"{name}: " + advice("raise {tol} for {}", name))))
+        assert with_flags(error) == f"{name}: raise --tol for {name}"
 
 
 @pytest.fixture(autouse=True)
@@ -179,3 +206,63 @@ def test_a_solvers_warning_names_flags_that_end_it():
     line = "fit x.npy -q -k 5 --solver randomized --iterated-power"
     assert "Raise --iterated-power or --n-oversamples" in invoke(f"{line} 2").stderr
     assert "Warning" not in invoke(f"{line} 40 --n-oversamples 20").stderr
+
+
+GAPPY = np.where(np.arange(60).reshape(20, 3) % 3 == np.arange(20)[:, None] % 3, np.nan, X)
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "remedy"),
+    [
+        (GAPPY, "--missing drop-rows", "--missing mean"),
+        (GAPPY, "--missing drop-columns -k 1", "--missing impute"),
+        (X, "--ddof 20", "--ddof 0"),
+        (X, "--solver gram_eigh --keep-sums", "--solver auto"),
+        ((X * 1e25).astype("f4"), "--precision single", "--precision double"),
+        (X * 1e6, "--dtype float16 --scores z.npy", "--dtype float32"),
+        (X * 1e6, "--dtype float16 --scores z.npy", "--normalize"),
+    ],
+)
+def test_a_refusal_names_a_flag_that_ends_it(rows, flags, remedy):
+    np.save("x.npy", rows)
+    assert remedy in invoke(f"fit x.npy {flags}", 2).stderr
+    invoke(f"fit x.npy {flags} {remedy}")
+
+
+def test_no_name_reaches_the_terminal_with_its_escapes():
+    name = "a\x1b[2Jb"
+    np.save(f"{name}.npy", X)
+    runs = [invoke(f"fit '{name}.npy' -o m.npz --checkpoint '{name}'") for _ in range(2)]
+    runs += [invoke(line, 2) for line in (f"show m.npz '{name}'", f"'--{name}'", f"'{name}'", f"fit '{name}.csv'")]
+    assert "resuming" in runs[1].stderr
+    for run in runs:
+        assert b"\x1b" not in run.stdout_bytes + run.stderr_bytes and "\\x1b" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        *((f"{command} m.npz x.npy -o out.npy", 0) for command in ("transform", "reconstruct", "impute")),
+        *((line, 0) for line in ("fit x.npy", "fit x.npy --dry-run", "show m.npz", "merge m.npz", "doctor")),
+        ("transform m.npz x.npy -o out/", 0),
+        ("report m.npz -o page.html", 0),
+        *((line, 2) for line in ("fit absent.npy", "fit x.npy -k 0", "fit", "show m.npz --nothing", "nothing")),
+        ("fit x.npy --exclude-rows absent.txt", 2),
+    ],
+)
+def test_every_command_prints_one_json_object(line, status):
+    np.save("x.npy", X)
+    PCA().fit(X).save("m.npz")
+    record = json.loads(invoke(f"{line} --json", status).stdout)
+    assert record["status"] == status and bool(record.get("error")) == bool(status)
+
+
+def test_a_default_fit_prints_its_leading_components_and_its_sizes():
+    rows = planted(80, 60, np.arange(60, 0, -1))
+    np.save("x.npy", rows)
+    lines = invoke("fit x.npy -q").stdout.splitlines()
+    assert [line.split()[0] for line in lines[-11:]] == [*(f"PC{number}" for number in range(1, 11)), "40"]
+    np.testing.assert_allclose([*map(float, lines[-1].split()[-2:])], [1220 / 1830, 1775 / 1830], atol=1e-7)
+    assert "times the input's 38.6kB" in (asked := invoke("fit x.npy -k 50")).stderr and "PC49" in asked.stdout
+    sizes = json.loads(invoke("fit x.npy -o m.npz --scores z.csv --json").stdout)["sizes"]
+    assert list(sizes.values()) == [os.path.getsize(name) for name in ("x.npy", "m.npz", "z.csv")]

@@ -11,14 +11,14 @@ from sklearn.exceptions import NotFittedError
 
 from gpu_pca.api.applying import gather
 from gpu_pca.api.fitted import FittedMethods, framed_scores, is_dask
-from gpu_pca.api.notices import tell_dropped, tell_omissions, tell_unmatched_names
+from gpu_pca.api.notices import tell_omissions, tell_unmatched_names, warn
 from gpu_pca.api.request import Request, machine_options
 from gpu_pca.arrays import Array
+from gpu_pca.core.accumulator import Accumulator
+from gpu_pca.core.batches import add_batch, batches_behind, flushed, no_batches, solve_batches
 from gpu_pca.core.features import open_like
-from gpu_pca.core.fit import Fit, open_fit
-from gpu_pca.core.incremental import Batches, RunningComponents, RunningSums, batches_behind, no_batches
-from gpu_pca.core.job import Job
-from gpu_pca.core.model import Model
+from gpu_pca.core.fit import Fit
+from gpu_pca.core.model import APPLIED, Model
 from gpu_pca.core.model_file import load_model
 from gpu_pca.core.options import Options
 from gpu_pca.errors import InputError, complete_rows_only
@@ -27,9 +27,6 @@ from gpu_pca.io.fetch.urls import locate
 from gpu_pca.io.opening import as_source
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.runtime.progress import make_progress
-
-# The arguments that `set_params` changes without a new fit.
-_APPLIED = ("whiten", "whiten_epsilon", "missing", "dtype", "normalize")
 
 
 class _TooFewRowsError(InputError, NotFittedError):  # type: ignore[misc]
@@ -119,7 +116,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
     # The model without the arrays that the attributes above hold, so that a caller may assign to those.
     _rest = _Solved()
     # What `partial_fit` has summed, and the arguments at its last call.
-    _batches: tuple[Batches, Request] | None = None
+    _batches: tuple[Accumulator, Request] | None = None
     # For a pickle from before these arguments.
     keep_sums, whiten_epsilon, missing = False, 0.0, "error"
     dtype: Any = None
@@ -187,8 +184,8 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         Trailing axes are flattened. A row of weight w counts as w rows. `y` is ignored.
         """
         request = Request.of(self.__dict__)
-        with self._open_fit(X, request) as job:
-            self._fit(job, request, X, sample_weight, later_reads=0)
+        with Fit(X, request.options, make_progress(self.verbose), sample_weight) as fit:
+            self._fit(fit, request)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
@@ -197,8 +194,8 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         if is_dask(X) and library is None:
             return self.fit(X, sample_weight=sample_weight).transform(X)
         request = Request.of(self.__dict__)
-        with self._open_fit(X, request) as job:
-            model = self._fit(job, request, X, sample_weight, later_reads=1)
+        with Fit(X, request.options, make_progress(self.verbose), sample_weight, later_reads=1) as fit:
+            model, job = self._fit(fit, request), fit.job
             if library is None:
                 return gather(job, model, "scores")
             return framed_scores(job, model, X, library, self.get_feature_names_out())
@@ -221,12 +218,11 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             before = before or batches_behind(outline, request.options)
         else:
             source, outline = as_source(X, ReadOptions()), None
-            before = no_batches(source, request.options)
+            before = no_batches(source)
         request = replace(request, options=request.options.for_features(before.outline))
-        if isinstance(before, RunningComponents):
-            request = request.without_mle()
         sample_weight = aligned_to_rows(sample_weight, "sample_weight", X, source)
-        sums = before.added(source, sample_weight, request.options, make_progress(self.verbose))
+        sums = add_batch(before, source, sample_weight, request.options, make_progress(self.verbose))
+        request = request.without_mle() if sums.result else request
         told, skipped = before.outline.report.skipped, sums.outline.report.skipped
         tell_omissions(source, {name: why for name, why in skipped.items() if name not in told}, outline)
         for name, attribute in vars(PCA).items():
@@ -255,8 +251,8 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
     def _model(self) -> Model:
         """As the attributes, and the arguments that need no new fit, stand now."""
         rest: Model = self._rest
-        now = Options.checked(**{name: getattr(self, name) for name in _APPLIED})
-        fitted = {name: value for name, value in rest.parameters.items() if name not in _APPLIED}
+        now = Options.checked(**{name: getattr(self, name) for name in APPLIED})
+        fitted = {name: value for name, value in rest.parameters.items() if name not in APPLIED}
         return replace(
             rest,
             components=np.asarray(self.components_),
@@ -264,16 +260,16 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             mean=np.asarray(self.mean_, np.float64),
             scale=np.asarray(self.scale_, np.float64) if rest.parameters["scale"] or rest.feature_weights else None,
             whiten=now.whiten,
-            parameters=fitted | {name: value for name, value in now.settings().items() if name in _APPLIED},
+            parameters=fitted | {name: value for name, value in now.settings().items() if name in APPLIED},
         )
 
     @property
     def _model_with_sums(self) -> Model:
         """With those of `partial_fit` too, which the model itself holds only on request."""
         model, batches = self._model, self._batches and self._batches[0]
-        if model.sums or not isinstance(batches, RunningSums) or batches.treatment:
+        if model.sums or not batches or not batches.sums or batches.treatment:
             return model
-        return replace(model, sums=batches.flushed_total(self._scoring_options()))
+        return replace(model, sums=flushed(batches, self._scoring_options()).sums)
 
     @property
     def _n_features_out(self) -> int:
@@ -287,19 +283,15 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
     def _scoring_options(self) -> Options:
         return machine_options(self.__dict__)
 
-    def _open_fit(self, X: Any, request: Request) -> Job:
-        source = as_source(X, ReadOptions(gaps=request.options.missing != "error"))
-        return open_fit(source, request.options, make_progress(self.verbose))
-
-    def _fit(self, job: Job, request: Request, X: Any, sample_weight: Any, later_reads: int) -> Model:
-        sample_weight = aligned_to_rows(sample_weight, "sample_weight", X, job.source)
-        if sample_weight is None:
-            request.check_shape(job.source.n_rows, job.source.n_features)
-        model = request.finish(Fit(job, sample_weight, later_reads).run())
+    def _fit(self, fit: Fit, request: Request) -> Model:
+        if fit.sample_weight is None:
+            request.check_shape(fit.source.n_rows, fit.source.n_features)
+        model = request.finish(fit.run())
         self._adopt(model)
         self.__dict__.pop("_batches", None)
-        tell_omissions(job.source.original, model.report.skipped)
-        tell_dropped(model)
+        tell_omissions(fit.job.source.original, model.report.skipped)
+        if model.report.omissions:
+            warn(" ".join(model.report.omissions))
         return model
 
     def _solve(self) -> None:
@@ -314,7 +306,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             raise _TooFewRowsError(
                 f"partial_fit has seen {sums.n_samples} sample(s), and a result needs {needed}. Give it more rows."
             )
-        self._adopt(request.finish(sums.solve(request.options, make_progress(self.verbose))))
+        self._adopt(request.finish(solve_batches(sums, request.options, make_progress(self.verbose))))
 
     def _adopt(self, model: Model) -> None:
         self._describe(model, model.n_samples)

@@ -34,7 +34,6 @@ from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.outputs.atomic import check_output
 from gpu_pca.io.outputs.rows import check_list_column, check_rows_path
 from gpu_pca.io.source import Source
-from gpu_pca.io.transforms import LocatedSource
 from gpu_pca.runtime.progress import make_progress
 
 
@@ -204,8 +203,8 @@ class FittedMethods(ABC):
         tell_unmatched_names(source, model)
         return model, source
 
-    def _run(self, model: Model, source: Source, work: Callable[[Job], Array]) -> Array:
-        with open_scoring(model, source, self._scoring_options(), make_progress(self.verbose)) as job:
+    def _run(self, model: Model, source: Source, work: Callable[[Job], Array], located: bool = False) -> Array:
+        with open_scoring(model, source, self._scoring_options(), make_progress(self.verbose), located) as job:
             result = work(job)
             tell_omissions(source.original, job.log.skipped, model)
         return result
@@ -233,7 +232,7 @@ class FittedMethods(ABC):
         check_rows_path(path)
         model, source = self._open(X, model)
         check_output(path, [*source.access.files, *_mapped_files(X)])
-        self._run(model, LocatedSource(source) if located else source, lambda job: write(job, model, path))
+        self._run(model, source, lambda job: write(job, model, path), located)
         return np.load(path, mmap_mode="r") if isinstance(path, Path) and path.suffix.lower() == ".npy" else None
 
 

@@ -39,4 +39,4 @@ def _shard(position: int, given: object) -> Shard:
     if not isinstance(given, PCA) or not given.__sklearn_is_fitted__():
         kind = "a PCA that is not fitted" if isinstance(given, PCA) else f"a {type(given).__name__}"
         raise InputError(f"models[{position}] is {kind}. Give fitted gpu_pca.PCA estimators, or paths of model files.")
-    return Shard(f"models[{position}]", lambda with_sums: given._model_with_sums)
+    return Shard(f"models[{position}]", lambda with_sums: given._model_with_sums, is_shared=True)

@@ -5,7 +5,7 @@ import warnings
 from itertools import islice
 
 from gpu_pca.core.model import Model
-from gpu_pca.errors import keywords_note
+from gpu_pca.errors import keywords_note, printable
 from gpu_pca.io.aligned import column_labels
 from gpu_pca.io.source import Source
 
@@ -26,11 +26,6 @@ def tell_omissions(source: Source, skipped: dict[str, str], model: Model | None 
         warn(f"{text} {keywords_note(text)}".rstrip())
 
 
-def tell_dropped(model: Model) -> None:
-    if lines := [note for note in model.report.notes if note.startswith("Dropped ")]:
-        warn(" ".join(lines))
-
-
 def tell_unmatched_names(source: Source, model: Model) -> None:
     """scikit-learn's two warnings, in its words, so that callers' filters go on working."""
     if column_labels(source.schema) and column_labels(model):
@@ -46,4 +41,4 @@ def warn(text: str) -> None:
     level, frame = 1, sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("gpu_pca.", "sklearn.")):
         level, frame = level + 1, frame.f_back
-    warnings.warn(text, UserWarning, stacklevel=level)
+    warnings.warn(printable(text), UserWarning, stacklevel=level)

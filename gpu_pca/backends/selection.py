@@ -9,7 +9,7 @@ from gpu_pca.backends.base import Backend
 from gpu_pca.backends.cpu.native import cpu_backend
 from gpu_pca.backends.cuda import driver
 from gpu_pca.backends.cuda.driver import first_line
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, Setting, advice
 from gpu_pca.gpus import current_gpu, on_gpu
 
 if TYPE_CHECKING:
@@ -39,7 +39,11 @@ def select_backend(
             return open_gpu(int(number) if number else None, device_memory_limit, data_gpu, say)
         except GpuUnavailable as problem:
             raise InputError(
-                f'device="{device}" was asked for, but {problem} To go without a GPU, use device="cpu" (--device cpu).'
+                advice(
+                    '{} was asked for, but {} To go without a GPU, use {device="cpu"}.',
+                    Setting("device", device),
+                    problem,
+                )
             ) from None
 
     note = None

@@ -8,14 +8,10 @@ from typing import Any
 
 import click
 
+from gpu_pca.cli.apply import impute, reconstruct, report, transform
 from gpu_pca.cli.doctor import doctor
-from gpu_pca.cli.fit import fit
-from gpu_pca.cli.impute import impute
-from gpu_pca.cli.merge import merge
-from gpu_pca.cli.reconstruct import reconstruct
-from gpu_pca.cli.report import report
-from gpu_pca.cli.show import show
-from gpu_pca.cli.transform import transform
+from gpu_pca.cli.fit import fit, merge, show
+from gpu_pca.cli.terminal import exit_on_error
 from gpu_pca.version import VERSION
 
 
@@ -29,15 +25,18 @@ class _Program(click.Group):
             # On Windows click would expand globs itself, in no useful order, and in column names too.
             return super().main(*arguments, **{"windows_expand_args": False, **settings})
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        arguments = ctx.meta["arguments"] = list(args)
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            exit_on_error(error, arguments)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except click.UsageError as error:  # it quotes the arguments, and a batch job's log would keep them
-            from gpu_pca.io.fetch.stores import redacted
-
-            if (message := redacted(error.format_message())) != error.format_message():
-                raise click.UsageError(message, error.ctx) from None
-            raise
+        except Exception as error:
+            exit_on_error(error, ctx.meta["arguments"])
 
 
 @click.group(

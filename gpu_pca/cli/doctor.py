@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import click
 
+from gpu_pca.cli.terminal import Outcome, supervised
 from gpu_pca.errors import install_command
 
 # One line of the output: its heading, its text, and False if it is a fault.
@@ -29,19 +30,18 @@ EXTRAS = {
 
 
 @click.command()
-def doctor() -> None:
+@supervised
+def doctor() -> Outcome:
     """Check this machine: BLAS, memory, GPUs and optional packages.
 
     The exit status is 1 if a GPU is present but cannot be used, or fails a self-check. Having no GPU is not a
     fault.
     """
-    healthy = True
-    for findings in (_host, _gpus, _extras):
-        for name, text, in_order in findings():
-            click.echo(f"{name:<13}{text}")
-            healthy &= in_order
-    if not healthy:
-        raise SystemExit(1)
+    findings = [*_host(), *_gpus(), *_extras()]
+    faults = [f"{name.strip()}: {text}" for name, text, in_order in findings if not in_order]
+    record = {"findings": [{"name": name.strip(), "text": text, "ok": in_order} for name, text, in_order in findings]}
+    lines = [f"{name:<13}{text}" for name, text, _ in findings]
+    return Outcome(record, "\n".join(lines), error=" ".join(faults), status=int(bool(faults)))
 
 
 def _host() -> Iterator[Finding]:

@@ -1,17 +1,17 @@
-"""Flags that several commands share, and the options that they stand for."""
+"""Flags that several commands share. Those that stand for options follow from the tables of options."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import click
 
+from gpu_pca.core.options import OPTIONS, Options
 from gpu_pca.errors import InputError
 from gpu_pca.io.options import READ_OPTIONS
 from gpu_pca.option import Option
-
-if TYPE_CHECKING:
-    from gpu_pca.core.options import Options
+from gpu_pca.runtime.progress import Progress, make_progress
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -46,8 +46,8 @@ def flag_of(option: Option) -> Callable[[Any], Any]:
     kind = option.type
     if not kind.metavar and not kind.choices:
         has_opposite = option.default is not False
-        names = f"{option.flag}/--no-{option.flag[2:]}" if has_opposite else option.flag
-        return click.option(names, is_flag=True, default=None, help=option.help)
+        names = option.flags or [f"{option.flag}/--no-{option.flag[2:]}" if has_opposite else option.flag]
+        return click.option(*names, option.name, is_flag=True, default=None, help=option.help)
 
     def parse(context: click.Context, flag: click.Parameter, given: Any) -> Any:
         if given is None or given == ():
@@ -61,32 +61,34 @@ def flag_of(option: Option) -> Callable[[Any], Any]:
             raise click.BadParameter(f"{', '.join(given) if kind.repeats else given!r} is not {kind.text}.") from None
         return value
 
-    choices = click.Choice(kind.choices) if kind.choices else None
-    metavar = kind.metavar or None
     return click.option(
-        option.flag, type=choices, metavar=metavar, multiple=kind.repeats, callback=parse, help=option.help
+        *(option.flags or [option.flag]),
+        option.name,
+        type=click.Choice(kind.choices) if kind.choices else None,
+        metavar=kind.metavar or None,
+        multiple=kind.repeats,
+        callback=parse,
+        help=option.help + (f" Default: {option.default}." if option.default else ""),
     )
 
 
-read_flags = _combined(
-    click.option(
-        "--missing",
-        type=click.Choice(["error", "drop-rows", "drop-columns", "mean", "impute"]),
-        help="What to do about missing values. Default: error, or what the model does.",
-    ),
-    *map(flag_of, READ_OPTIONS.values()),
-)
+def option_flags(*names: str) -> Callable[[Command], Command]:
+    return _combined(*(flag_of(OPTIONS[name]) for name in names))
 
+
+def count_flag(help: str) -> Callable[[Any], Any]:
+    """Make -k, with what it means to one command."""
+    return flag_of(replace(OPTIONS["n_components"], help=help))
+
+
+read_flags = _combined(option_flags("missing"), *map(flag_of, READ_OPTIONS.values()))
+score_flags: Any = option_flags("dtype", "normalize")
 machine_flags = _combined(
-    click.option("--device", metavar="D", default="auto", help="auto, cpu, cuda or cuda:N."),
-    click.option("--precision", type=click.Choice(["auto", "single", "double"]), default="auto"),
-    click.option("--memory-limit", metavar="SIZE", help="For each process, such as 8GB. Default: what is free."),
-    click.option("--device-memory-limit", metavar="SIZE", help="For each GPU. Default: what is free."),
+    option_flags("device", "precision", "memory_limit", "device_memory_limit"),
     click.option("-q", "--quiet", is_flag=True, help="Print no plan and no progress."),
 )
-
 cluster_flags = _combined(
-    click.option("--scheduler", metavar="ADDRESS", help="Run on a Dask cluster: its address, or a scheduler file."),
+    option_flags("client"),
     click.option(
         "--workers",
         type=click.IntRange(min=1),
@@ -94,22 +96,6 @@ cluster_flags = _combined(
         help="Start N worker processes here. They take the visible GPUs in turn, and share out the cores.",
     ),
 )
-
-checkpoint_flags = _combined(
-    click.option(
-        "--checkpoint",
-        type=_UserPath(file_okay=False, path_type=Path),
-        metavar="DIR",
-        help="Save progress here. The same command then resumes.",
-    ),
-    click.option(
-        "--checkpoint-every",
-        type=click.FloatRange(min=0),
-        metavar="SECONDS",
-        help="The most work that a kill may cost. Default: 300.",
-    ),
-)
-
 alpha_flag = click.option(
     "--alpha",
     type=click.FloatRange(0, 1, min_open=True, max_open=True),
@@ -119,14 +105,7 @@ alpha_flag = click.option(
 )
 zca_flags = _combined(
     click.option("--zca", is_flag=True, help="Whiten, and turn the rows back to the features' axes."),
-    click.option(
-        "--whiten-epsilon", type=click.FloatRange(min=0), metavar="E", help="Add this to each variance to whiten."
-    ),
-)
-
-score_flags = _combined(
-    click.option("--dtype", type=click.Choice(["float16", "float32", "float64"]), help="The type of the scores."),
-    click.option("--normalize/--no-normalize", default=None, help="Give each row of scores length 1."),
+    option_flags("whiten_epsilon"),
 )
 list_column_flag = click.option(
     "--list-column", metavar="NAME", help="In Parquet, write the scores as one column of lists, with this name."
@@ -144,40 +123,37 @@ colour_flag = click.option(
 )
 
 
-def count_or_share(context: click.Context, flag: click.Parameter, text: str | None) -> int | float | None:
-    if text is None:
-        return None
-    try:
-        number = int(text) if text.strip().isdigit() else float(text)
-    except ValueError:
-        number = 0
-    if not (0 < number < 1 or (isinstance(number, int) and number > 0)):
-        raise click.BadParameter(f"{text!r} is neither a number of components (50) nor a share of the variance (0.95).")
-    return number
+class Flagged(NamedTuple):
+    """What a command's flags say."""
+
+    options: Options
+    stated: dict[str, Any]  # those of `options` that a flag gave
+    reading: dict[str, Any]  # keywords of `open_data`
+    progress: Progress
+
+    def inputs(self, given: tuple[str, ...]) -> list[str]:
+        if not given and "files_from" not in self.reading:
+            raise click.UsageError("Missing argument 'INPUT...'. Name the data, or a list of it with --files-from.")
+        return list(given)
 
 
-def given_inputs(inputs: tuple[str, ...], reading: dict[str, Any]) -> list[str]:
-    if not inputs and "files_from" not in reading:
-        raise click.UsageError("Missing argument 'INPUT...'. Name the data, or a list of it with --files-from.")
-    return list(inputs)
-
-
-def split_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], "Options"]:
-    """Of the flags that were given: the keywords for `open_data`, and the job's options."""
-    from gpu_pca.core.options import Options
+def split_flags(flags: dict[str, Any]) -> Flagged:
     from gpu_pca.runtime.cluster.clients import LocalWorkers
 
     given = {name: value for name, value in flags.items() if value is not None}
     reading = {name: given.pop(name) for name in READ_OPTIONS if name in given}
+    progress = make_progress(not given.pop("quiet"))
     if given.pop("zca", False):
         given["whiten"] = "zca"
     if "whiten_epsilon" in given and not given.get("whiten"):
-        raise InputError("--whiten-epsilon is for whitening. Add --whiten or --zca.")
-    scheduler, workers = given.pop("scheduler", None), given.pop("workers", None)
-    if scheduler is not None and workers is not None:
+        raise InputError(f"--whiten-epsilon is for whitening. Add {'--whiten or ' * ('whiten' in flags)}--zca.")
+    if "client" in given and "workers" in given:
         raise InputError("--scheduler and --workers cannot be combined. Use a running cluster, or start one here.")
-    if scheduler is not None and not scheduler.strip():
+    if "client" in given and not given["client"].strip():
         raise InputError("--scheduler is empty. Give an address, such as tcp://node1:8786, or a scheduler file.")
+    if "workers" in given:
+        given["client"] = LocalWorkers(given.pop("workers"))
     if "checkpoint_every" in given and "checkpoint" not in given:
         raise InputError("--checkpoint-every needs a folder to save in. Add --checkpoint DIR.")
-    return reading, Options.checked(**given, client=scheduler if workers is None else LocalWorkers(workers))
+    options = Options.checked(**given)
+    return Flagged(options, {name: getattr(options, name) for name in given}, reading, progress)

@@ -18,7 +18,7 @@ from gpu_pca.core.filling import as_if_complete, unexplained
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
 from gpu_pca.core.transform import scores_file, stream_scores
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, Setting, advice
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.outputs.rows import open_rows
 from gpu_pca.io.source import Source
@@ -121,7 +121,7 @@ def _too_many(rank: int, n: int, how_many: str) -> str:
     fewer = max(1, min(rank - 1, n // 5))
     return (
         f"{rank} components can fit almost any of {n} rows, so {how_many} can stand out. Use fewer, such as "
-        f"n_components={fewer}."
+        + advice("{}.", Setting("n_components", fewer))
     )
 
 

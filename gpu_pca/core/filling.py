@@ -6,7 +6,7 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, EPS_SINGLE, Array
 from gpu_pca.core.model import Model
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, advice
 from gpu_pca.reductions.gaps import Filling
 from gpu_pca.solvers.completion import LEAST_FREEDOM, LEAST_NOISE, Counts, filling_dtype, shrinkage_of
 
@@ -36,7 +36,9 @@ def filling_of(model: Model, precision: str, for_values: bool = True) -> Filling
     if mode == "mean":
         means = model.mean if model.parameters["center"] else model.column_means
         if means is None:
-            raise InputError('This model is not centred, and has no means to fill in. Fit it with missing="mean".')
+            raise InputError(
+                advice('This model is not centred, and has no means to fill in. Fit it with {missing="mean"}.')
+            )
         return Filling(means, plain.most_gaps, model.dropped_columns)
     variances, counts, noise = model.variances, _counts(model), _noise(model)
     # Among fewer rows than columns, each component gathers the noise of many columns. The fit must allow for that, and

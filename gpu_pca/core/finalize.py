@@ -4,18 +4,25 @@ import platform
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import Array, DType, is_on_gpu, spans, to_host
-from gpu_pca.core.fit_report import FitReport
+from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, Array, DType, is_on_gpu, spans, to_host
 from gpu_pca.core.job import Job
-from gpu_pca.core.model import Model
+from gpu_pca.core.model import FitReport, Model
 from gpu_pca.core.options import AtMost
-from gpu_pca.errors import AccuracyWarning
+from gpu_pca.errors import AccuracyWarning, advice
+from gpu_pca.io.marks import input_marks
+from gpu_pca.io.source import Source
 from gpu_pca.linalg.orthonormal import complete
+from gpu_pca.planner.passes import scoring_schedule
 from gpu_pca.planner.plan import Plan
+from gpu_pca.reductions.gaps import FilledPass, Filling
+from gpu_pca.reductions.residual import ResidualPass
+from gpu_pca.reductions.scores import Projection, ScoresPass
 from gpu_pca.runtime.resources import peak_memory
 from gpu_pca.solvers.base import Solution, component_dtype
 from gpu_pca.version import VERSION
@@ -24,6 +31,14 @@ from gpu_pca.version import VERSION
 TIED = 1e-3
 # With fewer loadings, the host fixes the signs in less time than a GPU takes to compile the kernels for it.
 LEAST_SIGNED_IN_PLACE = 1 << 22
+# Even in float64, such a solver resolves variances only down to this share of the largest.
+SQUARED_RANGE = 1e-9
+# Rows that hold more than this share of the trace beside the components hold a variance that an SVD would find.
+LOST_SHARE = 1e-20
+_REMEDY = advice(
+    'Use {svd_solver="full"}, or ask for fewer components. Look for rows with huge values, and use {scale=True} if the '
+    "columns have different units."
+)
 
 
 def finalize(
@@ -35,7 +50,7 @@ def finalize(
     began: float,
     dtype: DType | None = None,
 ) -> Model:
-    """`began` is the fit's start, by `time.perf_counter`. `dtype` is that of the rows, if the source has only some."""
+    """Make the model. `began` is by `time.perf_counter`. `dtype` is that of the rows, if the source has only some."""
     source, options, log = job.source.original, job.options, job.log
     dtype = source.dtype if dtype is None else dtype
     columns, known, ends = solution.columns, len(solution.values), solution.columns.spread_range
@@ -65,8 +80,8 @@ def finalize(
         plan=plan.describe(),
         input=source.describe(int(columns.n_samples)),
         skipped=dict(log.skipped),
-        notes=[*dict.fromkeys([*notes, *source.schema.notes, *job.backend.notes])],
-        warnings=warned,
+        notes=[*dict.fromkeys(map(str, [*notes, *source.schema.notes, *job.backend.notes]))],
+        warnings=list(map(str, warned)),
         seconds={**log.seconds, "solving": total - sum(log.seconds.values()), "total": total},
         flops=plan.cost.flops if solution.flops is None else solution.flops,
         peak_memory=peak_memory(),
@@ -84,12 +99,7 @@ def finalize(
         n_samples=int(columns.n_samples),
         divisor=float(columns.divisor),
         whiten=options.whiten,
-        sample_shape=source.sample_shape,
-        feature_names=source.schema.feature_names,
-        feature_axes=source.schema.feature_axes,
-        is_image=source.schema.is_image,
         stored_dtype=dtype.name,
-        read_options=replace(source.schema.options, gaps=False),
         parameters=parameters,
         report=report,
         sums=solution.sums,
@@ -97,7 +107,52 @@ def finalize(
         uncentred=None if options.center or columns.varies is None else np.stack([columns.mean, columns.varies]),
         column_variances=None if columns.diagonal is None else columns.diagonal / columns.divisor,
         spread_range=None if ends is None else ((int(ends[0]), float(ends[2])), (int(ends[1]), float(ends[3]))),
+        **described(source),
     ).narrowed()
+
+
+def described(source: Source) -> dict[str, Any]:
+    """Return the fields of a model that say what its rows are, and where they came from."""
+    return {
+        "sample_shape": source.sample_shape,
+        "feature_names": source.schema.feature_names,
+        "feature_axes": source.schema.feature_axes,
+        "is_image": source.schema.is_image,
+        "read_options": replace(source.schema.options, gaps=False),
+        "input_marks": input_marks(source),
+    }
+
+
+def conditioning_warning(solution: Solution, holds_more: Callable[[Solution], bool] | None = None) -> str | None:
+    """Warn of what a solver that squares the data cannot resolve. `holds_more` checks zeros against the rows."""
+    values, columns = solution.values, solution.columns
+    if not len(values):
+        return None
+    if (weak := np.flatnonzero(values < SQUARED_RANGE * values[0])).size:
+        return (
+            f"Variances {weak[0] + 1} to {len(values)} are below {SQUARED_RANGE:g} of the largest, and may be off "
+            "by more than 1e-5. " + _REMEDY
+        )
+    has_zeros = len(values) < min(len(solution.components), columns.rank)
+    if has_zeros and (columns.least_diagonal < SQUARED_RANGE * values[0] or (holds_more and holds_more(solution))):
+        return f"Variances from {len(values) + 1} on are lost beside the largest, and are reported as 0. " + _REMEDY
+    return None
+
+
+def rows_hold_more(job: Job, source: Source, filling: Filling | None, solution: Solution) -> bool:
+    """Tell whether the rows lie further from the components' span than rounding explains. It takes a pass."""
+    values, columns = solution.values, solution.columns
+    mean = columns.mean if job.options.center else np.zeros(len(columns.mean))
+    with job.backend.activate():
+        projection = Projection(to_host(solution.components[: len(values)]), mean, columns.scale, DOUBLE)
+    schedule = scoring_schedule(job.source, job.machine, ScoresPass(projection, "scaled", filling=filling))
+    runner, work = job.runner(schedule, source), ResidualPass(projection)
+    with job.backend.activate():
+        error, beyond = to_host(runner.reduce_aside(FilledPass(work, filling) if filling else work).value).tolist()
+    # A component that is off by an angle δ leaves λ·δ² of its own variance outside the span.
+    angles = 4 * solution.residuals + 1000 * EPS_DOUBLE * (columns.trace / values)
+    # The rounding of long rows tilts the span a little, which shows beyond the rounding of a few short ones.
+    return bool(beyond > max(error / 20, min(LOST_SHARE * columns.trace, values @ angles**2)))
 
 
 def fix_signs(components: Array) -> Array:
@@ -117,7 +172,7 @@ def fix_signs(components: Array) -> Array:
 
 
 def versions() -> dict[str, str]:
-    """Of the libraries that are loaded. One that another thread is still importing has no version yet."""
+    """Return the versions of the loaded libraries. One that another thread is still importing has none yet."""
     names = ("numpy", "scipy", "dask", "distributed", "cupy")
     found = {name: getattr(sys.modules.get(name), "__version__", None) for name in names}
     loaded = {name: str(version) for name, version in found.items() if version}
@@ -125,6 +180,6 @@ def versions() -> dict[str, str]:
 
 
 def _owned(components: Array, dtype: DType) -> Array:
-    """In C order, and no view that keeps a larger array alive."""
+    """Return the components in C order, and as no view that keeps a larger array alive."""
     is_part = components.base is not None and components.base.size > components.size
     return np.array(components, dtype, order="C", copy=True if is_part else None)

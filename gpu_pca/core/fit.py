@@ -1,24 +1,28 @@
 """A fit: plan, solve, plan again if the solver needs that, and finalize."""
 
+import operator
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
-
-import numpy as np
+from typing import Any, Self
 
 from gpu_pca.arrays import Array
-from gpu_pca.core.conditioning import conditioning_warning, rows_hold_more
-from gpu_pca.core.earlier import common_dtype, continued, mark_of, outline_of, statistics_behind
-from gpu_pca.core.finalize import finalize
+from gpu_pca.core.accumulator import Accumulator
+from gpu_pca.core.features import open_like
+from gpu_pca.core.finalize import conditioning_warning, finalize, rows_hold_more
 from gpu_pca.core.job import Job
 from gpu_pca.core.missing import GappyFit
 from gpu_pca.core.model import Model
 from gpu_pca.core.model_file import save_model
 from gpu_pca.core.options import Options
 from gpu_pca.core.resuming import begin_attempt, recover, resumed_plan, rewound_plan
+from gpu_pca.io.aligned import aligned_to_rows
+from gpu_pca.io.marks import refuse_held
+from gpu_pca.io.opening import as_source, open_inputs
+from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.source import Source
-from gpu_pca.io.transforms import checked_weights, weighted
+from gpu_pca.io.transforms import LocatedSource, checked_weights, weighted
 from gpu_pca.planner.passes import reading_schedule
 from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner
@@ -30,44 +34,75 @@ from gpu_pca.solvers.columns import check_count, check_rows
 MAX_MEMORY_RETRIES = 4
 
 
-def open_fit(source: Source, options: Options, progress: Progress) -> Job:
-    n, d, wanted = source.estimated_rows, source.n_features, options.n_components
-    width = 30 * (wanted + 10) if isinstance(wanted, int) else d
-    return Job(
-        source,
-        options.for_features(source.schema),
-        progress,
-        flops=float(n) * d * (min(n, d, width) + 100),
-        may_keep_rows=True,
-    )
-
-
 class Fit:
-    """`later_reads` is the number of passes for scores that the caller will ask of the same job.
+    """The one entry for a fit. Making it opens the data, and a `with` block holds its `job`, in which it is `run`.
 
-    With a model to `update`, the result is that of its rows and the job's together.
+    `data` is anything that `PCA.fit` takes or, with `reading` for the keywords of `open_data`, a list of inputs.
+    `later_reads` is the number of passes for scores that the caller will ask of the same job. With `earlier`, the data
+    is read as those rows were, and the result is the model of both.
     """
 
-    def __init__(self, job: Job, sample_weight: Any = None, later_reads: int = 0, update: Model | None = None) -> None:
-        self.job, self.options = job, job.options
-        self.sample_weight, self.later_reads = sample_weight, later_reads
+    job: Job
+
+    def __init__(
+        self,
+        data: Any,
+        options: Options,
+        progress: Progress,
+        sample_weight: Any = None,
+        later_reads: int = 0,
+        earlier: Accumulator | None = None,
+        reading: dict[str, Any] | None = None,
+    ) -> None:
+        self.source = _opened(data, options, earlier, reading)
+        self.options = options.for_features(self.source.schema)
+        self.progress = progress
+        self.sample_weight = aligned_to_rows(sample_weight, "sample_weight", data, self.source)
+        self.later_reads = later_reads
+        self.earlier = earlier
+        self.statistics = earlier.statistics if earlier else None
         self.weights: Array | None = None
-        self.notes = list(job.source.schema.notes)
+        self.notes = list(self.source.schema.notes)
         self._memory_retries = 0
-        self.update, self.earlier = update, statistics_behind(update, self.options) if update else None
-        job.reserve(array_bytes(self.earlier))
-        self.gaps = GappyFit(job, bool(update)) if self.options.expects_gaps(job.source.dtype) else None
-        self._check_shape()
+        self._planner: tuple[tuple[object, ...], Planner] | None = None
+        if earlier:
+            earlier.check_settings(self.options)
+            refuse_held(self.source, earlier.outline.input_marks)
+
+    def locate_rows(self) -> None:
+        """Label each row with its input and its line, for the passes that follow the fit."""
+        self.source = LocatedSource(self.source)
+
+    def __enter__(self) -> Self:
+        n, d, wanted = self.source.estimated_rows, self.source.n_features, self.options.n_components
+        width = 30 * (wanted + 10) if isinstance(wanted, int) else d
+        flops = float(n) * d * (min(n, d, width) + 100)
+        with ExitStack() as stack:
+            job = Job(self.source, self.options, self.progress, flops, may_keep_rows=True)
+            self.job = stack.enter_context(job)
+            job.reserve(array_bytes(self.statistics))
+            self.gaps = GappyFit(job, bool(self.earlier)) if self.options.expects_gaps(job.source.dtype) else None
+            self._check_shape()
+            stack.pop_all()
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self.job.__exit__(*failure)
 
     @property
     def planner(self) -> Planner:
-        weight = None if self.weights is None else float(self.weights.sum())
-        return Planner(self.job.source, self.options, self.job.machine, weight, self.later_reads, self.earlier)
+        """Return the one planner, or a new one once rows are kept, counted or weighed, or memory is set aside."""
+        job = self.job
+        facts = job.source.schema, job.source.access, job.machine, self.weights
+        if self._planner is None or any(map(operator.is_not, facts, self._planner[0])):
+            weight = None if self.weights is None else float(self.weights.sum())
+            planner = Planner(job.source, self.options, job.machine, weight, self.later_reads, self.statistics)
+            self._planner = facts, planner
+        return self._planner[1]
 
     def run(self) -> Model:
         began, job = time.perf_counter(), self.job
-        updated = f"{mark_of(self.update)}, k = {self.update.n_components}" if self.update else None
-        if finished := recover(job, self.sample_weight, updated):
+        if finished := recover(job, self.sample_weight, self.earlier.identity if self.earlier else None):
             return finished
         self._count_rows()
         plan = resumed_plan(job, self.planner) or self.planner.choose()
@@ -87,15 +122,15 @@ class Fit:
             if isinstance(result, Solution):
                 break
             plan = self._plan_again(plan, result)
-        dtype = common_dtype(job.source.original.dtype, np.dtype(self.update.stored_dtype)) if self.update else None
+        dtype = self.earlier.dtype_with(job.source.original.dtype) if self.earlier else None
         if self.gaps or not self.later_reads:
             result = replace(result, left_vectors=None)
         model = finalize(job, plan, result, self.notes, warnings, began, dtype)
         if self.gaps:
             model = self.gaps.recorded(model)
-        if self.update and self.earlier:
-            model = continued(model, outline_of(self.update), self.earlier, result)
-            both = f"{model.report.input}, added to a model of {self.update.n_samples:,} rows"
+        if self.earlier:
+            model = self.earlier.continued(model, result)
+            both = f"{model.report.input}, added to a model of {self.earlier.n_samples:,} rows"
             model = replace(model, report=replace(model.report, input=both))
         if job.journal:
             del result
@@ -117,7 +152,7 @@ class Fit:
             plan.step_seconds,
             seconds_with,
             warnings,
-            self.earlier,
+            self.statistics,
         )
         if self.gaps:
             result = self.gaps.solve(plan, attempt, source)
@@ -137,7 +172,7 @@ class Fit:
         return result
 
     def _plan_again(self, plan: Plan, need: Need | None) -> Plan:
-        """For what a solver needs or, with None, for a GPU that ran out of memory."""
+        """Plan for what a solver needs or, with None, for a GPU that ran out of memory."""
         if need:
             revised, reason = self.planner.revise(plan, need.remedy), need.reason
             assert revised is not None
@@ -152,16 +187,16 @@ class Fit:
         return replace(revised, reason=reason)
 
     def _check_shape(self) -> None:
-        """Weights count as rows, so with them the solver has to do this."""
+        """Refuse too few rows. Weights count as rows, so with them the solver has to do this."""
         source = self.job.source
         if self.sample_weight is None:
-            rows = source.n_rows and source.n_rows + (self.update.n_samples if self.update else 0)
+            rows = source.n_rows and source.n_rows + (self.earlier.n_samples if self.earlier else 0)
             if rows is not None:
                 check_rows(rows, source.name)
             check_count(self.options.n_components, rows, source.n_features)
 
     def _count_rows(self) -> None:
-        """Where their number is unknown, and the planner or the weights need it."""
+        """Count the rows where their number is unknown, and the planner or the weights need it."""
         job = self.job
         if (job.source.n_rows is None and self.sample_weight is not None) or self.planner.needs_row_count():
             self._read_ahead(max(job.machine.memory_limit // 4, self.planner.likely_cache_bytes()))
@@ -176,7 +211,7 @@ class Fit:
         job.fill_cache(schedule)
 
     def _source_for(self, plan: Plan) -> Source:
-        """The source as the plan needs it: kept, readable by columns, and weighted."""
+        """Return the source as the plan needs it: kept, readable by columns, and weighted."""
         job = self.job
         if job.cache is None and plan.cache != "none":
             if plan.cost.by_columns:
@@ -188,3 +223,12 @@ class Fit:
         elif job.cache and job.executor and plan.cost.by_columns and not job.cache.access.has_panels:
             job.fill_cache(job.executor.schedule)  # in the blocks of the attempt that began it
         return job.source if self.weights is None else weighted(job.source, self.weights)
+
+
+def _opened(data: Any, options: Options, earlier: Accumulator | None, reading: dict[str, Any] | None) -> Source:
+    if isinstance(data, Source):
+        return data
+    if earlier:
+        return open_like(earlier.outline.with_missing(options.missing), data, **reading or {})
+    own = ReadOptions(gaps=options.missing != "error")
+    return as_source(data, own) if reading is None else open_inputs(data, own.overridden(reading))

@@ -18,7 +18,7 @@ from gpu_pca.backends.selection import other_gpus, select_backend, takes_time_to
 from gpu_pca.backends.threads import blas_limit, blas_threads
 from gpu_pca.cleanup import scratch_path, temporary
 from gpu_pca.core.options import Options
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, advice
 from gpu_pca.io.cache import PIECE_BYTES, CachedSource, RowCache, WorkerCache
 from gpu_pca.io.fetch.urls import local
 from gpu_pca.io.source import Source
@@ -107,8 +107,8 @@ class Job:
         self._held.__exit__(kind, error, trace)
         if isinstance(error, MemoryError):
             raise InputError(
-                f"Out of memory on {self.machine.hardware.device} ({error}). Set a lower memory_limit or "
-                "device_memory_limit, so that the job takes smaller blocks."
+                f"Out of memory on {self.machine.hardware.device} ({error}). "
+                + advice("Set a lower {memory_limit} or {device_memory_limit}, so that the job takes smaller blocks.")
             ) from error
 
     def _decode_meanwhile(self, stack: ExitStack, threads: int, memory: int) -> None:

@@ -9,7 +9,7 @@ from gpu_pca.core.filling import counted, most_gaps, with_deficits
 from gpu_pca.core.finalize import fix_signs
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, Message, Setting, advice
 from gpu_pca.io.source import Source
 from gpu_pca.io.transforms import MappedSource
 from gpu_pca.linalg.orthonormal import complete
@@ -93,6 +93,8 @@ class GappyFit:
         means = None if self.options.center else found.means * ~unused
         if unused.any():
             model = _without_columns(model, unused)
+        omissions = tuple(self._omissions())
+        notes = [*report.notes, *omissions, *self._fillings()]
         missing = {
             "values": int(found.gaps.sum()),
             "filled": self.n_filled,
@@ -104,7 +106,7 @@ class GappyFit:
             dropped_columns=unused if unused.any() else None,
             column_means=means,
             filled_weight=self.counts.filled,
-            report=replace(model.report, missing=missing, notes=[*report.notes, *self._notes()]),
+            report=replace(model.report, missing=missing, notes=notes, omissions=omissions),
         )
         if not self.n_filled or not model.total_variance:
             return model
@@ -130,13 +132,13 @@ class GappyFit:
         if (freedom := self.counts.freedom(self.k)) < LEAST_FREEDOM:
             attempt.warnings.append(
                 f"The values that are there are {'too few' if freedom <= 0 else 'barely enough'} to determine "
-                f"{self.k} components, so the filled values may follow noise. {self._fewer()}"
+                f"{self.k} components, so the filled values may follow noise. " + self._fewer()
             )
         if change > tolerance:
             attempt.warnings.append(
                 f"Imputing has not converged after {counted(self.completion.rounds, 'round')} (the last changed the "
-                f"model by {change:.1e}; the tolerance is {tolerance:g}). Raise iterated_power or tol, or ask for "
-                "fewer components."
+                f"model by {change:.1e}; the tolerance is {tolerance:g}). "
+                + advice("Raise {iterated_power} or {tol}, or ask for fewer components.")
             )
         return replace(result, converged=result.converged and change <= tolerance)
 
@@ -216,39 +218,45 @@ class GappyFit:
         found, name, counts, wanted = self.found, self.job.source.name, self.counts, self.options.n_components
         if not found.gaps.any():
             return
-        kept_rows, fill = found.rows - found.dropped_rows, 'Fill the gaps with missing="mean" or missing="impute".'
+        kept_rows = found.rows - found.dropped_rows
+        fill = advice('Fill the gaps with {missing="mean"} or {missing="impute"}.')
         if self.mode == "drop-rows" and max(kept_rows, counts.rows) < 2 - self.is_update:
             worst = int(found.gaps.argmax())
             raise InputError(
                 f"Only {kept_rows} of the {found.rows:,} rows of {name} are complete. The column with the most gaps is "
                 f"{self._names([worst])}, with {found.gaps[worst]:,}. Leave it out, or drop every such column with "
-                f'missing="drop-columns". Or: {fill}'
+                + advice('{missing="drop-columns"}. Or: {}', fill)
             )
         if not kept_rows:
             raise InputError(f"Every value of {name} is missing. Check how it was written.")
         if self.is_update and (self.n_filled or counts.columns < self.d):
             raise InputError(
                 f"{name} has gaps, and an update cannot fill them or drop their columns as a fit of all the rows "
-                'would. Use missing="drop-rows", fill them first with `gpu-pca impute`, or fit all the rows again.'
+                + advice('would. Use {missing="drop-rows"}, fill them first with `gpu-pca impute`, ')
+                + "or fit all the rows again."
             )
         if not counts.columns:
-            raise InputError(f"Every column of {name} has a gap, so dropping them leaves nothing. {fill}")
+            raise InputError(f"Every column of {name} has a gap, so dropping them leaves nothing. " + fill)
         if type(wanted) is int and wanted > counts.columns:
             raise InputError(
-                f"n_components={wanted} (-k) is too large for the {counted(counts.columns, 'column')} that are not "
+                Message(Setting("n_components", wanted))
+                + f" is too large for the {counted(counts.columns, 'column')} that are not "
                 f"dropped. Ask for at most {counts.columns}."
             )
         if self.mode == "impute" and self.n_filled and not (isinstance(wanted, int) and wanted < counts.rank):
             raise InputError(
-                f'missing="impute" needs a number of components below {counts.rank:,} (n_components, -k), since that '
-                f"many would fit any filling of the gaps. {self._fewer()}"
+                advice(
+                    '{missing="impute"} needs a number of components below {} ({n_components}), ', f"{counts.rank:,}"
+                )
+                + "since that many would fit any filling of the gaps. "
+                + self._fewer()
             )
 
     def _fewer(self) -> str:
         most = next((k for k in range(self.counts.rank - 1, 0, -1) if self.counts.freedom(k) >= LEAST_FREEDOM), 0)
-        return f"Ask for at most {most:,}." if most else 'Use missing="mean".'
+        return f"Ask for at most {most:,}." if most else advice('Use {missing="mean"}.')
 
-    def _notes(self) -> list[str]:
+    def _omissions(self) -> list[str]:
         found, unused, notes = self.found, np.flatnonzero(self.unused).tolist(), []
         if found.dropped_rows:
             why = "missing values" if self.mode == "drop-rows" else "no values"
@@ -256,6 +264,10 @@ class GappyFit:
         if unused:
             why = "missing values" if self.mode == "drop-columns" else "no values"
             notes.append(f"Dropped {len(unused):,} of {self.d:,} columns, for {why}: {self._names(unused)}.")
+        return notes
+
+    def _fillings(self) -> list[str]:
+        found, notes = self.found, []
         if self.n_filled:
             share = self.n_filled / ((found.rows - found.dropped_rows) * self.counts.columns)
             how = "with the columns' means"

@@ -1,7 +1,7 @@
 """The result of a fit. It does not know how it was found."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -21,7 +21,6 @@ from gpu_pca.arrays import (
     spans,
 )
 from gpu_pca.backends.base import exact_in
-from gpu_pca.core.fit_report import FitReport
 from gpu_pca.errors import InputError, Setting, advice
 from gpu_pca.io.feature_labels import FeatureAxes
 from gpu_pca.io.feature_weights import FeatureWeights
@@ -37,6 +36,8 @@ NARROW_DTYPES = ("float16", "float32")
 NARROWING_SHARE = 1e-5
 _STRIP_VALUES = 1 << 18
 
+# The options that change what a model does to rows, and need no new fit.
+APPLIED = ("whiten", "whiten_epsilon", "missing", "dtype", "normalize")
 # Shorter axes of an array are more likely channels or coordinates than the sides of an image.
 MIN_SIDE = 8
 
@@ -50,6 +51,57 @@ def picture_axes(shape: Sequence[int]) -> tuple[list[int], list[int], list[int]]
     shape = (*shape, 1) if len(shape) == 2 else shape
     order, strides = [0, 1, 2] if shape[2] in (1, 3, 4) else [1, 2, 0], (shape[1] * shape[2], shape[2], 1)
     return order, [shape[axis] for axis in order], [strides[axis] for axis in order]
+
+
+@dataclass(frozen=True, eq=False)
+class FitReport(StablePickle):
+    """`PCA.report_`. The first five fields are stable; the others are for people to read."""
+
+    solver: str
+    device: str
+    passes: int
+    residuals: Array  # ‖Cv − λv‖ / λ for each component; 0 for a variance of 0
+    converged: bool
+
+    precision: str = ""
+    plan: str = ""
+    input: str = ""
+    skipped: dict[str, str] = field(default_factory=dict)  # each file that was left out, with the reason
+    # With `missing`: how many "values" were missing, and were "filled"; the "dropped_rows" and "dropped_columns".
+    missing: dict[str, int] | None = None
+    notes: list[str] = field(default_factory=list)
+    omissions: tuple[str, ...] = ()  # those of the notes that tell of dropped rows or columns
+    warnings: list[str] = field(default_factory=list)
+    seconds: dict[str, float] = field(default_factory=dict)  # by stage, and the "total"
+    flops: float = 0.0  # in the products of the last attempt's passes
+    peak_memory: int = 0  # of the whole process, in bytes
+    versions: dict[str, str] = field(default_factory=dict)
+    emulated: bool = False  # CUDA ran on the CPU, under scripts/emulate-gpu, so `seconds` says nothing of a GPU
+
+    @property
+    def device_text(self) -> str:
+        return f"{self.device} (emulated, not a GPU)" if self.emulated else self.device
+
+    def joined(self, other: "FitReport", as_earlier: bool = False) -> "FitReport":
+        """Return this report with what another has to tell, after its own or `as_earlier`."""
+        first, last = (other, self) if as_earlier else (self, other)
+        return replace(
+            self,
+            skipped=first.skipped | last.skipped,
+            notes=[*dict.fromkeys(first.notes + last.notes)],
+            warnings=[*dict.fromkeys(first.warnings + last.warnings)],
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "residuals": self.residuals.tolist()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "FitReport":
+        known = {name: value for name, value in fields.items() if name in cls.__dataclass_fields__}
+        return cls(**{**known, "residuals": np.array(fields["residuals"], dtype=float)})
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FitReport) and self.to_json() == other.to_json()
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +137,8 @@ class Model(StablePickle):
     shortfall: float = 0.0
     # A mark for each model that this one was merged or updated from, so that none is counted twice.
     parts: tuple[str, ...] = ()
+    # An entry for each input whose rows the model holds, as `io/marks.py` makes them.
+    input_marks: tuple[str, ...] = ()
     # With a scale and no centring: the columns' means, then 1 for each that varies. An update needs them.
     uncentred: Array | None = None
     column_variances: Array | None = None  # after scaling; about zero if the data was not centred
@@ -120,9 +174,13 @@ class Model(StablePickle):
     def missing(self) -> str:
         return str(self.parameters.get("missing", "error"))
 
+    def applying(self, options: dict[str, Any]) -> "Model":
+        """Return the model with other values for some of the `APPLIED` options."""
+        return replace(self, whiten=options.get("whiten", self.whiten), parameters=self.parameters | options)
+
     def with_missing(self, mode: str) -> "Model":
-        """The same model, treating the gaps of new rows in another way."""
-        return replace(self, parameters=self.parameters | {"missing": mode})
+        """Return the same model, treating the gaps of new rows in another way."""
+        return self.applying({"missing": mode})
 
     @property
     def feature_weights(self) -> FeatureWeights | None:
@@ -196,7 +254,8 @@ class Model(StablePickle):
             return max(1, int(np.count_nonzero(self.variances)))
         raise InputError(
             f"The model's {self.n_components} components explain {self.ratios.sum():.6g} of the variance, which does "
-            f"not pass {share:g}. Fit again with n_components={share if share < 1 else None}."
+            f"not pass {share:g}. "
+            + (advice("Fit again with {}.", Setting("n_components", share)) if share < 1 else "Fit all the components.")
         )
 
     def checked_count(self, count: Any) -> int:
@@ -207,8 +266,9 @@ class Model(StablePickle):
             return self.count_for(float(count))
         if isinstance(count, bool) or not isinstance(count, Integral) or not 0 <= int(count) <= self.n_components:
             raise InputError(
-                f"n_components={count!r} is not valid. The model has {self.n_components} components: give a whole "
-                "number up to that, or a share of the variance between 0 and 1."
+                advice("{} is not valid. ", Setting("n_components", count))
+                + f"The model has {self.n_components} components: give a whole number up to that, or a share of the "
+                "variance between 0 and 1."
             )
         return int(count)
 

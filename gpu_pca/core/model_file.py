@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, Array, result_dtype
-from gpu_pca.core.fit_report import FitReport
-from gpu_pca.core.model import Model
-from gpu_pca.core.options import FIRST_SETTINGS, Options
+from gpu_pca.core.model import FitReport, Model
+from gpu_pca.core.options import OPTIONS, Options
 from gpu_pca.errors import InputError
 from gpu_pca.io.checked_npz import DamagedError, as_damage, read_arrays, typed, typed_fields
 from gpu_pca.io.feature_labels import Label, LabelledAxis
@@ -20,17 +19,9 @@ from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.options import RESIZE_MODES, ReadOptions
 from gpu_pca.io.outputs.atomic import atomic_path
 from gpu_pca.reductions.scatter import ScatterStatistics
-from gpu_pca.solvers.settings import Settings
 
-# Only a model that the first release would misapply is written as version 2. The others open in every release.
-FORMAT_VERSION = 2
-# The reading options of version 1. A later one is stored only where it is set, and then makes a version 2 file.
-_FIRST_READ_OPTIONS = (
-    *("resize", "gray", "skip_bad", "columns", "exclude", "dataset", "channels", "pixel_type"),
-    *("delimiter", "decimal", "header", "skip_rows", "encoding"),
-)
-# Later settings that a reader may pass over, since they do not change what the model does to rows.
-_HARMLESS_SETTINGS = ("keep_sums",)
+# Each version adds entries to the one before, and an entry that an older file lacks has a default.
+FORMAT_VERSION = 3
 # Before the names of the arrays that hold the sums.
 _SUMS = "sums_"
 # Arrays that a file may lack.
@@ -39,24 +30,23 @@ _PLAIN_FIELDS = (
     *("n_samples", "divisor", "total_variance", "sample_shape"),
     *("feature_names", "is_image", "stored_dtype", "spread_range"),
 )
-# Only a model that was merged or updated, or had gaps filled, has these.
-_HISTORY = ("shortfall", "parts", "filled_weight")
+# These are written only where they are set.
+_HISTORY = ("shortfall", "parts", "input_marks", "filled_weight")
 # A file must not be able to choose these for whoever loads it.
-_SETTINGS_OF_A_RUN = ("device", "memory_limit", "device_memory_limit", "client", "checkpoint")
+_SETTINGS_OF_A_RUN = [name for name, one in OPTIONS.items() if not one.stored]
 
 
 def describe_model(model: Model) -> dict[str, Any]:
-    """All but the arrays, as JSON."""
-    reading = _stored_read_options(model.read_options)
+    """Return all but the arrays, as JSON."""
     meta = {
-        "format_version": 1 if _suits_version_1(model, reading) else 2,
+        "format_version": FORMAT_VERSION,
         "options": model.parameters
         | ({"feature_weights": repr(model.feature_weights)} if model.feature_weights else {}),
         **{name: getattr(model, name) for name in _PLAIN_FIELDS},
         "whiten": model.whiten,
         "scaled": model.scale is not None,
         "tail": model.tail,
-        "read_options": reading,
+        "read_options": model.read_options.stored(),
         "report": model.report.to_json(),
     }
     meta |= {name: value for name in _HISTORY if (value := getattr(model, name))}
@@ -65,27 +55,16 @@ def describe_model(model: Model) -> dict[str, Any]:
     return meta
 
 
-def _stored_read_options(options: ReadOptions) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in _FIRST_READ_OPTIONS} | options.stored()
-
-
-def _suits_version_1(model: Model, reading: dict[str, Any]) -> bool:
-    settings = model.parameters.keys() & Settings.__dataclass_fields__.keys()
-    return (
-        not model.feature_axes
-        and model.dropped_columns is None
-        # A reader that knows of no shortfall would take such a model for exact, and build on it without a warning.
-        and model.holds_all_variance == replace(model, shortfall=0.0).holds_all_variance
-        and isinstance(model.whiten, bool)
-        and reading.keys() <= {*_FIRST_READ_OPTIONS}
-        and settings <= {*FIRST_SETTINGS, *_HARMLESS_SETTINGS}
-    )
-
-
 def _stored_sums(model: Model) -> dict[str, Array]:
     if model.sums is None or not model.keeps_sums:
         return {}
     return {_SUMS + name: value for name, value in {**model.sums.stored(), "whole": model.sums.whole}.items()}
+
+
+def stored_bytes(model: Model) -> int:
+    """Return about how large a model's file is."""
+    sums = model.sums.matrix.nbytes if model.sums and model.keeps_sums else 0
+    return int(model.narrowed().components.nbytes + 3 * model.mean.nbytes + sums)
 
 
 def write_model(model: Model, path: Path) -> None:
@@ -112,7 +91,7 @@ def save_model(model: Model, path: Location) -> None:
 
 
 def load_model(path: Location, with_sums: bool = False) -> Model:
-    """Kept sums are by far the largest part of a file, and only merging and updating need them."""
+    """Read a model file. Kept sums are by far the largest part, and only merging and updating need them."""
     if not path.is_file():
         raise InputError(f"There is no model file at {path}. Check the path, or write one with `gpu-pca fit -o`.")
     try:
@@ -159,7 +138,7 @@ def _model(arrays: dict[str, Array], meta: dict[str, Any]) -> Model:
 
 
 def _sums(arrays: dict[str, Array], model: Model) -> ScatterStatistics | None:
-    """None for a file that was saved again by a release which keeps the option and not the sums."""
+    """Return the sums, or None if a release that keeps the option and not the sums has saved the file again."""
     names = [name for name in arrays if name.startswith(_SUMS)]
     if not names:
         return None
@@ -207,7 +186,7 @@ def _checked(model: Model, arrays: dict[str, Array]) -> Model:
     if "feature_weights" in model.parameters:
         weights = FeatureWeights.checked(_numbers(arrays, "feature_weights").reshape(shape))
         model.parameters["feature_weights"] = weights and weights.matched(model)
-    given = {name: value for name, value in model.parameters.items() if name in Options.__dataclass_fields__}
+    given = {name: value for name, value in model.parameters.items() if name in OPTIONS}
     Options.checked(**{name: value for name, value in given.items() if (name, value) != ("n_components", "mle")})
     axes, residuals, options = model.feature_axes, model.report.residuals, model.read_options
     lengths = [None if axis.labels is None else len(axis.labels) for axis in axes or ()]

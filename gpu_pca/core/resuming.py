@@ -10,7 +10,7 @@ from typing import Any
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
 from gpu_pca.core.model_file import load_model
-from gpu_pca.errors import AccuracyWarning, InputError
+from gpu_pca.errors import AccuracyWarning, InputError, advice
 from gpu_pca.planner.passes import reading_schedule
 from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner
@@ -50,8 +50,10 @@ def resumed_plan(job: Job, planner: Planner) -> Plan | None:
     elif isinstance(plan := planner.plan_for(solver, saved.attempt.double), Plan):
         return replace(plan, reason="the checkpoint was made with it")
     else:
-        cause = f"its solver, {solver.name}, {plan}"
-    raise InputError(f"The checkpoint cannot be resumed here: {cause}. Or delete the checkpoint folder to start again.")
+        cause = f"its solver, {solver.name}, " + plan.message
+    raise InputError(
+        advice("The checkpoint cannot be resumed here: {}. Or delete the checkpoint folder to start again.", cause)
+    )
 
 
 def rewound_plan(job: Job, planner: Planner) -> Plan | None:

@@ -27,7 +27,7 @@ class SumsTooLargeError(InputError):
 def scatter_of(
     source: Source, options: Options, progress: Progress, sample_weight: Any, remedy: str, held_bytes: int = 0
 ) -> tuple[ScatterStatistics, dict[str, str]]:
-    """On the host, after one pass, with the inputs that were skipped. `remedy` is for a matrix that cannot fit."""
+    """Return the sums, on the host, and the inputs that were skipped. `remedy` is for a matrix that cannot fit."""
     options = replace(options, n_components=1, checkpoint=None)
     with Job(source, options, progress, flops=float(source.estimated_rows) * source.n_features**2) as job:
         plan = scatter_plan(job, None if sample_weight is None else 1.0, remedy, held_bytes)
@@ -39,7 +39,7 @@ def scatter_of(
 
 
 def scatter_plan(job: Job, weight: float | None, remedy: str, held_bytes: int) -> Plan:
-    """In double precision, since the rows will not be read again. `held_bytes` are the caller's, on the host."""
+    """Plan in double precision, since the rows will not be read again. `held_bytes` are the caller's."""
     limit = job.machine.usable_memory
     job.reserve(held_bytes)
     plan = Planner(job.source, replace(job.options, keep_sums=False), job.machine, weight).plan_for(
@@ -50,7 +50,7 @@ def scatter_plan(job: Job, weight: float | None, remedy: str, held_bytes: int) -
     d, shortage = job.source.n_features, plan.shortage
     if plan.of_host_memory:
         shortage = f"needs {format_size(plan.needed + held_bytes)} of memory, and may use {format_size(limit)}"
-    raise SumsTooLargeError(f"The {d:,} × {d:,} covariance matrix cannot fit: the job {shortage}. {remedy}")
+    raise SumsTooLargeError(f"The {d:,} × {d:,} covariance matrix cannot fit: the job " + shortage + ". " + remedy)
 
 
 def checked_finite(sums: ScatterStatistics) -> ScatterStatistics:

@@ -17,6 +17,7 @@ from gpu_pca.gpus import on_gpu
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.outputs.rows import open_rows
 from gpu_pca.io.source import Source
+from gpu_pca.io.transforms import LocatedSource
 from gpu_pca.planner.passes import scoring_schedule
 from gpu_pca.planner.planner import CHEAP_SECONDS
 from gpu_pca.reductions.base import map_arrays
@@ -30,7 +31,15 @@ from gpu_pca.sizes import MIB
 BATCH_BYTES = 8 * MIB
 
 
-def open_scoring(model: Model, source: Source, options: Options, progress: Progress) -> Job:
+def open_scoring(
+    model: Model, source: Source, options: Options, progress: Progress, located: bool | None = False
+) -> Job:
+    """Open the job that applies a model to a source from `open_like`.
+
+    `located` labels each row with its input and its line. None does so unless the rows were cut from samples.
+    """
+    if located or (located is None and source.schema.grid is None):
+        source = LocatedSource(source)
     # A GPU wins little here, since it has to be sent every value: count the flops at a discount.
     return Job(source, options, progress, flops=0.5 * source.estimated_rows * model.components.size)
 

@@ -156,6 +156,8 @@ class Access:
     has_panels: bool = False
     # Blocks are views of an array that the caller holds, and take no memory.
     in_memory: bool = False
+    # The files are behind a caller's memory map, which is an array to the caller and may be filled anew.
+    is_borrowed: bool = False
     # Bytes that reading one block needs beside its result: a stored chunk, a decoder's buffers.
     read_overhead: int = 0
     # The GPU that holds the rows.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gpu_pca.arrays import SINGLE, DType
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, advice
 from gpu_pca.io.cache import PIECE_BYTES
 from gpu_pca.io.source import Source
 from gpu_pca.planner.memory import MIN_LINES, Reading, first_fitting, fitting_beside
@@ -29,7 +29,7 @@ def reading_schedule(source: Source, machine: Machine) -> Schedule:
     if not fits and (needed := footprint.host_bytes - cost.held_bytes) > budget:
         raise InputError(
             f"The job cannot fit: reading {source.name} needs {format_size(needed * 4 / 3)} of memory. "
-            "Raise memory_limit (--memory-limit)."
+            + advice("Raise {memory_limit}.")
         )
     schedule = footprint.schedule
     return replace(schedule, block=max(schedule.block, min(MIN_LINES, budget // (64 * source.row_bytes))))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from gpu_pca.backends.base import Hardware
+from gpu_pca.errors import advice
 from gpu_pca.io.source import Source
 from gpu_pca.runtime.segments import Schedule
 from gpu_pca.sizes import format_size
@@ -66,7 +67,8 @@ class Machine:
 
     def limit_text(self) -> str:
         size = format_size(self.usable_memory + self.reserved)
-        return f"memory_limit is {size}" if self.memory_limit < self.free_memory else f"only {size} is free"
+        is_set = self.memory_limit < self.free_memory
+        return advice("{memory_limit} is {}", size) if is_set else f"only {size} is free"
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,11 @@ class Refusal:
     of_host_memory: bool = False  # what falls short is this process's own memory
 
     def __str__(self) -> str:
-        return f"{self.shortage}. {self.remedy}"
+        return self.message
+
+    @property
+    def message(self) -> str:
+        return self.shortage + ". " + self.remedy
 
 
 def _counted(number: int, noun: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gpu_pca.arrays import DOUBLE, result_dtype
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, Setting, advice
 from gpu_pca.io.cache import LABEL_BYTES
 from gpu_pca.io.source import Source
 from gpu_pca.planner.memory import Footprint, Reading, first_fitting, fitting_beside, footprints
@@ -15,12 +15,12 @@ from gpu_pca.reductions.base import array_bytes
 from gpu_pca.reductions.scatter import Earlier, LowRankScatter
 from gpu_pca.runtime.progress import format_duration
 from gpu_pca.runtime.segments import SUM_RATE
+from gpu_pca.settings import Settings
 from gpu_pca.sizes import MIB, format_size
 from gpu_pca.solvers import CHOICES
 from gpu_pca.solvers.base import MAX_KEPT_ORDER, Remedy, Solver
 from gpu_pca.solvers.completion import USUAL_ROUNDS
 from gpu_pca.solvers.cost import Cost, Problem
-from gpu_pca.solvers.settings import Settings
 
 # Double precision is used outright where it adds no more than this, or ten times this for rows that a GPU is sent.
 CHEAP_SECONDS = 0.003
@@ -84,8 +84,8 @@ class Planner:
         refusals = [refusal for refusal in outcomes if isinstance(refusal, Refusal)]
         if not plans:
             nearest = min(refusals, key=lambda refusal: refusal.needed)
-            other = "" if asked == "auto" else ' Or let svd_solver="auto" look for a solver that fits.'
-            raise InputError(f"The job cannot fit: {nearest.solver.name} {nearest}.{other}")
+            other = "" if asked == "auto" else advice(' Or let {svd_solver="auto"} look for a solver that fits.')
+            raise InputError(advice("The job cannot fit: {} {}.{}", nearest.solver.name, nearest.message, other))
         if asked != "auto":
             return replace(plans[0], reason=f'svd_solver="{asked}" was asked for')
         best = min(plans, key=lambda plan: self._handicapped(plan.solver, plan.seconds))
@@ -157,7 +157,8 @@ class Planner:
             cost = replace(with_filling(cost, source, self._filling_rank), passes=1 + rounds * cost.passes)
         if cost.dense_order > (most := machine.hardware.largest_eigh) and not machine.driver:
             shortage = f"needs the eigenvectors of a matrix of order {cost.dense_order:,}, past this CUDA's {most:,}"
-            return Refusal(solver, shortage, f'Ask for at most {most * 3 // 10:,} components, or use device="cpu"', 0)
+            remedy = f"Ask for at most {most * 3 // 10:,} components, " + advice('or use {device="cpu"}')
+            return Refusal(solver, shortage, remedy, 0)
         if machine.cards > 1 and not cost.by_columns:  # another card's sums arrive whole
             cost = replace(cost, held_bytes=cost.held_bytes + cost.sum_bytes)
         cost = worker_share(cost) if machine.driver else cost
@@ -271,9 +272,16 @@ class Planner:
         asked = self.settings.svd_solver
         choices = [solver for solver in CHOICES[asked] if solver.has_sums or not self.settings.keep_sums]
         if not choices:
-            raise InputError(f'svd_solver="{asked}" forms no d×d sums for keep_sums to keep. Use svd_solver="auto".')
+            raise InputError(
+                advice(
+                    '{} forms no d×d sums for {keep_sums} to keep. Use {svd_solver="auto"}.',
+                    Setting("svd_solver", asked),
+                )
+            )
         if self.earlier and not (choices := [one for one in choices if isinstance(self.earlier, one.continues)]):
-            raise InputError(f'svd_solver="{asked}" cannot add to the sums of a model. Use svd_solver="auto".')
+            raise InputError(
+                advice('{} cannot add to the sums of a model. Use {svd_solver="auto"}.', Setting("svd_solver", asked))
+            )
         # A small matrix in double precision stays with the model, which is worth more than a rough one saves.
         if self.problem.d <= MAX_KEPT_ORDER and self._would_keep_sums:
             choices = [solver for solver in choices if not solver.rough]
@@ -347,8 +355,8 @@ class Planner:
         if 2 * self._kept_bytes > self.machine.usable_memory and not self.machine.driver:
             raise InputError(
                 f"The job cannot fit: the sums of {self.problem.d:,} features take {format_size(self._kept_bytes)}, a "
-                f"fit holds them twice, and {self.machine.limit_text()}. Give the job more memory, or do without "
-                "keep_sums: the model can still be merged and updated, within a stated bound."
+                + advice("fit holds them twice, and {}. Give the job more memory, or do ", self.machine.limit_text())
+                + advice("without {keep_sums}: the model can still be merged and updated, within a stated bound.")
             )
         if self.model_bytes > self.machine.usable_memory:
             raise InputError(
@@ -361,7 +369,7 @@ class Planner:
         machine = self.machine
         if smallest.device_bytes > (usable := machine.hardware.memory or 0):
             shortage = f"needs {format_size(smallest.device_bytes)} on the GPU, and may use {format_size(usable)}"
-            remedy = 'Raise device_memory_limit, ask for fewer components, or use device="cpu"'
+            remedy = advice('Raise {device_memory_limit}, ask for fewer components, or use {device="cpu"}')
             return Refusal(solver, shortage, remedy, smallest.device_bytes)
         needed = max(smallest.host_bytes, self.model_bytes)
         if machine.free_memory - self.model_bytes < min(smallest.host_bytes, machine.memory_limit):
@@ -369,8 +377,8 @@ class Planner:
         other = "ask for fewer components"
         if 2 * (overhead := self.source.access.read_overhead) > needed:
             other = f"use smaller chunks or images: reading one takes {format_size(overhead)}"
-        shortage = f"needs {format_size(needed + machine.reserved)} of memory, and {machine.limit_text()}"
-        remedy = f"Raise memory_limit (--memory-limit), or {other}"
+        shortage = f"needs {format_size(needed + machine.reserved)} of memory, and " + machine.limit_text()
+        remedy = advice("Raise {memory_limit}, or {}", other)
         return Refusal(solver, shortage, remedy, needed, of_host_memory=machine.driver is None)
 
 
@@ -388,7 +396,9 @@ def on_cluster(plan: Plan, problem: Problem, machine: Machine, model_bytes: int)
     needed = model_bytes + max(own.solve_bytes, own.held_bytes + 3 * own.sum_bytes)
     if needed > driver.memory:
         shortage = f"needs {format_size(needed)} of memory on the driver, which has {format_size(driver.memory)}"
-        return Refusal(plan.solver, shortage, "Give it more (--memory-limit), or ask for fewer components", needed)
+        return Refusal(
+            plan.solver, shortage, advice("Give it more ({memory_limit}), or ask for fewer components"), needed
+        )
     passes = max(0.0, plan.seconds - plan.cost.solve_seconds) / driver.workers
     # Sums go up a binary tree. An iteration's vectors come down one, in which each worker sends two copies.
     hops = (1 + math.log2(driver.workers)) * (3 if plan.solver.iterative else 1)

@@ -266,7 +266,7 @@ def _after(first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
 
 
 @dataclass(frozen=True, eq=False)
-class LowRankScatter:
+class LowRankScatter(StablePickle):
     """With S for the rows' scatter matrix and F for `factor`: 0 ⪯ S − FᵀF ⪯ diag(lost). On the host, in stored units.
 
     A bound for each column stays true when more rows change the columns' scales.

@@ -10,16 +10,16 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, result_dtype, to_host
 from gpu_pca.backends.base import Backend, Hardware
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, advice
 from gpu_pca.io.source import Source
 from gpu_pca.linalg.eigenpairs import Tail, leading_eigenpairs, least_dense_order, least_eigen_bytes
 from gpu_pca.reductions.base import Reduction, Stored, Summed, map_arrays
 from gpu_pca.reductions.moments import Moments
 from gpu_pca.reductions.scatter import Earlier, LowRankScatter, ScatterStatistics
+from gpu_pca.settings import Settings
 from gpu_pca.sizes import format_size
 from gpu_pca.solvers.columns import ColumnSummary
 from gpu_pca.solvers.cost import Cost, Problem
-from gpu_pca.solvers.settings import Settings
 
 # A scatter matrix up to this order (2 MB) stays with the model, so that `partial_fit` can follow `fit`.
 MAX_KEPT_ORDER = 512
@@ -118,8 +118,8 @@ class Attempt:
             return None
         if need := self.need(Remedy.DOUBLE, reason):
             return need
-        remedy = "a higher memory_limit" if self.settings.precision == "auto" else 'precision="auto"'
-        self.warnings.append(f"Single precision is not enough: {reason}. Any variance may be off; use {remedy}.")
+        remedy = advice("a higher {memory_limit}." if self.settings.precision == "auto" else '{precision="auto"}.')
+        self.warnings.append(f"Single precision is not enough: {reason}. Any variance may be off; use " + remedy)
         return None
 
     def need_range(self) -> Need:
@@ -184,7 +184,9 @@ class Solver:
 def overflow_error(double: bool) -> InputError:
     if double:
         return InputError("The values are so large that their products overflow. Divide the data by a constant.")
-    return InputError('The values are out of range for single precision. Use precision="double", or rescale them.')
+    return InputError(
+        advice('The values are out of range for single precision. Use {precision="double"}, or rescale them.')
+    )
 
 
 def needs_double_scores(values: Array, total: float, share: float = SINGLE_SCORES_SHARE) -> bool:
@@ -215,7 +217,9 @@ def leading_pairs(attempt: Attempt, columns: ColumnSummary, matrix: Array) -> tu
             attempt.backend, matrix, sought, attempt.solve_bytes, settings.random_state, reach
         )
     if not converged:
-        attempt.warnings.append("The eigen-solve did not converge, so any variance may be off. Raise memory_limit.")
+        attempt.warnings.append(
+            advice("The eigen-solve did not converge, so any variance may be off. Raise {memory_limit}.")
+        )
     count = columns.count(settings, values)
     known = min(count, columns.count_nonzero(values))
     return count, values[:known], vectors[:known]
@@ -226,7 +230,7 @@ def check_room(attempt: Attempt, order: int, count: int, needed: int) -> None:
     if least_dense_order(order, count) > attempt.backend.hardware.largest_eigh:
         raise InputError(
             f"The share of the variance calls for a search among {count} components, which is beyond this CUDA "
-            'release\'s eigensolver. Ask for less, or use device="cpu".'
+            "release's eigensolver. " + advice('Ask for less, or use {device="cpu"}.')
         )
     if needed > attempt.solve_bytes and (share := attempt.settings.share):
         raise InputError(

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpu_pca.arrays import Array
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, Message, Setting, advice
 from gpu_pca.linalg.krylov import rounding_level
 from gpu_pca.reductions.base import Stored
 from gpu_pca.reductions.moments import Moments
-from gpu_pca.solvers.settings import Settings
+from gpu_pca.settings import Settings
 
 # Squares below these lose digits to underflow.
 SINGLE_SMALLEST_VARIANCE = 1e-30
@@ -143,7 +143,10 @@ def sample_count(rows: int, weight: float, ddof: int, name: str) -> tuple[int, f
     check_rows(n_samples, name)
     if weight <= ddof * (1 + 1e-5):  # weights that were divided by their sum add up to about 1
         what = f"The data has {rows} rows" if weight == rows else f"The sample weights sum to {weight:g}"
-        raise InputError(f"{what}, which ddof={ddof} leaves nothing of. Weights count rows: raise them, or use ddof=0.")
+        raise InputError(
+            advice("{}, which {} leaves nothing of. ", what, Setting("ddof", ddof))
+            + advice("Weights count rows: raise them, or use {ddof=0}.")
+        )
     return n_samples, weight - ddof
 
 
@@ -157,6 +160,6 @@ def check_count(wanted: int | float | None, n_samples: int | None, n_features: i
     if type(wanted) is int and wanted > most:
         rows = "" if n_samples is None else f"n_samples={n_samples} and "
         raise InputError(
-            f"n_components={wanted} (-k) is too large for data with {rows}n_features={n_features}. "
+            Message(Setting("n_components", wanted)) + f" is too large for data with {rows}n_features={n_features}. "
             f"Ask for at most {most}."
         )

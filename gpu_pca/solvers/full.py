@@ -9,6 +9,7 @@ import numpy as np
 
 from gpu_pca.arrays import EPS_DOUBLE, Array, to_host
 from gpu_pca.backends.base import Hardware
+from gpu_pca.errors import advice
 from gpu_pca.linalg.eigenpairs import tail_of_values
 from gpu_pca.linalg.orthonormal import row_norms
 from gpu_pca.reductions.base import map_arrays
@@ -79,12 +80,12 @@ def _warnings(columns: ColumnSummary, values: Array, count: int) -> list[str]:
     if (weak := np.flatnonzero(values < RANGE * values[:1])).size:
         return [
             f"Variances {weak[0] + 1} to {len(values)} are below {RANGE:g} of the largest, and may be off by more than "
-            "1e-5. Ask for fewer components, or use scale=True if the columns have different units."
+            + advice("1e-5. Ask for fewer components, or use {scale=True} if the columns have different units.")
         ]
     if len(values) < min(count, columns.rank) and columns.least_diagonal < RANGE * columns.trace:
         return [
             f"Variances from {len(values) + 1} on are lost beside the largest and are reported as 0. The columns' "
-            "spreads differ enormously: use scale=True."
+            + advice("spreads differ enormously: use {scale=True}.")
         ]
     return []
 

@@ -15,12 +15,12 @@ from gpu_pca.linalg.eigenpairs import eigen_cost, leading_eigenpairs, likely_err
 from gpu_pca.linalg.refinement import Refinement, ceiling_outside, refinement_block, refinement_bytes
 from gpu_pca.reductions.base import Stored
 from gpu_pca.reductions.scatter import RoughScatterPass
+from gpu_pca.settings import Settings
 from gpu_pca.solvers import covariance
 from gpu_pca.solvers.base import Attempt, Need, Remedy, Solution, Solver
 from gpu_pca.solvers.columns import ColumnSummary
 from gpu_pca.solvers.cost import Cost, Problem, product_seconds
 from gpu_pca.solvers.operator import CovarianceOperator
-from gpu_pca.solvers.settings import Settings
 
 TOLERANCE = 1e-5  # of a residual, as a share of its eigenvalue
 USUAL_PASSES, MAX_PASSES = 1.5, 6  # thin ones

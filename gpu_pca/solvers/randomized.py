@@ -10,6 +10,7 @@ import numpy as np
 
 from gpu_pca.arrays import Array
 from gpu_pca.backends.base import Hardware
+from gpu_pca.errors import advice
 from gpu_pca.linalg.eigenpairs import tail_of_values
 from gpu_pca.linalg.krylov import (
     LARGEST_HOST_BLOCK,
@@ -255,13 +256,15 @@ class _Search:
 
     def _warning(self, unmet: Array, worst: float) -> str:
         if self.passes.count >= self.max_passes:
-            remedy = "Raise iterated_power or n_oversamples, or choose a direct solver."
+            remedy = advice("Raise {iterated_power} or {n_oversamples}, or choose a direct solver.")
         else:
-            remedy = 'Rounding stopped the iteration: use precision="double", a larger tol, or svd_solver="full".'
+            remedy = advice(
+                'Rounding stopped the iteration: use {precision="double"}, a larger {tol}, or {svd_solver="full"}.'
+            )
         which = f"Variances from {unmet[0] + 1} on" if len(unmet) else "The variances"
         return (
             f"{which} have not converged after {self.passes.count} passes (worst residual {worst:.1e}, "
-            f"tolerance {self.tolerance:g}). {remedy}"
+            f"tolerance {self.tolerance:g}). " + remedy
         )
 
 

@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # A fit as a job array: each task fits its share of the inputs, and the last one to finish merges their models.
+# The shards keep their sums whenever those fit in memory, so the merge is exact; otherwise it states its bound.
 # LIST is a file with one input on each line. The arguments after MODEL go to `gpu-pca fit`.
 #
 #   sbatch --array=0-15 --gpus-per-task=1 --cpus-per-task=8 --mem=50G \
-#       scripts/slurm/job-array.sbatch LIST MODEL.npz -k 256 --keep-sums
+#       scripts/slurm/job-array.sbatch LIST MODEL.npz -k 256
 #
 # Submit it from a shell in which gpu-pca runs, in a folder that every node can see.
 # If a task fails, there is no merge. Remove the cause, and run `scontrol requeue JOB_TASK`.
@@ -55,10 +56,20 @@ run() {
 # A requeued task keeps its numbers, and so finds its checkpoint.
 folder=gpu-pca-$SLURM_ARRAY_JOB_ID.shards
 mkdir -p "$folder"
-run fit "$@" --checkpoint "$folder/$task.checkpoint" -o "$folder/$task.npz" -- "${lines[@]:first:next-first}"
+inputs=("${lines[@]:first:next-first}")
+# The choice is kept, since a checkpoint holds only for the same options.
+if [[ ! -d $folder/$task.checkpoint ]]; then
+    rm -f "$folder/$task.sums"
+    gpu-pca fit "$@" --keep-sums --dry-run -- "${inputs[@]}" >/dev/null 2>&1 && touch "$folder/$task.sums"
+fi
+sums=
+[[ -f $folder/$task.sums ]] && sums=--keep-sums
+run fit "$@" $sums --checkpoint "$folder/$task.checkpoint" -o "$folder/$task.npz" -- "${inputs[@]}"
 
 # A model appears whole or not at all. If two tasks both find them all, they write the same result.
 shards=("$folder"/*.npz)
 if ((${#shards[@]} == count)); then
-    run merge "${shards[@]}" -o "$model"
+    sums=--no-keep-sums
+    for flag in "$@"; do [[ $flag == --keep-sums ]] && sums=$flag; done
+    run merge "${shards[@]}" $sums -o "$model"
 fi

@@ -18,7 +18,7 @@ from oracle import ROOT, assert_matches, planted, planted_bytes
 from PIL import Image
 
 from gpu_pca import open_data
-from gpu_pca.core.fit import Fit, open_fit
+from gpu_pca.core.fit import Fit
 from gpu_pca.core.options import Options
 from gpu_pca.io.source import Block
 from gpu_pca.io.transforms import MappedSource
@@ -64,10 +64,10 @@ class Said(Progress):
 
 
 def fit(data, progress=None, sample_weight=None, **options):
-    with open_fit(
-        open_data(data).source, Options.checked(**{"n_components": 5, **options}), progress or Progress()
-    ) as job:
-        return Fit(job, sample_weight).run()
+    with Fit(
+        open_data(data).source, Options.checked(**{"n_components": 5, **options}), progress or Progress(), sample_weight
+    ) as work:
+        return work.run()
 
 
 def assert_right(model, X, **settings):

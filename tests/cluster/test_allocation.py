@@ -108,9 +108,9 @@ def test_a_fit_on_threads_imports_nothing_of_clusters_or_checkpoints():
     code = """
 import sys, numpy
 from gpu_pca import open_data
-from gpu_pca.core.fit import Fit, Options, Progress, open_fit
-with open_fit(open_data(numpy.eye(9)), Options(), Progress()) as job:
-    Fit(job).run()
+from gpu_pca.core.fit import Fit, Options, Progress
+with Fit(open_data(numpy.eye(9)), Options(), Progress()) as fit:
+    fit.run()
 assert not {"distributed", "filelock"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

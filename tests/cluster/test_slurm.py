@@ -186,7 +186,7 @@ def test_a_job_array_is_merged_after_pre_emption_a_time_limit_and_a_failed_task(
         np.save(tmp_path / name, part)
     (tmp_path / "c.npy").rename(tmp_path / "late.npy")
     (tmp_path / "list").write_text("\r\n".join([*names, "", ""]), encoding="utf-8-sig")
-    flags = ["-k", "5", "--keep-sums", "--memory-limit", "3MB"]
+    flags = ["-k", "5", "--memory-limit", "3MB"]
     job = submit_array(tmp_path, "1-2", "list", "model.npz", *flags, path=f"{slow_disk(tmp_path, 0.03)}:{ROOT}")
 
     def log(task=1):

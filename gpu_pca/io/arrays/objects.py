@@ -74,7 +74,7 @@ def _open_values(data: Any) -> Source:
     array = as_array(data)
     if isinstance(array, np.ndarray) and not np.ma.is_masked(array) and (layout := layout_on_disk(array)):
         # Writing through a map need not change the file's time.
-        return RawSource(layout).amend(identifiable=not array.flags.writeable)
+        return RawSource(layout).amend(identifiable=not array.flags.writeable, is_borrowed=True)
     if array.dtype.kind == "O":
         try:
             array = array.astype(np.float64)

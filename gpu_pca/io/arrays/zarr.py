@@ -33,7 +33,7 @@ class _ZarrSource(ChunkedSource):
         if not files or files[0].is_file():
             return super().fingerprint()
         # A folder's own time says nothing of chunks that were rewritten.
-        return {f"the chunks of {files[0]}": digest_of_files(sorted(_files_under(files[0]), key=str))}
+        return {f"the chunks of {files[0]}": digest_of_files(sorted(files_under(files[0]), key=str))}
 
 
 def open_zarr(path: Location, name: str, dataset: str | None) -> Source:
@@ -137,7 +137,7 @@ def _choose_array(group: Any, wanted: str | None, name: str) -> str:
 
 def _absence_notes(array: Any, folder: Location, name: str) -> tuple[str, ...]:
     """Count the absent files. Before 3.1.2, zarr's own count sets a count of shards against one of chunks."""
-    chunks = (file for file in _files_under(folder) if os.path.basename(str(file))[0] in "c0123456789")
+    chunks = (file for file in files_under(folder) if os.path.basename(str(file))[0] in "c0123456789")
     stored = sum(1 for _ in islice(chunks, _MOST_CHUNKS_TO_COUNT + 1))
     if stored > _MOST_CHUNKS_TO_COUNT:
         return ()
@@ -148,7 +148,7 @@ def _absence_notes(array: Any, folder: Location, name: str) -> tuple[str, ...]:
     return absence_notes(name, array, total - stored, total, unit, array.fill_value or 0)
 
 
-def _files_under(top: Location) -> Iterator[str | Url]:
+def files_under(top: Location) -> Iterator[str | Url]:
     if isinstance(top, Url):
         return (Url(top.store, key) for key in top.store.under(top.key))
     return (os.path.join(folder, file) for folder, _, files in os.walk(top, followlinks=True) for file in files)

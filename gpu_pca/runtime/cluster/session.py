@@ -14,7 +14,7 @@ import cloudpickle  # type: ignore[import-untyped]
 from distributed import KilledWorker
 
 from gpu_pca.arrays import spans
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, advice
 from gpu_pca.io.source import Placement
 from gpu_pca.runtime.cluster.inventory import Inventory, Requirements, take_inventory
 from gpu_pca.runtime.cluster.worker import Site, deliver, listen, relay, site_of
@@ -156,7 +156,7 @@ class Cluster:
         except KilledWorker as error:
             raise ConnectionError(
                 f"Workers keep dying under the same task, last {error.last_worker.address}. See their logs; "
-                "if they ran out of memory, set a lower memory_limit (--memory-limit)."
+                + advice("if they ran out of memory, set a lower {memory_limit}.")
             ) from error
         except Exception as error:
             if not isinstance(error, CancelledError) and self.client.status == "running":

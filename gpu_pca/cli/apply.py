@@ -1,0 +1,308 @@
+"""The commands that apply a saved model to data: transform, reconstruct, impute and report."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from gpu_pca.cli.flags import (
+    FILE,
+    Flagged,
+    alpha_flag,
+    cluster_flags,
+    colour_flag,
+    count_flag,
+    diagnostics_flags,
+    list_column_flag,
+    machine_flags,
+    read_flags,
+    score_flags,
+    split_flags,
+    zca_flags,
+)
+from gpu_pca.cli.terminal import Outcome, say, say_warning, supervised
+from gpu_pca.core.options import OPTIONS
+
+if TYPE_CHECKING:
+    from gpu_pca.core.job import Job
+    from gpu_pca.core.model import Model
+    from gpu_pca.io.fetch.urls import Location
+
+_ROW_SUFFIXES = (".npy", ".csv", ".parquet")
+
+_model_argument = click.argument("model_path", metavar="MODEL", type=FILE)
+_inputs_argument = click.argument("inputs", nargs=-1, metavar="INPUT...")
+
+
+def _share(context: click.Context, flag: click.Parameter, text: str | None) -> slice | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([0-9]+)/([0-9]+)", text)) or not 1 <= int(found[1]) <= int(found[2]):
+        raise click.BadParameter(f"{text!r} is not one of so many shares, from 1/16 to 16/16 for example.")
+    return slice(int(found[1]) - 1, None, int(found[2]))
+
+
+@click.command()
+@_model_argument
+@_inputs_argument
+@click.option(
+    "-o", "--output", "named", metavar="PATH", help=".npy, .csv or .parquet; or FOLDER/, for a file for each input."
+)
+@click.option(
+    "--format",
+    type=click.Choice(["npy", "csv", "parquet"], case_sensitive=False),
+    help="The format of the files in FOLDER/. Default: npy for .npy inputs, else parquet.",
+)
+@click.option(
+    "--share", metavar="I/N", callback=_share, help="Score only every Nth file into FOLDER/, from the Ith on."
+)
+@count_flag("Write only the leading components.")
+@score_flags
+@list_column_flag
+@diagnostics_flags
+@read_flags
+@machine_flags
+@cluster_flags
+@supervised
+def transform(
+    model_path: "Location",
+    inputs: tuple[str, ...],
+    named: str | None,
+    format: str | None,
+    share: slice | None,
+    list_column: str | None,
+    diagnostics: "Location | None",
+    alpha: float,
+    **flags: Any,
+) -> Outcome:
+    """Write the scores of new data, in input order. It is read as the fit read its own."""
+    from gpu_pca.core.transform import write_scores
+    from gpu_pca.io.outputs.atomic import check_outputs
+    from gpu_pca.io.outputs.rows import check_list_column, check_rows_path
+
+    flagged = split_flags(flags)
+    output = FILE.convert(named, None, None) if named else None
+    if named and output and (named.endswith(("/", os.sep)) or (isinstance(output, Path) and output.is_dir())):
+        if diagnostics:
+            raise click.UsageError("--diagnostics writes one file for all inputs. Run it without -o FOLDER/.")
+        return _score_files(model_path, inputs, output, format, share or slice(None), list_column, flagged)
+    if format or share:
+        raise click.UsageError("--format and --share are for a folder of outputs. End its name in a slash: -o FOLDER/.")
+    if not output and not diagnostics:
+        raise click.UsageError("Missing option '-o' / '--output'. Give it, or --diagnostics, or both.")
+    for path in filter(None, (output, diagnostics)):
+        check_rows_path(path)
+    check_list_column(list_column, output)
+    model = _load(model_path, flagged)
+    with _scoring(model, inputs, flagged, located=bool(diagnostics)) as job:
+        check_outputs([output, diagnostics], [model_path, *job.source.access.files])
+        if diagnostics:
+            diagnose_rows(job, model, alpha, diagnostics, output, list_column)
+        elif output:
+            write_scores(job, model, output, list_column)
+    return _outcome(job, model, output, diagnostics)
+
+
+def _score_files(
+    model_path: "Location",
+    inputs: tuple[str, ...],
+    folder: "Location",
+    format: str | None,
+    share: slice,
+    list_column: str | None,
+    flagged: Flagged,
+) -> Outcome:
+    """Write a file of scores for each input file that has none, or one that is out of date."""
+    from gpu_pca.core.shards import ShardJob, check_names, job_identity, list_shards
+    from gpu_pca.io.outputs.rows import check_list_column
+
+    model, reading = _load(model_path, flagged), flagged.reading
+    shards, notes = list_shards(flagged.inputs(inputs), reading, format)
+    check_names(shards, folder, model_path)
+    for shard in shards:
+        check_list_column(list_column, folder / shard.name)
+    # A change in any of these makes the outputs stale.
+    settings = {name: value for name, value in flagged.stated.items() if OPTIONS[name].stored}
+    settings |= {name: value for name, value in reading.items() if name not in ("files_from", "exclude_rows")}
+    identity = job_identity(model_path, {**settings, "list_column": list_column})
+    work = ShardJob(model, reading, flagged.options, list_column, folder.absolute(), identity)
+    tally = work.run(shards[share], flagged.progress)
+    left_out = _left_out([*notes, *tally.notes], tally.skipped, tally.filled, tally.dropped)
+    flagged.progress.say(f"Wrote {tally.written:,} of the files in {folder}; {tally.current:,} were up to date")
+    record = {"outputs": [str(folder)], "written": tally.written, "up_to_date": tally.current, **left_out}
+    if not tally.failures:
+        return Outcome(record)
+    count = f"{len(tally.failures):,} of {len(shards[share]):,} files could not be scored, and a rerun tries them:"
+    return Outcome(record | {"failures": tally.failures}, error="\n".join([count, *tally.failures]), status=2)
+
+
+@click.command()
+@_model_argument
+@_inputs_argument
+@click.option(
+    "-o", "--output", type=FILE, required=True, metavar="PATH", help="A new folder for images, or .npy, .csv, .parquet."
+)
+@zca_flags
+@read_flags
+@machine_flags
+@cluster_flags
+@supervised
+def reconstruct(model_path: "Location", inputs: tuple[str, ...], output: "Location", **flags: Any) -> Outcome:
+    """Write the data as the model's components rebuild it, in the original units.
+
+    Images become PNG or TIFF files under their own relative names. A table keeps its column names and labels, and an
+    array its shape. Pixels and patches become whole images again; overlapping patches are averaged. With --zca, the
+    whitened data is written instead.
+    """
+    from gpu_pca.core.reconstruct import write_restored_images, write_restored_rows
+    from gpu_pca.io.outputs.atomic import check_outputs
+    from gpu_pca.io.outputs.images import check_folder
+    from gpu_pca.io.outputs.rows import check_rows_path
+
+    flagged, suffix = split_flags(flags), output.suffix.lower()
+    model = replace(_load(model_path, flagged), whiten=flagged.options.whiten)
+    with _scoring(model, inputs, flagged, whole_images=suffix not in _ROW_SUFFIXES[1:]) as job:
+        schema, files = job.source.schema, job.source.access.files
+        are_pictures = schema.label_names[-2:] == ("y", "x") if schema.grid else schema.is_image
+        if are_pictures and "file" in schema.label_names and suffix not in _ROW_SUFFIXES:
+            check_folder(output, files)
+            for name, given in write_restored_images(job, model, output):
+                say(f"Wrote {name} as {given}, since its own name was taken or not safe.")
+        else:
+            check_rows_path(output)
+            check_outputs([output], [model_path, *files])
+            write_restored_rows(job, model, output)
+    return _outcome(job, model, output)
+
+
+@click.command()
+@_model_argument
+@_inputs_argument
+@click.option("-o", "--output", type=FILE, required=True, metavar="FILE", help=".npy, .csv or .parquet.")
+@read_flags
+@machine_flags
+@cluster_flags
+@supervised
+def impute(model_path: "Location", inputs: tuple[str, ...], output: "Location", **flags: Any) -> Outcome:
+    """Write the data with its gaps filled from the model, and every other value as it is.
+
+    A table keeps its column names and labels, and an array its shape.
+    """
+    from gpu_pca.core.filling import for_imputing
+    from gpu_pca.core.reconstruct import write_imputed
+    from gpu_pca.io.outputs.atomic import check_outputs
+    from gpu_pca.io.outputs.rows import check_rows_path
+
+    check_rows_path(output)
+    flagged = split_flags(flags)
+    model = for_imputing(_load(model_path, flagged))
+    with _scoring(model, inputs, flagged) as job:
+        check_outputs([output], [model_path, *job.source.access.files])
+        write_imputed(job, model, output)
+    return _outcome(job, model, output)
+
+
+@click.command()
+@_model_argument
+@click.argument("inputs", nargs=-1, metavar="[INPUT...]")
+@click.option("-o", "--output", type=FILE, required=True, metavar="FILE.html", help="The page to write.")
+@colour_flag
+@alpha_flag
+@read_flags
+@machine_flags
+@cluster_flags
+@supervised
+def report(
+    model_path: "Location",
+    inputs: tuple[str, ...],
+    output: "Location",
+    colour_by: str | None,
+    alpha: float,
+    **flags: Any,
+) -> Outcome:
+    """Write one page that shows a model. With inputs, it shows their outliers and scores too."""
+    from gpu_pca.io.outputs.atomic import check_output
+    from gpu_pca.report import check_report
+
+    has_inputs = bool(inputs or flags["files_from"])
+    if colour_by is not None and not has_inputs:
+        raise click.UsageError("--color-by colours the rows of an INPUT, and none is given. Name the data too.")
+    check_report(output)
+    check_output(output, [model_path])
+    from gpu_pca.report.page import write_report
+    from gpu_pca.report.row_summary import summarize_rows
+
+    flagged = split_flags(flags)
+    model = _load(model_path, flagged)
+    if not has_inputs:
+        write_report(output, model, None)
+        return Outcome({"outputs": [str(output)]})
+    with _scoring(model, inputs, flagged, located=None) as job:
+        check_output(output, job.source.access.files)
+        summary = summarize_rows(job, model, None, alpha, colour_by)
+    write_report(output, model, summary)
+    return _outcome(job, model, output)
+
+
+def diagnose_rows(
+    job: "Job", model: "Model", alpha: float, path: "Location", scores: "Location | None", list_column: str | None
+) -> None:
+    from gpu_pca.core.diagnostics import Limits, write_diagnostics
+
+    limits = Limits.of(model, alpha=alpha)
+    say(write_diagnostics(job, model, limits, path, scores, list_column))
+    if limits.warning:
+        say_warning(limits.warning)
+
+
+def _load(path: "Location", flagged: Flagged) -> "Model":
+    """Load a model, with the changes that need no new fit."""
+    from gpu_pca.core.model import APPLIED
+    from gpu_pca.core.model_file import load_model
+
+    model = load_model(path)
+    if count := flagged.options.n_components:
+        model = model.truncated(model.checked_count(count))
+    return model.applying({name: value for name, value in flagged.stated.items() if name in APPLIED})
+
+
+@contextmanager
+def _scoring(
+    model: "Model", inputs: tuple[str, ...], flagged: Flagged, located: bool | None = False, whole_images: bool = False
+) -> Iterator["Job"]:
+    from gpu_pca.core.features import open_like
+    from gpu_pca.core.transform import open_scoring
+
+    source = open_like(model, flagged.inputs(inputs), whole_images, **flagged.reading)
+    flagged.progress.say(f"Reading {source.describe()}")
+    with open_scoring(model, source, flagged.options, flagged.progress, located) as job:
+        yield job
+
+
+def _outcome(job: "Job", model: "Model", *outputs: "Location | None") -> Outcome:
+    source, log = job.given_source.original, job.log
+    return Outcome(
+        {
+            "input": source.describe(),
+            "outputs": [str(path) for path in outputs if path],
+            "n_components": model.n_components,
+            **_left_out([*source.schema.notes, *job.worker_notes], log.skipped, log.filled, log.dropped),
+            **job.record(),
+        }
+    )
+
+
+def _left_out(notes: list[str], skipped: dict[str, str], filled: int, dropped: int) -> dict[str, Any]:
+    """Say what was left out or filled in, and return the same for --json."""
+    from gpu_pca.cli.printing import skipped_lines
+    from gpu_pca.core.filling import gaps_lines
+
+    notes = list(dict.fromkeys(notes))
+    for line in (*notes, *skipped_lines(skipped), *gaps_lines(filled, dropped)):
+        say(line)
+    return {"notes": notes, "skipped": skipped, "filled": filled, "dropped_rows": dropped}
