@@ -29,9 +29,9 @@ def planted_matrix(spectrum):
 
 
 def converged(matrix, double_rate, memory=1 << 30):
-    """The rate decides how many products a step spends on its corrections."""
+    """On a GPU, the rate decides how many products a step spends on its corrections."""
     backend = CpuBackend(1)
-    backend.hardware = replace(backend.hardware, double_rate=double_rate)
+    backend.hardware = replace(backend.hardware, device="cuda:0", double_rate=double_rate)
     krylov = MatrixKrylov(backend, matrix, COUNT, memory, np.random.default_rng(0))
     assert krylov.converge(1e-9, 200)
     return krylov
@@ -50,10 +50,7 @@ def test_the_leading_pairs_of_a_matrix_are_found(name, memory):
     assert (residuals <= 1e-9 * spectrum[:COUNT] / unit + 1e-13).all()
 
 
-def test_corrections_take_fewer_steps_than_residuals(
-    monkeypatch,
-):
-    monkeypatch.setattr("gpu_pca.linalg.krylov.correction_degree", lambda *_: 8)  # as on a GPU
+def test_corrections_take_fewer_steps_than_residuals():
     matrix = planted_matrix(SPECTRA["flat"])
     plain = Krylov(CpuBackend(1), np.random.default_rng(0).standard_normal((18, ORDER)), COUNT, 0, None)
     for _ in range(2 * converged(matrix, 5e13, memory=0).steps):

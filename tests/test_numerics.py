@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
-from oracle import SOLVERS, assert_matches, planted, planted_bytes, svd_pca
+from oracle import HARD_KINDS, SOLVERS, assert_matches, hard_floats, planted, planted_bytes, svd_pca
 
 from gpu_pca import PCA, AccuracyWarning, InputError
 from gpu_pca.backends.cpu.backend import CpuBackend
@@ -323,3 +323,35 @@ def test_tiny_weights(device, solver):
 def test_weights_that_sum_to_one_leave_nothing_to_divide_by(total):
     with pytest.raises(InputError, match=r"weights sum to 1.*ddof=0"):
         PCA(2).fit(planted(64, 5, falling[:5]), sample_weight=np.full(64, total / 64))
+
+
+@pytest.mark.parametrize("solver", SQUARING)
+@pytest.mark.parametrize("kind", HARD_KINDS)
+def test_roundings_that_add_up(kind, solver):
+    X = hard_floats(kind, 354, 40, seed=3)
+    k = 1 if kind == "far row" else 20
+    np.testing.assert_allclose(fitted(X, k, solver, "cpu").explained_variance_, svd_pca(X, k).variances, rtol=1e-5)
+
+
+def test_huge_values_do_not_swallow_the_small_terms_of_the_second_gram_pass(device):
+    X, spikes = (np.random.default_rng(0).random((1000, 1500), "f4") < 0.02).astype("f4"), np.arange(40)
+    X[:, :40] = 0
+    X[spikes, spikes] = 1000 + 200 * spikes
+    np.testing.assert_allclose(
+        fitted(X, 40, "gram_eigh", device).explained_variance_, svd_pca(X, 40).variances, rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(("decay", "precision"), [(1.3, "single"), (3, "double")])
+def test_all_the_components_of_long_data_take_one_pass(decay, precision):
+    X = planted(100_000, 40, falling**decay, dtype=np.float32)
+    pca = fitted(X, None, "covariance_eigh", "cpu")
+    assert (pca.report_.precision, pca.report_.passes) == (precision, 1)
+    assert_matches(pca, X)
+
+
+def test_a_gram_matrix_in_single_precision_serves_far_below_a_dominant_variance():
+    X = planted(800, 3000, np.append(3e3, falling), dtype=np.float32)
+    pca = fitted(X, 5, "gram_eigh", "cpu")
+    assert (pca.report_.precision, pca.report_.passes) == ("single", 2)
+    assert_matches(pca, X)

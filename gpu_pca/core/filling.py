@@ -26,7 +26,7 @@ def for_imputing(model: Model) -> Model:
     return replace(model.with_missing("mean" if model.missing == "mean" else "impute"), whiten=False)
 
 
-def filling_of(model: Model, precision: str, for_values: bool = True) -> Filling | None:
+def filling_of(model: Model, precision: str, for_values: bool = False) -> Filling | None:
     """Return how the model fills gaps for the scores, or `for_values` that are handed back; None if gaps are errors."""
     if (mode := model.missing) == "error":
         return None

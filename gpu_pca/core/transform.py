@@ -67,7 +67,7 @@ def stream_scores(
     working = _working_dtype(job, model, finishing.dtype) if is_rough or not errors else DOUBLE
     projection = Projection(model.components, model.mean, model.scale, working)
     has_gaps = source.dtype.kind == "f" or model.dropped_columns is not None or keeps_rows
-    filling = filling_of(model, job.options.precision) if has_gaps else None
+    filling = filling_of(model, job.options.precision, for_values=keeps_rows) if has_gaps else None
     probe = probe_columns(model) if errors == "scaled" else None
     work = ScoresPass(projection, errors, excerpt, filling, keeps_rows, probe, finishing)
     if model.is_zca:  # the rows, their product with a strip of the components, and a writer's copy

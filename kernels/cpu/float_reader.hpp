@@ -45,16 +45,21 @@ void convert(const char* __restrict from, Index stride, Coefficients shifts, Ind
 template <class Real>
 void convert_halves(const char* from, Index stride, Coefficients shifts, Index count, Real* to) {
     constexpr Index run = 256;
-    alignas(cache_line) Half halves[run] = {};
     alignas(cache_line) float singles[run];
     for (Index first = 0; first < count; first += run) {
         const Index length = std::min(run, count - first);
-        if (stride == sizeof(Half)) {
-            std::memcpy(halves, from + first * stride, length * sizeof(Half));
+        const char* start = from + first * stride;
+        const auto widen = [&](const void* eight, Index to) {
+            _mm256_storeu_ps(singles + to, _mm256_cvtph_ps(load<__m128i>(eight)));
+        };
+        if (stride == sizeof(Half) && length >= 8) {
+            for (Index i = 0; i < length - 8; i += 8) widen(start + i * stride, i);
+            widen(start + (length - 8) * stride, length - 8);
         } else {
-            for (Index i = 0; i < length; ++i) halves[i] = load<Half>(from + (first + i) * stride);
+            alignas(cache_line) Half halves[run] = {};
+            for (Index i = 0; i < length; ++i) halves[i] = load<Half>(start + i * stride);
+            for (Index i = 0; i < length; i += 8) widen(halves + i, i);
         }
-        for (Index i = 0; i < length; i += 8) _mm256_storeu_ps(singles + i, _mm256_cvtph_ps(load<__m128i>(halves + i)));
         const Coefficients own = {shifts.values, shifts.first + first * shifts.step, shifts.step};
         convert<float, Real>(reinterpret_cast<const char*>(singles), sizeof(float), own, length, to + first);
     }

@@ -11,8 +11,20 @@
 
 template <class Real>
 static void add_float_product(const Operand& left, const Operand& right, const Result& result) {
+    using Sums = Tile<Real>;
     const FloatReader<Real> a(left), b(right);
-    Product(a, b, result).add(left.lanes(), right.lanes(), left.depth());
+    const Index lanes = left.lanes();
+    // Where packing takes much of the time, an operand that is multiplied by itself is packed only once.
+    if (&left != &right || lanes * sizeof(Real) > 2048) return Product(a, b, result).add(lanes, right.lanes(), left.depth());
+    Real* panels = reinterpret_cast<Real*>(round_up(reinterpret_cast<Index>(result.scratch), cache_line));
+    for (Index first = 0; first < left.depth(); first += result.run) {
+        const Index depth = std::min(result.run, left.depth() - first);
+        pack_any_panels<Sums::columns>(a, {0, lanes, first, depth}, panels);
+        multiply_panels<Sums>(panels, lanes, panels, lanes, panel_stride<Real>(Sums::columns, depth), depth, result,
+                              [&](const Sums& tile, double* corner, Index, Index, Index height, Index width) {
+                                  tile.add_to(corner, result.stride, result.sign, height, width);
+                              });
+    }
 }
 
 EXPORT Index scratch_bytes() { return most_scratch_bytes; }

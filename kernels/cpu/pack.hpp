@@ -70,6 +70,11 @@ void pack_transposed_panels(const Reader& reader, Block block, Word* to) {
     }
 }
 
+template <int Width, class Reader, class Word>
+void pack_any_panels(const Reader& reader, Block block, Word* to) {
+    reader.lines.along_depth ? pack_transposed_panels<Width>(reader, block, to) : pack_panels<Width>(reader, block, to);
+}
+
 // Lines along the depth, one after another. The left operand is read a word at a time, so it needs no transposing.
 template <int Height, class Reader, class Word>
 void pack_lines(const Reader& reader, Block block, Word* to) {

@@ -15,6 +15,7 @@ struct Result {
     char* scratch;  // of `most_scratch_bytes`, in any alignment
     // If not null, the left operand holds `digits` lanes for each row of the result, and these replace `sign`.
     const double* units;
+    Index run;  // the most words that are summed in registers, up to `block_depth`
 };
 
 constexpr Index left_block_bytes = 192 << 10;
@@ -22,6 +23,32 @@ constexpr Index left_block_bytes = 192 << 10;
 constexpr Index thin_block_lanes = 256;
 // Both packed blocks, in float64, with their spare cache lines.
 constexpr Index most_scratch_bytes = left_block_bytes + block_lanes * block_depth * 8 + (32 << 10);
+
+// Multiplies two blocks that are both packed as right operands, so that a symmetric product packs its values only once.
+// `add(tile, corner, row, column, height, width)` moves each tile to the result.
+template <class Sums, class Word, class Add>
+void multiply_panels(const Word* left, Index rows, const Word* right, Index columns, Index stride, Index depth,
+                     const Result& result, Add add) {
+    // No tile crosses the end of a panel, so they share its rows as evenly as they can.
+    constexpr Index panel = Sums::columns, group_rows = 256;
+    constexpr Index tile_rows = round_up(divide_up(panel, divide_up(panel, Sums::rows)), Sums::row_step);
+    alignas(cache_line) const Word zeros[panel] = {};
+    Sums tile;
+    for (Index top = 0; top < rows; top += group_rows) {
+        for (Index column = 0; column < columns; column += panel) {
+            const Index width = std::min(panel, columns - column);
+            for (Index row = top, height; row < std::min(rows, top + group_rows); row += height) {
+                height = std::min({tile_rows, panel - row % panel, rows - row});
+                if (column >= row + height + result.diagonal) continue;
+                double* corner = result.values + row * result.stride + column;
+                tile.destination = {corner, result.stride * 8, width * 8, height};
+                const Word *a = left + row / panel * stride + row % panel, *b = right + column / panel * stride;
+                tile.template compute<1, panel>(a, b, zeros, depth, height, width);
+                add(tile, corner, row, column, height, width);
+            }
+        }
+    }
+}
 
 template <class Reader>
 class Product {
@@ -37,7 +64,7 @@ public:
     void add(Index rows, Index columns, Index depth) {
         const Index row_step = even_step(rows, most_rows, Sums::rows);
         const Index column_step = even_step(columns, rows > most_rows ? block_lanes : thin_block_lanes, Sums::columns);
-        const Index depth_step = even_step(depth, block_depth, cache_line / sizeof(Word));
+        const Index depth_step = even_step(depth, result_.run, cache_line / sizeof(Word));
         Word* packed_left = reinterpret_cast<Word*>(round_up(reinterpret_cast<Index>(result_.scratch), cache_line));
         Word* packed_right = packed_left + row_step * line_stride;
 
@@ -98,11 +125,7 @@ private:
     }
 
     void pack_right(Block block, Word* to) {
-        if (right_.lines.along_depth) {
-            pack_transposed_panels<Sums::columns>(right_, block, to);
-        } else {
-            pack_panels<Sums::columns>(right_, block, to);
-        }
+        pack_any_panels<Sums::columns>(right_, block, to);
         if constexpr (std::is_integral_v<Word> && Isa::terms_per_word == 4) cancel_offset(block, to);
     }
 

@@ -41,11 +41,7 @@ public:
     void pack(Index first, Index terms, float* strip) {
         for (Index lane = 0; lane < lanes_; lane += strip_lanes) {
             const Block block = {lane, std::min(strip_lanes, lanes_ - lane), first, terms};
-            if (reader_.lines.along_depth) {
-                pack_transposed_panels<width>(reader_, block, strip);
-            } else {
-                pack_panels<width>(reader_, block, strip);
-            }
+            pack_any_panels<width>(reader_, block, strip);
             for (Index at = 0; at < block.lanes; at += width) {
                 const float* panel = strip + at / width * panel_stride<float>(width, terms);
                 round_panel(panel, terms, words + (lane + at) / width * stride, units + lane + at);
@@ -103,29 +99,6 @@ private:
 
 static_assert(2 * RoundedBlock::bytes + RoundedBlock::strip_bytes + cache_line <= most_scratch_bytes);
 
-inline void multiply_rounded(const RoundedBlock& left, Index rows, const RoundedBlock& right, Index columns, Index depth,
-                             const Result& result) {
-    using Sums = RoundedBlock::Sums;
-    constexpr Index width = RoundedBlock::width, stride = RoundedBlock::stride, group_rows = 256;
-    alignas(cache_line) const std::int32_t zeros[width] = {};
-    Sums tile;
-    for (Index top = 0; top < rows; top += group_rows) {
-        for (Index column = 0; column < columns; column += width) {
-            const std::int32_t* b = right.words + column / width * stride;
-            const Index wide = std::min(width, columns - column);
-            // The left operand is read in the layout of the right one, so no tile crosses the end of a panel.
-            for (Index row = top, height; row < std::min(rows, top + group_rows); row += height) {
-                height = std::min({Index(Sums::rows), width - row % width, rows - row});
-                if (column >= row + height + result.diagonal) continue;
-                double* corner = result.values + row * result.stride + column;
-                tile.destination = {corner, result.stride * 8, wide * 8, height};
-                tile.compute<1, width>(left.words + row / width * stride + row % width, b, zeros, depth, height, wide);
-                tile.add_scaled_to(corner, result.stride, left.units + row, right.units + column, height, wide);
-            }
-        }
-    }
-}
-
 // Each operand has at most `block_lanes`. Without a right one it is the left one, which is then rounded only once.
 // `steps` is raised to the largest unit of each lane, the left operand's first.
 inline void add_rounded(const Operand& left, const Operand* right, const Result& result, std::uint64_t seed, double* steps) {
@@ -140,6 +113,10 @@ inline void add_rounded(const Operand& left, const Operand* right, const Result&
         if (right) b.pack(first, terms, strip);
         for (Index i = 0; i < rows; ++i) steps[i] = std::max(steps[i], a.units[i]);
         for (Index j = 0; j < columns; ++j) steps[rows + j] = std::max(steps[rows + j], other.units[j]);
-        multiply_rounded(a, rows, other, columns, divide_up(terms, 2), result);
+        multiply_panels<RoundedBlock::Sums>(
+            a.words, rows, other.words, columns, RoundedBlock::stride, divide_up(terms, 2), result,
+            [&](const auto& tile, double* corner, Index row, Index column, Index height, Index width) {
+                tile.add_scaled_to(corner, result.stride, a.units + row, other.units + column, height, width);
+            });
     }
 }

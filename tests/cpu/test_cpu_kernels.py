@@ -251,3 +251,46 @@ def test_fixed_point_rows_keep_24_bits_and_multiply_bytes_exactly(kernels, depth
     values = random_values((depth, columns), "u1")
     found = product_of(kernels, left, Operand(values.T.copy() if axis else values, axis), BYTES, sign=-1.0)
     assert_product(-found, rounded.T, signed(values), DOUBLE)
+
+
+@pytest.mark.parametrize("dtype", [SINGLE, DOUBLE])
+@pytest.mark.parametrize("shape", [(1, 1), (300, 7), (37, 101), (3, 290), (2, 530)])
+def test_an_operand_times_itself(kernels, dtype, shape):
+    for values in layouts(random_values(shape, "f2")):
+        operand = Operand(values)
+        found = product_of(kernels, operand, operand, dtype, diagonal=0, short_runs=dtype == SINGLE)
+        kernels.mirror(found)
+        assert_product(found, values.astype(float), values.astype(float), dtype)
+
+
+def rounded_product(kernels, left, right, seed=0):
+    framed = np.zeros((left.lanes + 2, (right or left).lanes + 2))
+    steps = kernels.add_rounded_product(framed[1:-1, 1:-1], left, right, seed)
+    assert not framed[[0, -1]].any() and not framed[:, [0, -1]].any()
+    return framed[1:-1, 1:-1], np.split(steps, [left.lanes])
+
+
+@pytest.mark.parametrize(("depth", "rows", "columns"), [*SHAPES[:6], (3, 1024, 1024), (300, 140, 35)])
+def test_rounded_products_are_within_their_steps(kernels, depth, rows, columns):
+    a, b = (
+        random_values((depth, rows), "f4") * np.logspace(-9, 9, rows, dtype="f4"),
+        random_values((depth, columns), "i2"),
+    )
+    for left, right in list(zip(layouts(a), layouts(b), strict=True))[: 1 if rows > 1000 else None]:
+        for other, operand in ((right, Operand(right)), (left, None)):
+            found, (own, others) = rounded_product(kernels, Operand(left), operand)
+            x, y = left.astype(float), other.astype(float)
+            lengths = np.linalg.norm(x, axis=0), np.linalg.norm(y, axis=0)
+            assert (own <= lengths[0] / 32_000).all() and (others <= lengths[1] / 32_000).all()
+            # Each term errs by less than one step, and their sum by at most six standard deviations.
+            wrong = abs(found - x.T @ y) > 3 * (np.outer(own, lengths[1]) + np.outer(lengths[0], others))
+            assert not (wrong if operand else np.tril(wrong)).any()
+
+
+@pytest.mark.parametrize("large", [1, 2, 3, 256])
+def test_rounding_overflows_nothing_and_has_no_bias(kernels, large):
+    """Every run is the same, and its squares sum to almost 2³¹ units. Only randomness lets the errors cancel."""
+    run = np.where(np.arange(256) < large, 0.7, 0.013)[:, None] * np.array([1, -1, 0.3, 0], "f4")
+    values = np.tile(run, (400, 1)).astype("f4")
+    found, exact = rounded_product(kernels, Operand(values), None)[0], values.astype(float).T @ values
+    np.testing.assert_allclose(np.tril(found), np.tril(exact), rtol=6e-6)

@@ -229,7 +229,7 @@ def test_a_fit_with_gaps_flags_about_alpha_of_new_rows(mode, share, signal, tmp_
         assert 0.001 < pca.diagnostics(with_gaps(rows[2000:], share, seed=1)).outlier.mean() < 0.02
 
 
-@pytest.mark.parametrize(("k", "share"), [(2, 0), (None, 0)])
+@pytest.mark.parametrize(("k", "share"), [(2, 0), (2, 0.05), (None, 0)])
 def test_gappy_rows_of_wide_data_are_scored_near_their_complete_selves(k, share):
     rng = np.random.default_rng(0)
     rows = rng.normal(size=(200, 2)) * [0.3, 0.2] @ rng.normal(size=(2, 2000)) + rng.normal(size=(200, 2000))

@@ -22,7 +22,7 @@ from gpu_pca.errors import InputError
 # As the `dtype` of a product: exact sums of signed bytes, or of unsigned ones less 128.
 BYTES: DType = np.dtype(np.int8)
 # As in kernels/cpu/.
-SPARSE_ROW_BYTES, CACHE_LINE, DIGITS, BLOCK_LANES = 256, 64, 3, 1024
+SPARSE_ROW_BYTES, CACHE_LINE, DIGITS, BLOCK_LANES, BLOCK_DEPTH = 256, 64, 3, 1024, 256
 SETTING = "GPU_PCA_KERNELS"
 _REBUILD = "Install gpu-pca again, with g++ or clang++ on PATH"
 
@@ -107,6 +107,7 @@ class _Result(ctypes.Structure):
         ("diagonal", ctypes.c_int64),
         ("scratch", ctypes.c_void_p),
         ("units", ctypes.c_void_p),
+        ("run", ctypes.c_int64),
     )
 
 
@@ -155,10 +156,12 @@ class Kernels:
         dtype: DType,
         sign: float = 1.0,
         diagonal: int | None = None,
+        short_runs: bool = False,
     ) -> None:
         """total += sign · leftᵀ·right, multiplied in `dtype` and summed in float64.
 
-        With a `diagonal`, the entries (i, j) for which j > i + diagonal are left undefined.
+        With a `diagonal`, the entries (i, j) for which j > i + diagonal are left undefined. `short_runs` halves the
+        number of terms that are summed in `dtype`, and so the worst case of their rounding.
         """
         if not _has_product(total, left, right):
             return
@@ -169,8 +172,9 @@ class Kernels:
                 raise ValueError("fixed-point rows need all their digits, and a whole product with bytes")
             units = _vector(sign * left.units, len(total), DOUBLE)
             left = Operand(left.digits, summed_axis=1)
-        result = _Result(total.ctypes.data, total.strides[0] // 8, sign, reach, self._scratch(), _address(units))
-        self._products[dtype](_described(left, dtype), _described(right, dtype), ctypes.byref(result))
+        run, described = BLOCK_DEPTH >> short_runs, _described(left, dtype)
+        result = _Result(total.ctypes.data, total.strides[0] // 8, sign, reach, self._scratch(), _address(units), run)
+        self._products[dtype](described, described if right is left else _described(right, dtype), ctypes.byref(result))
 
     def add_rounded_product(self, total: Array, left: Operand, right: Operand | None, seed: int) -> Array:
         """Add leftᵀ·right, or else the lower triangle of leftᵀ·left, from values rounded at random to 16 bits.
@@ -182,7 +186,7 @@ class Kernels:
         steps = np.zeros(sum(total.shape))
         if _has_product(total, left, right or left):
             reach = right.lanes if right else 0
-            result = _Result(total.ctypes.data, total.strides[0] // 8, 1.0, reach, self._scratch(), None)
+            result = _Result(total.ctypes.data, total.strides[0] // 8, 1.0, reach, self._scratch(), None, BLOCK_DEPTH)
             operands = _described(left, SINGLE), right and _described(right, SINGLE)
             others = ctypes.byref(result), ctypes.c_uint64(seed), ctypes.c_void_p(steps.ctypes.data)
             self._library.add_rounded_product(*operands, *others)

@@ -114,15 +114,17 @@ class NativeBackend(CpuBackend):
         dtype: DType,
         sign: float = 1.0,
         lower: bool = False,
+        short_runs: bool = False,
     ) -> None:
         """total += sign · leftᵀ·right, in short calls that a lone task shares out. `lower` asks for that triangle."""
         if total.size * left.depth < SHARED_SIZE:
-            self.kernels.add_product(total, left, right, dtype, sign, 0 if lower else None)
+            self.kernels.add_product(total, left, right, dtype, sign, 0 if lower else None, short_runs)
             return
 
         def add(rows: slice, columns: slice, depth: slice) -> None:
-            operands, diagonal = (left.part(rows, depth), right.part(columns, depth)), lower and rows == columns
-            self.kernels.add_product(total[rows, columns], *operands, dtype, sign, 0 if diagonal else None)
+            other, diagonal = right.part(columns, depth), 0 if lower and rows == columns else None
+            own = other if left is right and rows == columns else left.part(rows, depth)
+            self.kernels.add_product(total[rows, columns], own, other, dtype, sign, diagonal, short_runs)
 
         self._in_parts(add, total.shape, left.depth, LARGEST_PART, lower)
 
@@ -178,7 +180,9 @@ class _ProductSum:
         else:
             block = Standardised(values, shift, self.dtype)
             scores = Operand(self.backend.project(block, self._vectors), factor=weights)
-            self.backend.add_product(self.total, scores, _operand(block, summed_axis=0), self.dtype)
+            # After one huge row, a whole run of equal terms could round the same way by 1.5e-5, and leave no residual.
+            rows = _operand(block, summed_axis=0)
+            self.backend.add_product(self.total, scores, rows, self.dtype, short_runs=self.dtype == SINGLE)
 
     def result(self) -> Array:
         if self._bytes:
