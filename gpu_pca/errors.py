@@ -70,13 +70,8 @@ def printable(text: str) -> str:
     return "".join(sign if sign.isprintable() or sign == "\n" else ascii(sign)[1:-1] for sign in text)
 
 
-# The keywords of `open_data`. Each has a flag of the same name, and messages name the flag.
-READ_KEYWORDS = (
-    *("resize", "gray", "skip_bad", "columns", "exclude", "dataset"),
-    *("delimiter", "decimal", "header", "skip_rows", "encoding"),
-    *("resize_mode", "feature_axis", "transpose", "patches", "patch_stride"),
-    *("sample_dim", "exclude_rows", "files_from", "keep_totals"),
-)
+# The keywords of `open_data`, which their table in io/options.py enters here. Messages name their flags.
+READ_KEYWORDS: list[str] = []
 
 
 def keywords_note(message: str) -> str:

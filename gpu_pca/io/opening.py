@@ -25,8 +25,7 @@ from gpu_pca.io.fetch.listing import Listing, digest_of_files, list_input
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import is_url, shown
 from gpu_pca.io.formats import FORMATS, HDF5, IMAGE_OPTIONS, IMAGES, PARQUET, Format, Parts, Reader, image_column
-from gpu_pca.io.grids.dimensions import dimension_order, rows_first
-from gpu_pca.io.grids.rows import make_rows
+from gpu_pca.io.grids.rows import dimension_order, make_rows, rows_first
 from gpu_pca.io.options import READ_OPTIONS, ReadOptions, read_list
 from gpu_pca.io.selection import check_named, listed_format, mixture_notes, select, without_strays
 from gpu_pca.io.source import Source

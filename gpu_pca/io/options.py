@@ -13,7 +13,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from gpu_pca.errors import InputError
+from gpu_pca.errors import READ_KEYWORDS, InputError
 from gpu_pca.option import SWITCH, ValueType, accepting, is_integer, one_of, option, options_of, text, whole_number
 from gpu_pca.pickling import StablePickle
 
@@ -207,6 +207,7 @@ class ReadOptions(StablePickle):
 
 
 READ_OPTIONS = options_of(ReadOptions)
+READ_KEYWORDS.extend(READ_OPTIONS)
 _NOT_STORED = {one.name for one in fields(ReadOptions) if "of a call" in one.metadata}
 _NOT_STORED |= {name for name, one in READ_OPTIONS.items() if not one.stored}
 AS_STORED = ReadOptions()

@@ -16,12 +16,12 @@ _Groups = dict[Format, list[str]]
 
 
 def listed_format(listing: Listing) -> Format | None:
-    """The format of a listing that `select` returned."""
+    """Return the format of a listing that `select` returned."""
     return format_of(listing.root, listing.files[0])
 
 
 def select(listing: Listing) -> Listing:
-    """Of a folder or a glob, the files of one format, in natural order, with notes on the rest."""
+    """Keep the files of one format from a folder or a glob, in natural order, with notes on the rest."""
     if listing.is_file:
         return listing
     _refuse_10x(listing)
@@ -47,7 +47,7 @@ def select(listing: Listing) -> Listing:
 
 
 def _refuse_10x(listing: Listing) -> None:
-    """Its tables of names would be taken for the data, and its matrix has the cells as columns."""
+    """Refuse a folder whose tables of names would be taken for the data, and whose matrix has cells as columns."""
     matrices = [file for file in listing.files if file.removesuffix(".gz").endswith("matrix.mtx")]
     if matrices and any(file.removesuffix(".gz").endswith("barcodes.tsv") for file in listing.files):
         _, name = replace(listing, files=matrices[:1]).located()[0]
@@ -58,7 +58,7 @@ def _refuse_10x(listing: Listing) -> None:
 
 
 def _choose(root: str | Url, groups: _Groups) -> tuple[Format, list[str], list[str]]:
-    """The format to read, its files, and our own outputs that were passed over.
+    """Return the format to read, its files, and our own outputs that were passed over.
 
     Outputs and ignored files are read only if there is nothing else, as in a folder of scores.
     """
@@ -81,7 +81,7 @@ def _choose(root: str | Url, groups: _Groups) -> tuple[Format, list[str], list[s
 
 
 def _preferred(groups: _Groups) -> Format | None:
-    """The first format with over half as many files as the commonest.
+    """Return the first format with over half as many files as the commonest.
 
     So annotations do not outvote their images, nor a stray plot a set of shards.
     """
@@ -153,7 +153,7 @@ def _is_stray(listing: Listing, has_images: bool) -> bool:
 
 
 def mixture_notes(listings: Sequence[Listing]) -> tuple[str, ...]:
-    """A shell's `*.npy` also names the scores of an earlier run, which may be as wide as the data."""
+    """Point out scores of an earlier run, which a shell's `*.npy` names too, and which may be as wide as the data."""
     named = [(one, listed_format(one)) for one in listings if one.is_file]
     ours = [
         one.name

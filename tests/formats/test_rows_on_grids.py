@@ -89,7 +89,7 @@ def test_each_position_on_the_other_axes_is_a_row(kind, axis):
 
 
 def test_a_large_sample_of_a_chunked_array_is_not_read_whole(monkeypatch):
-    monkeypatch.setattr("gpu_pca.io.grids.boxes._LARGE_SAMPLE_BYTES", 0)
+    monkeypatch.setattr("gpu_pca.io.grids.axes._LARGE_SAMPLE_BYTES", 0)
     X = cube(2, 4, 6, 3)
     data = open_data(stored_as("h5", X), feature_axis=1)
     monkeypatch.setattr(type(data.source.source), "blocks", None)

@@ -128,7 +128,6 @@ def box_of(grid: Shape, rows: slice) -> Box:
 class Labelling:
     """The labels of rows on a grid: those of their sample, and their position along each axis."""
 
-    source_name: str
     axes: dict[str, Axis]
 
     def labels(self, run: Run, first: int, of_samples: dict[str, Sequence[str]]) -> dict[str, Sequence[str]]:
@@ -150,7 +149,7 @@ class CutSource(MappedSource):
     def __init__(self, source: Source, cutter: Cutter, axes: dict[str, Axis]) -> None:
         super().__init__(source)
         self.cutter = cutter
-        self.labelling = Labelling(source.name, axes)
+        self.labelling = Labelling(axes)
         row_shape = cutter.row_shape(source.sample_shape)
         self.amend(
             sample_shape=row_shape,
