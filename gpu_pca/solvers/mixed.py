@@ -55,9 +55,9 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
     rough += problem.feed_seconds(hardware) + problem.statistics_seconds(hardware)
     rough += problem.traffic_seconds(hardware, 2 * problem.dtype.itemsize + 4)
     thin = product_seconds(problem, hardware, block, double) + PASS_SECONDS
-    # As for variances of 1/i, with some room for steeper ones.
-    ample = AMPLE_ROWS * max(0.1, 2 * problem.k * math.log(d) / d)
-    thin_passes = USUAL_PASSES * (1.0 if double or hardware.is_gpu else min(1.0, (ample / n / 1.5) ** 4))
+    # A thin pass would cost a CPU more than the rough one saves, so this assumes steep variances, of i^−1.5.
+    ample = AMPLE_ROWS * max(0.5, 2.6 * problem.k**1.5 / d)
+    thin_passes = USUAL_PASSES * (1.0 if double or hardware.is_gpu else min(1.0, (ample / n) ** 4))
     held = 8 * d * d + refinement_bytes(d, block)
     return replace(
         accurate,
