@@ -4,6 +4,7 @@ import gc
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -91,16 +92,11 @@ def test_no_method_starts_card_0(cupy, first_is_busy, emulator, kind, home, devi
     assert cupy.cuda.get_device_id() == 0
 
 
-class Tensor:
-    """Another library's array on a card, as PyTorch exports one."""
-
-    def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
-
-
-def test_another_librarys_array_on_card_1_does_not_start_card_0(cupy, first_is_busy):
+@pytest.mark.parametrize("protocol", [("__dlpack__", "__dlpack_device__"), ("__cuda_array_interface__",)])
+def test_another_librarys_array_on_card_1_does_not_start_card_0(cupy, first_is_busy, protocol):
     with on_gpu(1):
-        data = Tensor(cupy.asarray(DATA))
+        owner = cupy.asarray(DATA)
+        data = SimpleNamespace(**{name: getattr(owner, name) for name in protocol})
     pca = PCA(3)
     assert gpu_of(pca.fit_transform(data)) == gpu_of(pca.transform(data)) == 1
     assert_allclose(pca.explained_variance_, VARIANCES)

@@ -207,7 +207,12 @@ def _share(data: Any) -> Array | None:
             cupy = _cupy()
             with on_gpu(number):  # CuPy selects that card and then the one before, which would start card 0
                 return cupy.from_dlpack(data)
-        return _cupy().asarray(data) if hasattr(data, "__cuda_array_interface__") else None
+        if not hasattr(data, "__cuda_array_interface__"):
+            return None
+        cupy = _cupy()
+        number = cupy.cuda.runtime.pointerGetAttributes(data.__cuda_array_interface__["data"][0]).device
+        with on_gpu(number if number >= 0 else None):  # or CuPy would copy it to the current card
+            return cupy.asarray(data)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         held = f" of {data.dtype}" if hasattr(data, "dtype") else ""
         raise InputError(
