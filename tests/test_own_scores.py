@@ -9,6 +9,7 @@ from oracle import planted, planted_bytes, run_cli, svd_pca
 from PIL import Image
 
 from gpu_pca import PCA
+from gpu_pca.core.finalize import fix_signs
 
 BYTES = planted_bytes(40, 300)
 FLOATS = planted(40, 300, 1 / np.arange(1, 40), offset=1e3)
@@ -82,3 +83,14 @@ def test_narrow_values_are_scored_as_accurately_as_promised(device, kind, scale)
     pca, expected = PCA(20, scale=scale, device=device).fit(X), svd_pca(X, 20, scale=scale)
     assert_scores(pca.transform(X), expected.scores, 1e-9)
     assert_scores(pca.set_params(precision="single").transform(X), expected.scores, 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_first_of_the_largest_loadings_is_made_positive(dtype):
+    rows = np.random.default_rng(0).uniform(-1, 1, (20, 300)).astype(dtype)
+    signs = np.resize([1, -1, -1], 20)
+    rows[:, 7], rows[:, 100], rows[:, 299] = -signs * 1.99, signs * 1.999, -signs * 2  # the second is tied
+    rows[0] = np.eye(300)[299]
+    fixed = rows.copy()
+    assert (fix_signs(fixed) == signs).all()
+    assert (fixed == rows * signs[:, None]).all()

@@ -40,14 +40,8 @@ VARIANTS = {
     "weighted": ({"ddof": 2}, {}),
     # One product with the matrix in each step of the eigen-solve.
     "plain Krylov": ({}, {"gpu_pca.linalg.krylov.MAX_DEGREE": 1}),
-    # The Gram method's second pass in floats, and signs fixed on the host.
-    "float pass": (
-        {},
-        {
-            "gpu_pca.backends.cuda.backend.CudaBackend.byte_multiplier": lambda *_: None,
-            "gpu_pca.core.finalize.LEAST_SIGNED_IN_PLACE": float("inf"),
-        },
-    ),
+    # The Gram method's second pass in floats.
+    "float pass": ({}, {"gpu_pca.backends.cuda.backend.CudaBackend.byte_multiplier": lambda *_: None}),
 }
 
 

@@ -32,7 +32,7 @@ def select_backend(
     cpu_seconds: float,
     say: Callable[[str], None] | None = None,
 ) -> Backend:
-    """The backend for a validated `device`, for data on GPU `data_gpu` and a job of about `cpu_seconds`."""
+    """Return the backend for a validated `device`, for data on GPU `data_gpu` and a job of about `cpu_seconds`."""
     if device.startswith("cuda"):
         _, _, number = device.partition(":")
         try:
@@ -89,7 +89,7 @@ def open_gpu(
     data_gpu: int | None = None,
     say: Callable[[str], None] | None = None,
 ) -> "CudaBackend":
-    """The backend on a GPU, or on the current one, once it has passed its self-checks."""
+    """Return the backend on a GPU, or on the current one, once it has passed its self-checks."""
     if say and not driver.has_started() and driver.card_count():
         say(driver.start_message())
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, Array, DType, is_on_gpu, spans, to_host
+from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, Array, DType, spans, to_host
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import FitReport, Model
 from gpu_pca.core.options import AtMost
@@ -29,8 +29,6 @@ from gpu_pca.version import VERSION
 
 # Loadings this close to the largest are tied with it, or rounding would decide a sign on symmetric data.
 TIED = 1e-3
-# With fewer loadings, the host fixes the signs in less time than a GPU takes to compile the kernels for it.
-LEAST_SIGNED_IN_PLACE = 1 << 22
 # Even in float64, such a solver resolves variances only down to this share of the largest.
 SQUARED_RANGE = 1e-9
 # Rows that hold more than this share of the trace beside the components hold a variance that an SVD would find.
@@ -54,12 +52,10 @@ def finalize(
     source, options, log = job.source.original, job.options, job.log
     dtype = source.dtype if dtype is None else dtype
     columns, known, ends = solution.columns, len(solution.values), solution.columns.spread_range
-    signed = known if solution.components.size >= LEAST_SIGNED_IN_PLACE else 0
     with job.backend.activate():
-        signs = fix_signs(solution.components[:signed])
         components = to_host(solution.components)
     complete(components, known)
-    signs = np.concatenate([signs, fix_signs(components[signed:])])
+    signs = fix_signs(components)
     if solution.left_vectors is not None:
         job.own_scores = np.zeros((solution.left_vectors.shape[1], len(components)))
         job.own_scores[:, :known] = to_host(solution.left_vectors).T * (signs[:known] * np.sqrt(solution.values))
@@ -157,10 +153,6 @@ def rows_hold_more(job: Job, source: Source, filling: Filling | None, solution: 
 
 def fix_signs(components: Array) -> Array:
     """Make each row's first loading of largest magnitude positive. Returns what each row was multiplied by."""
-    if is_on_gpu(components) and len(components):
-        from gpu_pca.backends.cuda.kernels import make_first_large_positive
-
-        return make_first_large_positive(components, 1 - TIED)
     signs = np.ones(len(components))
     for rows in spans(len(components), (1 << 18) // components.shape[1]):
         block = components[rows]

@@ -16,6 +16,7 @@ from gpu_pca.errors import InputError, NonFiniteError, TooLargeError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.outputs.rows import open_rows
+from gpu_pca.io.row_labels import joined_labels
 from gpu_pca.io.source import Source
 from gpu_pca.io.transforms import LocatedSource
 from gpu_pca.planner.passes import scoring_schedule
@@ -112,18 +113,18 @@ def _has_labels_at_hand(job: Job) -> bool:
 
 def _hand_on(job: Job, scores: Array, finishing: Finishing, finish: Callable[[Scored], None]) -> None:
     """Give `finish` the scores of all rows, which are known already, in batches with the rows' labels."""
-    source, start = job.source, 0
+    source, names = job.source, job.source.schema.label_names
+    blocks = source.blocks(max(1, BATCH_BYTES // source.row_bytes)) if names else ()
+    batches = job.cache.labelled() if names and job.cache else (block.read() for block in blocks)
+    parts = [batch.labels for batch in batches if batch.values.shape[0]]
+    labels = {name: joined_labels([part[name] for part in parts]) for name in names}
     finishing = map_arrays(finishing, job.backend.to_device)
-    batches = (block.read() for block in source.blocks(max(1, BATCH_BYTES // source.row_bytes)))
-    labelled = ((batch.values.shape[0], batch.labels) for batch in (job.cache.labelled() if job.cache else batches))
     try:
-        for count, labels in labelled if source.schema.label_names else [(len(scores), {})]:
-            for rows in spans(count, BATCH_BYTES // max(1, scores[0].nbytes)):
-                with job.backend.activate():
-                    own = finishing.apply(job.backend.to_device(scores[start:][rows].copy()))
-                    job.backend.check_finite(own)
-                    finish(Scored(own, {name: texts[rows] for name, texts in labels.items()}))
-            start += count
+        for rows in spans(len(scores), BATCH_BYTES // max(1, scores[0].nbytes)):
+            with job.backend.activate():
+                own = finishing.apply(job.backend.to_device(scores[rows].copy()))
+                job.backend.check_finite(own)
+                finish(Scored(own, {name: texts[rows] for name, texts in labels.items()}))
     except NonFiniteError:
         raise explain_non_finite(source.original, 0) from None
 

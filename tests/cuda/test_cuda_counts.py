@@ -95,6 +95,18 @@ def test_wide_bytes_stay_on_the_card_and_in_int8_for_the_second_pass(dry):
     assert launches(fit) < 4000 and stalls(fit) < 100 and fit.total(lambda counts: counts.frees) < 200
 
 
+@pytest.mark.parametrize(("card", "crossings", "target"), [("h100", 1, 10), ("rtx4090", 2, 25)])
+def test_the_photo_job_from_files_to_scores(dry, card, crossings, target):
+    """The seconds are worked out from counts, and nothing is timed."""
+    from counts import photo_seconds
+    from dry import dry_photos
+
+    fit, pixels = dry_photos(card), 50_000 * 640 * 480 * 3
+    assert fit.decoded == 50_000 and fit.readers == 16
+    assert pixels <= moved(fit, "upload") < (crossings + 0.01) * pixels
+    assert stalls(fit) < 150 and photo_seconds(fit, card) < target
+
+
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("name", ["mid-784", "mid-128", "mid-384", "mid-768"])
 def test_mid_size_floats_ask_little_more_of_a_card_than_cumls_recipe(dry, name, card):
@@ -202,13 +214,12 @@ import numpy as np
 from emulated_gpu import kernels, machine
 from oracle import planted, planted_bytes
 from gpu_pca import PCA
-from gpu_pca.core import finalize
 from gpu_pca.linalg import eigenpairs
 from gpu_pca.planner.planner import Planner
 from gpu_pca.solvers import mixed
 
 # Small data takes the paths of large data.
-finalize.LEAST_SIGNED_IN_PLACE = eigenpairs.USUAL_STEPS = 0
+eigenpairs.USUAL_STEPS = 0
 if sys.argv[1] == "floats":
     Planner.choose = lambda planner: planner.plan_for(mixed.SOLVER)
     X = planted(600, 140, 1 / np.arange(1, 141), dtype=np.float32)

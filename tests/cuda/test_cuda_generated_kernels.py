@@ -13,7 +13,6 @@ from oracle import ROOT
 
 from gpu_pca import PCA
 from gpu_pca.backends.formulas import half_units
-from gpu_pca.core.finalize import fix_signs
 
 COMPILE = """
 import json, sys
@@ -32,13 +31,12 @@ def test_our_elementwise_kernels_compile(cupy, emulator):
     X = np.random.default_rng(0).random((200, 20), np.float32)
     for data in (X, scipy.sparse.csr_array(X), (255 * X.T).astype(np.uint8)):
         PCA(3, device="cuda").fit_transform(data)
-    fix_signs(cupy.asarray(X))
     half_units(*cupy.ones((2, 5)))
     generated = (source.text for source in kernels.sources.values() if "CUPY_FOR" in source.text)
     by_name = {re.search(r"__global__ void (\w+)", text)[1]: text for text in generated}
     backends = "".join(path.read_text("utf-8") for path in (ROOT / "gpu_pca/backends").rglob("*.py"))
     ours = {name: text for name, text in by_name.items() if f'"{name}"' in backends}
-    assert len(ours) >= 12, list(ours)
+    assert len(ours) >= 10, list(ours)
 
     headers = build.wheel() / "cupy/_core/include"
     includes = [f"-I{headers}", *(f"-I{folder}" for folder in (headers / "cupy/_cccl").iterdir())]

@@ -155,19 +155,6 @@ def test_a_sum_of_squares_takes_no_copy(cupy, cuda, working, monkeypatch, order)
         assert backend.sum_of_squares(matrix) == pytest.approx((host**2).sum(), rel=1e-13)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_the_first_of_the_largest_loadings_is_made_positive(cupy, dtype):
-    from gpu_pca.core.finalize import fix_signs
-
-    rows = np.random.default_rng(0).uniform(-1, 1, (20, 300)).astype(dtype)
-    signs = np.resize([1, -1, -1], 20)
-    rows[:, 7], rows[:, 100], rows[:, 299] = -signs * 1.99, signs * 1.999, -signs * 2  # the second is tied
-    rows[0] = np.eye(300)[299]
-    on_card = cupy.asarray(rows)
-    assert (fix_signs(on_card) == signs).all()
-    assert (on_card.get() == rows * signs[:, None]).all()
-
-
 def test_only_one_triangle_is_computed(cupy, emulator, cuda, working, monkeypatch):
     emulator.install("rtx4090")
     monkeypatch.setattr(cuda("sums"), "INT8_TILE_HEIGHT", 80)

@@ -68,8 +68,13 @@ def test_cuda_arrays_go_to_cupy_and_never_through_the_host(monkeypatch, protocol
             return 3
 
     entry = "from_dlpack" if protocol == "dlpack" else "asarray"
-    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(ndarray=OnCard, **{entry: lambda _: OnCard()}))
-    data = Exported(VALUES, (2, 1)) if protocol == "dlpack" else SimpleNamespace(__cuda_array_interface__={})
+    runtime = SimpleNamespace(
+        getDevice=lambda: 0, setDevice=lambda _: None, pointerGetAttributes=lambda _: SimpleNamespace(device=1)
+    )
+    cupy = SimpleNamespace(ndarray=OnCard, cuda=SimpleNamespace(runtime=runtime), **{entry: lambda _: OnCard()})
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    described = SimpleNamespace(__cuda_array_interface__={"data": (256, False)})
+    data = Exported(VALUES, (2, 1)) if protocol == "dlpack" else described
     assert open_data(data).gpu == 1
 
 

@@ -1,8 +1,7 @@
-"""Our own kernels: those in kernels/cuda, those for CSR blocks, and those that fix the components' signs.
+"""Our own kernels: those in kernels/cuda, and those for CSR blocks.
 
 `PlainKernels` and `PlainSparse` state in CuPy what they compute. CuPy's routines are avoided where they cost more than
-the work: `toarray` copies and sorts the matrix, `bincount` takes scratch memory of some gigabytes for a million
-columns, and `argmax` takes seconds to compile.
+the work: `toarray` copies and sorts the matrix, and `bincount` takes gigabytes of scratch for a million columns.
 """
 
 from functools import cache
@@ -11,7 +10,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, spans
+from gpu_pca.arrays import DOUBLE, SINGLE, Array
 from gpu_pca.backends.base import byte_shift, exact_in
 from gpu_pca.backends.cuda.driver import kernel_source
 from gpu_pca.backends.cuda.memory import is_column_major, strides
@@ -177,34 +176,3 @@ def csr_from(parts: list[Array], like: Array) -> Array:
 
 def parts_of(matrix: Array) -> list[Array]:
     return [matrix.data, matrix.indices, matrix.indptr]
-
-
-# A large entry is ranked by its distance from the row's end, with its own sign. So the first has the largest rank.
-_rank = cupy.ElementwiseKernel(
-    "T value, T top, T bottom, T share, int64 width",
-    "float64 rank",
-    """
-    const T least = share * (top > -bottom ? top : -bottom);
-    rank = value >= least ? width - i % width : -value >= least ? i % width - width : 0;
-    """,
-    "rank_large_entries",
-)
-_flip = cupy.ElementwiseKernel(
-    "float64 top, float64 bottom", "T value", "if (top < -bottom) value = -value;", "flip_rows"
-)
-
-
-def make_first_large_positive(rows: Array, share: float) -> Array:
-    """Flip rows in place, and return the sign that each was given, on the host.
-
-    An entry is large if its magnitude reaches `share` of the largest in its row.
-    """
-    width = rows.shape[1]
-    extremes = cupy.empty((2, len(rows), 1))
-    for strip in spans(len(rows), min(1 << 24, rows.size // 8) // width):
-        block = rows[strip]
-        top, bottom = block.max(axis=1, keepdims=True), block.min(axis=1, keepdims=True)
-        ranks = _rank(block, top, bottom, share, width, cupy.empty(block.shape, DOUBLE))
-        top, bottom = extremes[:, strip]
-        _flip(ranks.max(axis=1, keepdims=True, out=top), ranks.min(axis=1, keepdims=True, out=bottom), block)
-    return np.sign(extremes.get().sum(axis=(0, 2)))
