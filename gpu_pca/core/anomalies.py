@@ -277,10 +277,10 @@ class Ranking:
         clusters = [part for node in nodes[:-_MOST_CLUSTERS:-1] for part in (node.left, node.right)]
         for cluster in sorted(clusters, key=lambda cluster: -cluster.count):
             members = np.isin(np.arange(count), cluster.pre_order())
-            if (
-                not max(NEAREST, SMALLEST_GROUP * count) < cluster.count <= LARGEST_GROUP * count
-                or groups[members].any()
-            ):
+            if not max(NEAREST, SMALLEST_GROUP * count) < cluster.count <= LARGEST_GROUP * count:
+                continue
+            is_two_lumps = cluster.dist > 3 * max(cluster.left.dist, cluster.right.dist)
+            if is_two_lumps or groups[members].any():
                 continue
             parts = _Ordinary(references[~members]).measure(references[members])
             # A large cluster may well be one ordinary class among a few, so it must lie further off.

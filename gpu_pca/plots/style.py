@@ -39,11 +39,20 @@ class _Figure(Figure):
         return buffer.getvalue()
 
 
+class _Axes(Axes):
+    def _repr_png_(self) -> bytes:
+        """Lets a notebook show the axes that a plot returns."""
+        assert isinstance(self.figure, _Figure)
+        return self.figure._repr_png_()
+
+
 def axes(ax: Axes | None, width: float, height: float) -> Axes:
-    """The caller's axes, or new ones on a figure of that many inches, which pyplot does not manage."""
+    """Returns the caller's axes, or new ones on a figure of that many inches, which pyplot does not manage."""
     if ax is not None:
         return ax
-    return _Figure((width, height), layout=ConstrainedLayoutEngine(w_pad=0.09, h_pad=0.06)).add_subplot()
+    return _Figure((width, height), layout=ConstrainedLayoutEngine(w_pad=0.09, h_pad=0.06)).add_subplot(
+        axes_class=_Axes
+    )
 
 
 def hide_top_and_right(ax: Axes) -> None:

@@ -1,5 +1,6 @@
 """Messages and progress, on standard error."""
 
+import html
 import sys
 import threading
 import time
@@ -13,6 +14,8 @@ from gpu_pca.errors import printable
 Advance = Callable[[int], None]
 # Seconds before the second, third and later lines of a stage in a log.
 LOG_PAUSES = (1.0, 10.0, 30.0)
+# Seconds before a notebook shows a stage's bar, and between its updates.
+BAR_DELAY, BAR_PAUSE = 1.0, 0.2
 
 
 class Progress:
@@ -32,6 +35,8 @@ class Progress:
 
 
 def make_progress(verbose: bool) -> Progress:
+    if "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
+        return NotebookProgress(verbose)
     if not verbose:
         return Progress()
     return TerminalProgress() if sys.stderr.isatty() else LogProgress()
@@ -93,3 +98,34 @@ class TerminalProgress(Progress):
             console.show_cursor()  # so that a process which exits at once leaves the terminal in order
             task = bar.add_task(title, total=total, completed=done)
             yield lambda amount: bar.advance(task, amount)
+
+
+class NotebookProgress(Progress):
+    """A bar in the cell's output for a long stage, which goes when the stage ends."""
+
+    def __init__(self, verbose: bool) -> None:
+        self.verbose = verbose
+
+    def say(self, text: str) -> None:
+        if self.verbose:
+            print(printable(text), file=sys.stderr, flush=True)
+
+    @contextmanager
+    def stage(self, title: str, total: int, done: int = 0) -> Iterator[Advance]:
+        bar, lock = sys.modules["IPython"].display.DisplayHandle(), threading.Lock()
+        due, is_shown = time.monotonic() + BAR_DELAY, False
+
+        def advance(amount: int) -> None:
+            nonlocal done, due, is_shown
+            with lock:
+                done += amount
+                if (now := time.monotonic()) >= due:
+                    markup = f'{html.escape(title)} <progress value="{done}" max="{total}"></progress>'
+                    (bar.update if is_shown else bar.display)({"text/html": markup}, raw=True)
+                    due, is_shown = now + BAR_PAUSE, True
+
+        try:
+            yield advance
+        finally:
+            if is_shown:
+                bar.update({"text/html": ""}, raw=True)

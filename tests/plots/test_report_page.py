@@ -95,8 +95,10 @@ def test_a_share_that_the_model_does_not_reach_gets_a_bound_and_a_remedy(table):
 
 
 def test_the_outliers_of_a_table_are_the_oracles(tmp_path):
-    X = planted(200, 5, [90, 50, 0.3, 0.2, 0.1], offset=10) * [1, 10, 100, 1, 1]
-    X[[30, 7], [3, 1]] += [2.5, 2] * X.std(axis=0)[[3, 1]]
+    random = np.random.default_rng(0)
+    X = random.normal(size=(200, 2)) @ [[1, 1, 1, 1, 1], [2, 1, 0, -1, -2]] + 0.05 * random.normal(size=(200, 5))
+    X[[30, 7], [3, 1]] += [1.5, 1]
+    X = (X + 10) * [1, 10, 100, 1, 1]
     path = write_csv(
         tmp_path / "table.csv", [["", "kind", *NAMES], *([f"r{at}", "a", *row] for at, row in enumerate(X))]
     )
