@@ -208,6 +208,7 @@ def test_a_bad_value_is_named(before):
         (iter([X, scipy.sparse.csr_array(X)]), "all dense or all sparse"),
         (iter([{"a": X, "b": X}]), "keys 'a', 'b'. Name the one"),
         (iter([{"a": X}, {"b": X}]), "several kinds"),
+        (zip(X, 2 * X, strict=True), r"may be \(x, y\) or rows"),
         (iter([(X, 1)]), "may be a sample or a batch"),
         (iter([([X, X], np.zeros(240))]), "2 arrays as x"),
         (iter([{"a": 1.0, "b": 2.0}]), "hold no array"),

@@ -52,6 +52,7 @@ SAMPLES = {
     "dictionary with a box of lists": lambda row: {"bbox": BOX, "embedding": row.tolist()},
     "dictionary with a box": lambda row: {"bbox": np.array(BOX), "embedding": row},
     "dictionary of two vectors": lambda row: {"x": list(row.reshape(2, 6))},
+    "nested dictionaries": lambda row: {"id": 7, "inputs": {"embedding": row.tolist()}},
     "dictionary and label": lambda row: ({"embedding": row.tolist()}, 1),
 }
 
@@ -84,6 +85,9 @@ def test_what_a_loader_leaves_open_is_refused(torch):
             PCA(3).fit(data)
     assert_matches(PCA(3).fit(torch.stack(batch["embedding"], dim=1) for batch in lists), X)
     assert_matches(PCA(3).fit(loader(torch.tensor, collate_fn=list)), X)
+    for data in (loader(lambda row: (1, row)), iter(loader(lambda row: (1, row))), loader(lambda row: row[0])):
+        with pytest.raises(InputError, match="one number for each sample"):
+            PCA(1).fit(data)
     with pytest.raises(InputError, match="or one matrix"):
         PCA(3).fit(loader(lambda row: row.reshape(2, 6).tolist()))
     with pytest.raises(InputError, match="2 arrays as x"):

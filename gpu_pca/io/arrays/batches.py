@@ -58,7 +58,7 @@ class BatchSource(Source):
         for batch, shape in self._rest:
             self._held.append((batch, shape))
             size = (3 * batch.values.data.nbytes if is_sparse(batch.values) else batch.values.nbytes) + _BATCH_BYTES
-            held_bytes = held_bytes + size
+            held_bytes += size
             largest = max(largest, size)
             if held_bytes > HELD_BYTES:
                 break
@@ -259,7 +259,7 @@ def batches_of(data: Any, key: str | None, name: str, notes: list[str]) -> Itera
     if _holds_views(values, label, of_samples):
         raise InputError(f"{name} gives (x, y) with {len(values)} arrays as x. Have it give one, such as x[0].")
     if not of_samples:
-        _check_not_collated(data, values, name)
+        _check_is_of_rows(data, values, name)
 
     def pick(item: Any) -> Any:
         for step, length in path:
@@ -320,8 +320,13 @@ def _are_like_tensors(parts: Any) -> bool:
     return are_tensors and len({part.shape for part in parts}) == 1
 
 
-def _check_not_collated(data: Any, batch: Any, name: str) -> None:
-    """Refuse a list of tensors, unless a loader's batch size shows that each is a sample."""
+def _check_is_of_rows(data: Any, batch: Any, name: str) -> None:
+    """Refuse a tuple that may be (x, y), and a list of tensors unless a loader's batch size shows them to be rows."""
+    if isinstance(batch, tuple) and 1 < len(batch) <= _LONGEST_PAIR:
+        raise InputError(
+            f"{name} gives {len(batch)} vectors of one length at a time, which may be (x, y) or rows. Have it give x "
+            "alone, or the rows as one array."
+        )
     inner = batch
     while _is_sequence(inner) and inner and _is_sequence(inner[0]):
         inner = inner[0]
@@ -367,7 +372,7 @@ def _is_picture(value: object) -> bool:
 
 def _data_key(item: Mapping[Any, Any], wanted: str | None, name: str, is_sample: bool) -> Any:
     """Choose the only array, or else the one under a usual key, unless another is both larger and deeper."""
-    shapes = {key: outline(value) for key, value in item.items() if outline(value) and not _holds_text(value)}
+    shapes = {key: shape for key, value in item.items() if (shape := _outline_of_numbers(value))}
     if not is_sample and len({shape[0] for shape in shapes.values()}) == 1:  # in a batch, a vector holds labels
         shapes = {key: shape for key, shape in shapes.items() if len(shape) > 1} or shapes
     if wanted is not None:
@@ -387,8 +392,14 @@ def _data_key(item: Mapping[Any, Any], wanted: str | None, name: str, is_sample:
     return found[0]
 
 
-def _holds_text(value: Any) -> bool:
-    return isinstance(value, str | bytes) or (_is_sequence(value) and bool(value) and _holds_text(value[0]))
+def _outline_of_numbers(value: Any) -> Shape:
+    """Return the shape of a value, or of the largest in a dictionary. Texts have none."""
+    if isinstance(value, Mapping):
+        return max(map(_outline_of_numbers, value.values()), key=math.prod, default=())
+    first = value
+    while _is_sequence(first) and first:
+        first = first[0]
+    return () if isinstance(first, str | bytes) else outline(value)
 
 
 def _check_numbers(value: Any, name: str) -> None:
@@ -405,10 +416,17 @@ def _check_numbers(value: Any, name: str) -> None:
 
 def _are_samples(data: Any, values: Any, label: Any, name: str) -> bool:
     """Tell whether the items are samples, and not batches."""
-    if len(outline(values)) == 1 or _is_picture(values):
+    shape = outline(values)
+    is_batched = getattr(data, "batch_sampler", None) is not None
+    if len(shape) == 1 and (is_batched or (outline(label)[:1] == shape and len(outline(label)) > 1)):
+        raise InputError(
+            f"{name} gives batches with one number for each sample, such as its label. Have it give the data first, "
+            "or alone."
+        )
+    if len(shape) == 1 or _is_picture(values):
         return True
     is_unbatched = is_instance(data, "torch.utils.data", "IterableDataset") or (
-        is_instance(data, "torch.utils.data", "DataLoader") and data.batch_sampler is None
+        is_instance(data, "torch.utils.data", "DataLoader") and not is_batched
     )
     if is_unbatched and label is None:
         raise InputError(
