@@ -161,7 +161,7 @@ def test_new_images_are_read_as_the_first_ones_were(tmp_path):
     assert_holds(as_source(tmp_path / "grey.png", colour), [as_colour(GREY[0])])
     source = as_source(tmp_path / "colour.png", grey)
     assert_holds(source, [Image.fromarray(COLOUR[0]).convert("L")])
-    assert "colour images are read as grey" in source.notes[0]
+    assert "colour images are read as grey" in source.schema.notes[0]
     with pytest.raises(InputError, match="16-bit pixels, but what the model was fitted on has 8-bit"):
         as_source(tmp_path / "deep.png", grey)
     with pytest.raises(InputError, match="uint16 pixels, but the model was fitted on uint8"):

@@ -7,11 +7,9 @@ import math
 import mmap
 import os
 import reprlib
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
@@ -26,6 +24,7 @@ from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.streams import open_bytes, reading
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
+from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB
 
 # Reading through a gap this small is quicker than seeking past it.
@@ -238,10 +237,12 @@ class StreamSource(Source):
 
     def _through_scratch(self, stream: IO[bytes], runs: Iterator[slice]) -> Iterator[Array]:
         """Unpack the whole array first, since in Fortran order no row is complete before the last column."""
-        with tempfile.TemporaryFile() as scratch:
-            shutil.copyfileobj(stream, scratch, _PIECE_BYTES)
-            for rows in runs:
-                yield self.layout.read_from(scratch, rows, slice(0, self.n_features))
+        with closing(ScratchArray(np.dtype(np.uint8))) as scratch:
+            while piece := stream.read(_PIECE_BYTES):
+                scratch.append(piece)
+            with scratch.opened() as file:
+                for rows in runs:
+                    yield self.layout.read_from(file, rows, slice(0, self.n_features))
 
 
 def open_layout(layout: Layout, name: str) -> Source:

@@ -6,7 +6,6 @@ In a WebDataset tar, the files of a sample share a name up to its first dot, and
 import bz2
 import gzip
 import lzma
-import os
 import re
 import zipfile
 import zlib
@@ -37,6 +36,7 @@ _TAR_END = bytes(_TAR_BLOCK)
 _REGULAR, _FOLDER, _SPARSE, _WITHOUT_DATA = b"07\0", ord("5"), ord("S"), b"123456"
 # These are no members: GNU's long name, POSIX's attributes of the next member, and others that are of no use here.
 _LONG_NAME, _ATTRIBUTES, _EXTENSIONS = ord("L"), b"xX", b"LxXKg"
+_TELLING = re.compile(rb"path=|size=|sparse")
 _ADLER_MODULUS = 65521
 
 
@@ -167,13 +167,12 @@ def _tar_members(stream: IO[bytes]) -> Iterator[tuple[str, int, Extent]]:
     offset = 0
     attributes: dict[bytes, bytes] = {}
     while (header := stream.read(_TAR_BLOCK)) != _TAR_END:
-        if not _is_tar_header(header):
+        if (size := _stated_size(header)) is None:
             raise ValueError(
                 f"it breaks off after {offset:,} bytes" if offset else "it does not begin like a tar archive"
             )
         offset += _TAR_BLOCK
         kind = header[156]
-        size = int.from_bytes(header[125:136]) if header[124] == 0x80 else _octal(header[124:136])
         if kind not in _EXTENSIONS:
             name = header[:100].partition(b"\0")[0]
             if header[345] and header[257:263] == b"ustar\0":
@@ -188,13 +187,13 @@ def _tar_members(stream: IO[bytes]) -> Iterator[tuple[str, int, Extent]]:
                 kind = _SPARSE if any(key.startswith(b"GNU.sparse.") for key in attributes) else kind
                 attributes = {}
             size = 0 if kind in _WITHOUT_DATA else size
-            yield os.fsdecode(name).removeprefix("./"), kind, Extent(offset, size)
+            yield name.decode(errors="surrogateescape").removeprefix("./"), kind, Extent(offset, size)
         elif size > MIB:
             raise ValueError(f"the header at {offset:,} bytes is too long")
         elif kind == _LONG_NAME:
             attributes[b"path"] = stream.read(size).partition(b"\0")[0]
-        elif kind in _ATTRIBUTES:
-            attributes.update(_tar_attributes(stream.read(size)))
+        elif kind in _ATTRIBUTES and _TELLING.search(records := stream.read(size)):
+            attributes.update(_tar_attributes(records))
         offset += size + -size % _TAR_BLOCK
         stream.seek(offset)
     # A compressed stream checks its CRC at the end, and archives joined by `cat` go on past the first's.
@@ -203,24 +202,24 @@ def _tar_members(stream: IO[bytes]) -> Iterator[tuple[str, int, Extent]]:
             raise ValueError(f"there is more data after the end of the archive, at {offset:,} bytes")
 
 
-def _is_tar_header(block: bytes) -> bool:
-    """Check the sum of its bytes, in which its own field counts as spaces. Adler-32 holds one more than that sum."""
-    field = block[148:156]
-    total = (zlib.adler32(block) & 0xFFFF) - 1 - sum(field) + 8 * ord(" ")
+def _stated_size(header: bytes) -> int | None:
+    """Return the size in a header, or None if the sum of its bytes is wrong. Adler-32 holds one more than that sum."""
+    field = header[148:156]  # it counts as eight spaces
+    total = (zlib.adler32(header) & 0xFFFF) - 1 - sum(field) + 256
     try:
-        return len(block) == _TAR_BLOCK and (total - _octal(field)) % _ADLER_MODULUS == 0
+        if len(header) < _TAR_BLOCK or (total - int(field.strip(b" \0"), 8)) % _ADLER_MODULUS:
+            return None
+        return (
+            int.from_bytes(header[125:136])
+            if header[124] == 0x80
+            else abs(int(header[124:136].strip(b" \0") or b"0", 8))
+        )
     except ValueError:
-        return False
-
-
-def _octal(field: bytes) -> int:
-    return abs(int(field.partition(b"\0")[0].strip() or b"0", 8))
+        return None
 
 
 def _tar_attributes(records: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Yield the key and value of each record, which reads "LENGTH KEY=VALUE" and ends in a newline."""
-    if b"path=" not in records and b"size=" not in records and b"sparse" not in records:
-        return
     while records.strip(b"\0"):
         digits, _, rest = records.partition(b" ")
         if (length := int(digits) - len(digits) - 1) < 2:

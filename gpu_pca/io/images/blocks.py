@@ -2,6 +2,7 @@
 
 import io
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -16,7 +17,16 @@ from gpu_pca.io.arrays.encoding import dtype_with_gaps
 from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.images import formats
 from gpu_pca.io.images.files import MOST_READ_WHOLE, Entry, Extent, ImageFile, LooseEntries
-from gpu_pca.io.images.pictures import BYTE, DamagedImageError, Header, MissingPixelError, Picture, Size, damage
+from gpu_pca.io.images.pictures import (
+    BYTE,
+    DamagedImageError,
+    Header,
+    MissingPixelError,
+    Picture,
+    Size,
+    Unreadable,
+    damage,
+)
 from gpu_pca.io.images.pillow import HeifPicture, PillowPicture
 from gpu_pca.io.images.plain import PlainPicture, plain_picture
 from gpu_pca.io.images.tiff import Tiff
@@ -29,8 +39,10 @@ from gpu_pca.sizes import MIB
 Listed = Callable[[], Iterable[Entry]]
 
 # Small files are fetched until they hold this much, and then decoded. Each system call hands over the interpreter
-# lock, so threads that fetch and decode by turns keep each other waiting.
+# lock, so threads that fetch at once keep each other waiting. They take turns, unless the disk is what is slow.
 FETCHED_BYTES = MIB
+_TURN_SECONDS = 0.01
+_fetching = threading.Lock()
 # The first read of a file. It takes in a whole thumbnail, or a photo's header.
 _START_BYTES = 64 * 1024
 # Once a set has shown one fault, it is searched for others for this long.
@@ -128,10 +140,39 @@ class PictureOpener(ExitStack):
         self._tiff: tuple[ImageFile, Tiff] | None = None
         self._tars: dict[str, IO[bytes]] = {}
 
-    def contents(self, entry: Entry) -> bytes | None:
-        """Fetch a whole file. Returns None if it is to be streamed, or if that fails, which `open` will then report."""
+    def opened(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Picture]]:
+        """Yield each entry with its picture, which can be used until the next is asked for."""
+        left = iter(entries)
+        while fetched := self._fetch_some(left, takes_turns=isinstance(entries, LooseEntries)):
+            for entry, contents, plain in fetched:
+                yield entry, plain or self._open_or_fail(entry, contents)
+
+    def _fetch_some(
+        self, entries: Iterator[Entry], takes_turns: bool
+    ) -> list[tuple[Entry, bytes | None, Picture | None]]:
+        """Fetch a few files, and skim their headers."""
+        files = []
+        held = 0
+        with ExitStack() as turn:
+            if takes_turns and _fetching.acquire(timeout=_TURN_SECONDS):
+                turn.callback(_fetching.release)
+            for entry in entries:
+                files.append((entry, contents := self._contents(entry)))
+                if contents is None or (held := held + len(contents)) >= FETCHED_BYTES:
+                    break
+            return [(entry, one, plain_picture(one, self.resize) if one else None) for entry, one in files]
+
+    def _open_or_fail(self, entry: Entry, contents: bytes | None) -> Picture:
+        try:
+            with damage():
+                return self._open(entry, contents)
+        except DamagedImageError as error:
+            return Unreadable(error)
+
+    def _contents(self, entry: Entry) -> bytes | None:
+        """Fetch a whole file. Returns None if it is to be streamed, or if that fails, as `_open` will find again."""
         _, path, member, _, _ = file = entry.file
-        if entry.page is not None:
+        if entry.page is not None or (member is not None and isinstance(member, Picture)):
             return None
         if isinstance(member, bytes):
             return member
@@ -152,10 +193,7 @@ class PictureOpener(ExitStack):
         except (OSError, DamagedImageError):
             return None
 
-    def open(self, entry: Entry, contents: bytes | None) -> Picture:
-        """Read an image's header. The picture can be used until the next one is opened."""
-        if contents and (plain := plain_picture(contents, self.resize)):
-            return plain
+    def _open(self, entry: Entry, contents: bytes | None) -> Picture:
         if isinstance(entry.file.member, Picture):
             return entry.file.member
         if self._tiff is None or entry.file is not self._tiff[0]:
@@ -178,18 +216,6 @@ class PictureOpener(ExitStack):
         if more:
             raise InputError(f"{entry.label} is a TIFF of {len(more) + 1:,} pages. Give it the suffix .tif.")
         return tiff.picture(page)
-
-    def fetched(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, bytes | None]]:
-        """Yield each entry with its `contents`, which are fetched a few files at a time."""
-        waiting = []
-        held = 0
-        for entry in entries:
-            waiting.append((entry, contents := self.contents(entry)))
-            held += FETCHED_BYTES if contents is None else len(contents)
-            if held >= FETCHED_BYTES:
-                yield from waiting
-                waiting, held = [], 0
-        yield from waiting
 
 
 def _small_file(path: str, most: int) -> bytes | None:
@@ -238,13 +264,15 @@ class ImageBlock(Block):
         read: list[Entry] = []
         skipped: dict[str, str] = {}
         with PictureOpener(Resize.of(wanted.options), wanted.has_gaps) as opener:
-            for entry, contents in opener.fetched(self.entries):
+            for entry, picture in opener.opened(self.entries):
                 try:
                     # Most files are in the rows' format already, and need nothing but the call that decodes them.
-                    plain = plain_picture(contents, opener.resize) if contents else None
-                    if not (plain and plain.shape == plain_shape and plain.decode_into(images[len(read)])):
+                    image = images[len(read)]
+                    if not (
+                        type(picture) is PlainPicture and picture.shape == plain_shape and picture.decode_into(image)
+                    ):
                         with damage():
-                            self._convert(entry, plain or opener.open(entry, contents), images[len(read)])
+                            self._convert(entry, picture, image)
                     read.append(entry)
                 except DamagedImageError as error:
                     if not wanted.options.skip_bad:
@@ -312,10 +340,9 @@ def _faults(entries: Iterable[Entry], row_format: RowFormat) -> Iterator[Fault]:
     options = row_format.options
     deadline = time.monotonic() + _SEARCH_SECONDS
     with PictureOpener(Resize.of(options), row_format.has_gaps) as opener:
-        for entry in entries:
+        for entry, picture in opener.opened(entries):
             try:
                 with damage():
-                    picture = opener.open(entry, opener.contents(entry))
                     if not isinstance(picture, PlainPicture):
                         picture.decode()
             except DamagedImageError as error:

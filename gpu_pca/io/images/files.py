@@ -15,7 +15,7 @@ from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.streams import open_bytes, open_zip_member, zip_span
 from gpu_pca.io.fetch.urls import Url
 from gpu_pca.io.images import formats
-from gpu_pca.io.images.pictures import DamagedImageError, Picture, damage
+from gpu_pca.io.images.pictures import DamagedImageError, Picture, Unreadable, damage
 from gpu_pca.io.images.pillow import ObjectPicture
 from gpu_pca.io.images.tiff import Page, Tiff
 from gpu_pca.io.row_labels import LabelTypes
@@ -37,7 +37,7 @@ class ImageFile(NamedTuple):
     path: str | Url  # absolute: the file itself, or its archive
     # Within an archive: where to find it, or its bytes if the archive can only be read in order.
     # Within a video: the frame, or the fault that ended it.
-    member: zipfile.ZipInfo | Extent | bytes | Picture | DamagedImageError | None = None
+    member: zipfile.ZipInfo | Extent | bytes | Picture | None = None
     position: int = 0  # within the archive, where names may repeat
     labels: dict[str, str] | None = None  # the other columns of a table's row. Such a row, or a frame, is one image
 
@@ -68,8 +68,7 @@ class ImageFile(NamedTuple):
             return self.path.open() if isinstance(self.path, Url) else open(self.path, "rb")
         if isinstance(self.member, bytes):
             return io.BytesIO(self.member)
-        if not isinstance(self.member, zipfile.ZipInfo | Extent):
-            raise ValueError(str(self.member))
+        assert not isinstance(self.member, Picture)
         if self.member_bytes > formats.MAX_MEMBER_BYTES:
             raise ValueError(
                 f"it unpacks to {format_size(self.member_bytes)}, and the limit for a member of an archive "
@@ -147,12 +146,12 @@ class ImageObjects(FileSet):
     def __init__(self, images: Sequence[Any]) -> None:
         self.files = []
         for number, image in enumerate(images):
-            member: bytes | Picture | DamagedImageError
+            member: bytes | Picture
             try:
                 with damage():
                     member = _unread_file(image) or ObjectPicture(image)
             except DamagedImageError as error:
-                member = error
+                member = Unreadable(error)
             self.files.append(ImageFile(f"number {number} (counting from 0)", "", member, number, labels={}))
 
     def __iter__(self) -> Iterator[ImageFile]:

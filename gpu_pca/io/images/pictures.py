@@ -54,6 +54,20 @@ class DamagedImageError(Exception):
     """What `skip_bad` skips. Its text is the reason."""
 
 
+class Unreadable(Picture):
+    """Stands for an image that could not be opened, and raises that fault when its size or its pixels are asked for."""
+
+    def __init__(self, error: DamagedImageError) -> None:
+        self.error = error
+
+    @property
+    def size(self) -> Size:
+        raise self.error
+
+    def decode(self) -> Pixels:
+        raise self.error
+
+
 class MissingPixelError(DamagedImageError):
     """The file marks a pixel as having no data, and gaps are not allowed."""
 

@@ -14,7 +14,7 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.ahead import ByteRange, each_fetched
 from gpu_pca.io.images.blocks import ImageBlock, Listed, PictureOpener, RowFormat, damage_fault, refusal
 from gpu_pca.io.images.files import Entry, ImageFile, PageIndex, spread
-from gpu_pca.io.images.pictures import DamagedImageError, Header, Size, damage
+from gpu_pca.io.images.pictures import DamagedImageError, Header, Size, Unreadable, damage
 from gpu_pca.io.images.transforms import Resize
 from gpu_pca.io.options import ReadOptions
 
@@ -85,11 +85,12 @@ def _read_headers(
             if seen and (settled or n_pages > PAGES_TO_LIST or member_bytes > _MEMBER_BYTES_TO_READ):
                 break
             entries = list(index.entries([file]))
-            for entry in spread(entries, _FILES_FOR_SIZE // len(first)):
+            for entry, picture in opener.opened(spread(entries, _FILES_FOR_SIZE // len(first))):
                 try:
                     with damage():
-                        picture = opener.open(entry, opener.contents(entry))
-                        size = picture.size if len(seen) < 2 * _FILES_FOR_SIZE else None
+                        size = (
+                            picture.size if len(seen) < 2 * _FILES_FOR_SIZE or isinstance(picture, Unreadable) else None
+                        )
                 except DamagedImageError as error:
                     damaged[entry.label] = error
                     continue
@@ -149,10 +150,9 @@ class Sizes:
         self.working_bytes = 0
         options, source_name = row_format.options, row_format.source_name
         with PictureOpener(None, options.gaps, headers_only=True) as opener:
-            for number, entry in enumerate(each_fetched(listed(), _remote_ranges)):
+            for number, (entry, picture) in enumerate(opener.opened(each_fetched(listed(), _remote_ranges))):
                 try:
                     with damage():
-                        picture = opener.open(entry, opener.contents(entry))
                         _check_holds_a_patch(entry.label, picture.size, row_format)
                 except DamagedImageError as error:
                     if not options.skip_bad:

@@ -13,7 +13,7 @@ from gpu_pca.io.fetch.streams import open_bytes, reading
 from gpu_pca.io.fetch.urls import Url, as_location
 from gpu_pca.io.images import formats, pictures
 from gpu_pca.io.images.files import FileSet, ImageFile, Peek
-from gpu_pca.io.images.pictures import DamagedImageError, damage
+from gpu_pca.io.images.pictures import DamagedImageError, Unreadable, damage
 
 # EXIF's orientations, by the signs of the four entries of a display matrix that turn and mirror a frame.
 _ORIENTATIONS = {
@@ -104,7 +104,7 @@ class Video(FileSet):
                 if not count:
                     raise ValueError("it has no frames")
         except DamagedImageError as error:
-            yield ImageFile(f"{self.label} from frame {count + 1}", self.path, error, count, labels={})
+            yield ImageFile(f"{self.label} from frame {count + 1}", self.path, Unreadable(error), count, labels={})
 
     def peek(self, wanted: int) -> Peek:
         sample = list(islice(self, 1))
