@@ -100,7 +100,7 @@ def transform(
     check_list_column(list_column, output)
     model = _load(model_path, flagged)
     with _scoring(model, inputs, flagged, located=bool(diagnostics)) as job:
-        check_outputs([output, diagnostics], [model_path, *job.source.access.files])
+        check_outputs([output, diagnostics], [model_path, *flagged.lists, *job.source.access.files])
         if diagnostics:
             diagnose_rows(job, model, alpha, diagnostics, output, list_column)
         elif output:
@@ -175,7 +175,7 @@ def reconstruct(model_path: "Location", inputs: tuple[str, ...], output: "Locati
                 say(f"Wrote {name} as {given}, since its own name was taken or not safe.")
         else:
             check_rows_path(output)
-            check_outputs([output], [model_path, *files])
+            check_outputs([output], [model_path, *flagged.lists, *files])
             write_restored_rows(job, model, output)
     return _outcome(job, model, output)
 
@@ -202,7 +202,7 @@ def impute(model_path: "Location", inputs: tuple[str, ...], output: "Location", 
     flagged = split_flags(flags)
     model = for_imputing(_load(model_path, flagged))
     with _scoring(model, inputs, flagged) as job:
-        check_outputs([output], [model_path, *job.source.access.files])
+        check_outputs([output], [model_path, *flagged.lists, *job.source.access.files])
         write_imputed(job, model, output)
     return _outcome(job, model, output)
 

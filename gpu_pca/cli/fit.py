@@ -105,7 +105,9 @@ def fit(
     work = Fit(given, options, progress, later_reads=later_reads, earlier=earlier, reading=flagged.reading)
     source = work.source
     weights = flags["feature_weights"] and locate(flags["feature_weights"])
-    check_outputs([output, scores, report, diagnostics], [*source.access.files, *filter(None, [update, weights])])
+    check_outputs(
+        [output, scores, report, diagnostics], [*source.access.files, *flagged.lists, *filter(None, [update, weights])]
+    )
     if report:
         colour_feature(source, colour_by)  # refuses a wrong name before the fit
     progress.say(f"Reading {source.describe()}")

@@ -131,6 +131,12 @@ class Flagged(NamedTuple):
     reading: dict[str, Any]  # keywords of `open_data`
     progress: Progress
 
+    @property
+    def lists(self) -> list[Path]:
+        """The files of names that the command reads."""
+        paths = (self.reading.get("files_from"), getattr(self.reading.get("exclude_rows"), "path", None))
+        return [Path(path).expanduser() for path in paths if path]
+
     def inputs(self, given: tuple[str, ...]) -> list[str]:
         if not given and "files_from" not in self.reading:
             raise click.UsageError("Missing argument 'INPUT...'. Name the data, or a list of it with --files-from.")

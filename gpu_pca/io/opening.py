@@ -26,7 +26,7 @@ from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import is_url, shown
 from gpu_pca.io.formats import FORMATS, HDF5, IMAGE_OPTIONS, IMAGES, PARQUET, Format, Parts, Reader, image_column
 from gpu_pca.io.grids.rows import dimension_order, make_rows, rows_first
-from gpu_pca.io.options import READ_OPTIONS, ReadOptions, read_list
+from gpu_pca.io.options import READ_OPTIONS, ListFile, ReadOptions
 from gpu_pca.io.selection import check_named, listed_format, mixture_notes, select, without_strays
 from gpu_pca.io.source import Source
 from gpu_pca.io.stacked import file_versions, stack
@@ -98,7 +98,7 @@ def _listed_one(item: Any) -> list[Any]:
 
 def _with_listed_files(inputs: Sequence[Any], path: str) -> list[Any]:
     """Add the inputs that a file lists or, if the one other input is a folder that holds any, choose its files."""
-    if not (lines := read_list(path)):
+    if not (lines := ListFile(path)):
         raise InputError(f"The list {path} is empty. Put an input on each line.")
     if len(inputs) == 1 and isinstance(inputs[0], str | os.PathLike):
         with reading(shown(inputs[0])):

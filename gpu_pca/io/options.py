@@ -22,12 +22,20 @@ TEXT_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-
 _MAX_LIST_BYTES = 1 << 30
 
 
-def read_list(path: str | os.PathLike[str]) -> list[str]:
+class ListFile(list[str]):
+    """The lines of a file. It remembers its path, so that no output replaces it."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser()
+        super().__init__(_lines_of(self.path))
+
+
+def _lines_of(path: Path) -> list[str]:
     """Return the lines of a text file that are not blank, however an editor or a shell saved it."""
     import chardet
 
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with path.open("rb") as file:
             data = file.read(_MAX_LIST_BYTES + 1)
     except OSError as error:
         raise InputError(
@@ -67,7 +75,7 @@ def _names_in_flag(given: str) -> list[str]:
 
 
 def _row_names(value: Any) -> tuple[str, ...]:
-    return _names(read_list(value) if isinstance(value, os.PathLike) else value)
+    return _names(ListFile(value) if isinstance(value, os.PathLike) else value)
 
 
 _SIZE = ValueType("a size: a width and a height in pixels, such as (640, 480) or 640x480", _size, "WxH")
@@ -77,7 +85,7 @@ _AXIS = ValueType(
     "the number of an axis, such as 1, or -1 for the last", accepting(is_integer, int), "N", from_text=int
 )
 _NAMES = ValueType('a list of names, such as ["a", "b"]', _names, "A,B", from_text=_names_in_flag, repeats=True)
-_ROW_NAMES = ValueType("a list of names, or the `Path` of a file of them", _row_names, "FILE", (), read_list, True)
+_ROW_NAMES = ValueType("a list of names, or the `Path` of a file of them", _row_names, "FILE", from_text=ListFile)
 _FILE = ValueType("the path of a file", os.fspath, "FILE")
 
 

@@ -134,7 +134,7 @@ def check_named(listing: Listing, dataset: str | None) -> None:
 
 
 def without_strays(listings: Sequence[Listing]) -> tuple[list[Listing], tuple[str, ...]]:
-    """Where a shell has expanded `photos/*`, pass over what the folder's own listing would."""
+    """Pass over what a folder's own listing would, where a shell has expanded `photos/*`."""
     kept, strays = [], set()
     has_images = any(listing.is_file and listed_format(listing) is IMAGES for listing in listings)
     for listing in listings:

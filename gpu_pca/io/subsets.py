@@ -41,7 +41,7 @@ class Subset(MappedSource):
     """The rows at `positions`, in that order. A block that holds none of them is not read, nor is any other image."""
 
     def __init__(self, source: Source, positions: Array, may_skip: bool = False) -> None:
-        """With `may_skip`, the positions also count images that turn out to be damaged."""
+        """Choose the rows. With `may_skip`, the positions also count images that turn out to be damaged."""
         if source.n_rows is None and source.schema.options.skip_bad and not _is_whole_images(source):
             raise InputError(
                 f"Rows of {source.name} cannot be chosen while --skip-bad may drop some. Leave out the damaged files."

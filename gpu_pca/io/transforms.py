@@ -242,7 +242,7 @@ class SharedRows(ABC):
         return batch
 
     def _let_go(self) -> None:
-        """At once, or after the threads that are waiting have had their rows."""
+        """Drop the rows at once, or after the threads that are waiting have had theirs."""
         self._rows_left = 0
         if not self._takers:
             self._batch = None
@@ -250,7 +250,9 @@ class SharedRows(ABC):
 
 class _Share(Block):
     def __init__(self, shared: SharedRows, rows: slice) -> None:
-        self.shared, self.rows, self.size = shared, rows, rows.stop - rows.start
+        self.shared = shared
+        self.rows = rows
+        self.size = rows.stop - rows.start
 
     def read(self) -> Batch:
         return self.shared.take(self.rows)

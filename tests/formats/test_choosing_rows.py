@@ -144,6 +144,13 @@ def test_lists_that_cannot_be_used():
             open_data("photos", **options)
 
 
+@pytest.mark.parametrize("flag", ["--exclude-rows", "--files-from"])
+def test_no_output_replaces_a_list(flag):
+    Path("list.csv").write_text(text := "\n".join(NAMES[:5]))
+    result = CliRunner().invoke(main, f"fit photos -k 2 {flag} list.csv --scores list.csv".split())
+    assert "is an input of this job" in result.output and Path("list.csv").read_text() == text
+
+
 def test_a_list_of_inputs_stands_in_for_them():
     os.mkdir("lists")
     np.save("lists/beside.npy", VALUES[:4] * 2)

@@ -156,7 +156,7 @@ class ScratchCopy(RawSource):
     """A source in a scratch file, since no new row is whole before the last of its own has been read."""
 
     def __init__(self, source: Source, labels: dict[str, list[str]], order: Sequence[int] | None = None) -> None:
-        """`labels` is filled with those of the rows. `order` is that of the axes, as the copy gives them."""
+        """Copy the rows, and put their labels in `labels`. The copy gives its axes in `order`."""
         self.source = source
         self.scratch = ScratchArray.lasting(source.dtype, _pieces(source, _PIECE_BYTES // source.row_bytes, labels))
         if not (rows := self.scratch.shape[0] // source.n_features):
