@@ -14,10 +14,10 @@ from gpu_pca.core.model import Model
 from gpu_pca.core.reshaping import PictureBuilder, canvas_dtype, stored_axis
 from gpu_pca.core.transform import stream_scores
 from gpu_pca.errors import InputError
-from gpu_pca.io.arrays.raw import Layout
 from gpu_pca.io.feature_labels import distinct_names
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.grids.cut import CutSource
+from gpu_pca.io.layout import Layout
 from gpu_pca.io.outputs.atomic import atomic_path
 from gpu_pca.io.outputs.images import open_images
 from gpu_pca.io.outputs.rows import AxisWriter, open_rows

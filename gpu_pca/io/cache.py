@@ -20,8 +20,8 @@ import numpy as np
 
 from gpu_pca.arrays import Array, DType, is_sparse, to_host
 from gpu_pca.errors import InputError
-from gpu_pca.io.arrays.raw import Layout
 from gpu_pca.io.fetch.ahead import ByteRange
+from gpu_pca.io.layout import Layout
 from gpu_pca.io.row_labels import Origin, Positions
 from gpu_pca.io.source import Batch, Block, LoadedBlock, Placement, Source
 from gpu_pca.io.transforms import MappedSource

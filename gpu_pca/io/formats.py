@@ -10,12 +10,12 @@ from typing import NamedTuple
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays import netcdf3
 from gpu_pca.io.arrays.hdf5 import open_hdf5
-from gpu_pca.io.arrays.idx import idx_layout, open_idx
+from gpu_pca.io.arrays.idx import idx_layout
 from gpu_pca.io.arrays.matlab import open_matlab
 from gpu_pca.io.arrays.matrix_market import open_matrix_market
 from gpu_pca.io.arrays.nifti import open_nifti
 from gpu_pca.io.arrays.npy import npy_layout, open_npz
-from gpu_pca.io.arrays.raw import Layout, RawSource, open_layout
+from gpu_pca.io.arrays.raw import RawSource, open_layout, open_maybe_gzipped
 from gpu_pca.io.arrays.tensors import open_safetensors, open_torch
 from gpu_pca.io.arrays.zarr import open_zarr
 from gpu_pca.io.fetch.ahead import side_by_side
@@ -23,6 +23,7 @@ from gpu_pca.io.fetch.listing import Listing, suffix_of, tally
 from gpu_pca.io.fetch.streams import COMPRESSIONS, open_bytes, open_decompressed
 from gpu_pca.io.fetch.urls import Location, Url, as_location, joined
 from gpu_pca.io.images import formats as images
+from gpu_pca.io.layout import Layout
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.outputs import recognition
 from gpu_pca.io.source import Source
@@ -210,7 +211,7 @@ FORMATS = (
     Format("zarr stores", container_reader(open_zarr), [".zarr.zip"], name_pattern=r"/$", options=("dataset",)),
     Format(
         "IDX files",
-        plain_reader(idx_layout, open_idx),
+        plain_reader(idx_layout, open_maybe_gzipped),
         name_pattern=r"[-.]idx(\d[-.]\w+)?(\.gz)?$",
         signature=re.compile(rb"\0\0[\x08\x09\x0b-\x0e][\x01-\x08]\0"),
     ),

@@ -23,11 +23,12 @@ from gpu_pca.io.arrays.batches import is_one_shot
 from gpu_pca.io.arrays.hdf5 import choose_dataset, open_hdf5, path_of
 from gpu_pca.io.arrays.npy import open_npz
 from gpu_pca.io.arrays.objects import as_array, is_container, values_of
-from gpu_pca.io.arrays.raw import Layout, RawSource, layout_on_disk
+from gpu_pca.io.arrays.raw import RawSource
 from gpu_pca.io.fetch.listing import Listing
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Url, locate
 from gpu_pca.io.formats import Parts
+from gpu_pca.io.layout import Layout, layout_on_disk
 from gpu_pca.io.opening import (
     Opened,
     assembled,

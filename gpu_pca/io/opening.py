@@ -18,7 +18,6 @@ from gpu_pca.io.arrays.batches import BatchSource, is_stream, outline, pillow_im
 from gpu_pca.io.arrays.encoding import decoded
 from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.io.arrays.objects import as_array, is_container, open_object, unpacked_series
-from gpu_pca.io.arrays.raw import layout_on_disk
 from gpu_pca.io.feature_labels import dimension_axis, feature_axes_of
 from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.listing import Listing, digest_of_files, list_input
@@ -26,6 +25,7 @@ from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import is_url, shown
 from gpu_pca.io.formats import FORMATS, HDF5, IMAGE_OPTIONS, IMAGES, PARQUET, Format, Parts, Reader, image_column
 from gpu_pca.io.grids.rows import dimension_order, make_rows, rows_first
+from gpu_pca.io.layout import layout_on_disk
 from gpu_pca.io.options import READ_OPTIONS, ListFile, ReadOptions
 from gpu_pca.io.selection import check_named, listed_format, mixture_notes, select, without_strays
 from gpu_pca.io.source import Source

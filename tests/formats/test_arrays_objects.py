@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpu_pca import InputError, open_data
-from gpu_pca.io.arrays import raw
+from gpu_pca.io import layout
 
 VALUES = noise(12, 4, 6, dtype=np.float32)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="maps are traced to their files on Linux only")
@@ -121,8 +121,8 @@ def test_any_view_of_a_map_is_read_through_its_file(mapped, axes, starts, steps,
         return array[:, 0] if flatten else array
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(raw, "_SMALL_GAP", gap)
-        patch.setattr(raw, "_SLAB_BYTES", slab)
+        patch.setattr(layout, "_SMALL_GAP", gap)
+        patch.setattr(layout, "SLAB_BYTES", slab)
         source = open_data(np.asarray(view(mapped)))
         assert source.files == (mapped.filename,)
         assert_holds(source, view(VALUES), max_rows=5)

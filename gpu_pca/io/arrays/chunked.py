@@ -14,9 +14,8 @@ import numpy as np
 
 from gpu_pca.arrays import Array, DType, lazy_spans, spans
 from gpu_pca.io.arrays.memory import fingerprint_of_values
-from gpu_pca.io.arrays.raw import LoadedRows, row_name
 from gpu_pca.io.fetch.streams import reading
-from gpu_pca.io.source import Access, Batch, Block, Schema, Source
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
 from gpu_pca.io.transforms import SharedRows
 from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB
@@ -76,8 +75,7 @@ class ChunkedSource(Source):
             parts = spans(band.stop - band.start, step)
             if self.access.sequential and len(parts) > 1:
                 rows = rows_through_scratch(self.tiles(band), parts, self.sample_shape, self.dtype)
-                for part, values in zip(parts, rows, strict=True):
-                    yield LoadedRows(values, band.start + part.start, self.name)
+                yield from (LoadedBlock(Batch(values)) for values in rows)
             else:
                 yield from _Band(self, band).blocks(parts)
 
@@ -117,9 +115,6 @@ class _Band(SharedRows):
             else:
                 values[place] = tile
         return Batch(values.reshape(len(values), -1))
-
-    def locate(self, row: int) -> str:
-        return row_name(self.rows.start + row, self.source.name)
 
 
 def rows_through_scratch(

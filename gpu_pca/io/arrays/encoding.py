@@ -17,9 +17,9 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, spans, to_host
 from gpu_pca.errors import InputError, MissingValueError
-from gpu_pca.io.arrays.raw import row_name
 from gpu_pca.io.feature_labels import LabelledAxis, labelled_axis
 from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.row_labels import row_name
 from gpu_pca.io.source import Batch, Source
 from gpu_pca.io.transforms import MappedSource, Window
 from gpu_pca.sizes import MIB

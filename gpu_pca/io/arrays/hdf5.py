@@ -24,10 +24,11 @@ from gpu_pca.io.arrays.encoding import (
     with_coordinates,
     with_encoding,
 )
-from gpu_pca.io.arrays.raw import Layout, RawSource
+from gpu_pca.io.arrays.raw import RawSource
 from gpu_pca.io.fetch.listing import digest_of_files
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
+from gpu_pca.io.layout import Layout
 from gpu_pca.io.source import Schema, Source
 from gpu_pca.sizes import MIB
 

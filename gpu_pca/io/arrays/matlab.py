@@ -16,11 +16,10 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.chunked import ChunkedSource
 from gpu_pca.io.arrays.containers import choose
 from gpu_pca.io.arrays.hdf5 import absence_notes_of, h5py, open_file
-from gpu_pca.io.arrays.raw import LoadedRows
 from gpu_pca.io.arrays.sparse import Compressed, checked_sides, entries_by_column, sorted_source
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import Access, Block, Schema, Source, checked_dtype
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source, checked_dtype
 from gpu_pca.sizes import MIB, format_size
 
 # The format's own limit for one variable, before -v7.3.
@@ -134,7 +133,7 @@ class _Variable(Source):
         for rows in lazy_spans(values.shape[0], max_rows):
             # SciPy lists a sparse logical matrix as a dense one.
             part = values[rows] if isinstance(values, np.ndarray) else values[rows].toarray()
-            yield LoadedRows(np.array(part, self.dtype, order="C").reshape(len(part), -1), rows.start, self.name)
+            yield LoadedBlock(Batch(np.array(part, self.dtype, order="C").reshape(len(part), -1)))
 
 
 def _open_hdf5(path: Path, name: str, dataset: str | None) -> Source:

@@ -13,9 +13,10 @@ import numpy as np
 from gpu_pca.arrays import Array
 from gpu_pca.io.arrays.containers import choose, without_auxiliaries
 from gpu_pca.io.arrays.encoding import Encoding, netcdf_fills, with_coordinates, with_encoding
-from gpu_pca.io.arrays.raw import Layout, c_strides, open_layout, possible_shape
+from gpu_pca.io.arrays.raw import open_layout
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
+from gpu_pca.io.layout import Layout, c_strides, possible_shape
 from gpu_pca.io.source import Source
 
 SIGNATURE = rb"CDF[\x01\x02\x05]"

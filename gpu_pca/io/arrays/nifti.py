@@ -15,18 +15,11 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, Array
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.arrays.encoding import Packing, converted
-from gpu_pca.io.arrays.raw import (
-    Layout,
-    RawSource,
-    StreamSource,
-    check_unpacks_to,
-    fortran_strides,
-    is_gzip,
-    possible_shape,
-)
+from gpu_pca.io.arrays.raw import open_maybe_gzipped, open_unzipped
 from gpu_pca.io.feature_labels import FeatureAxes, LabelledAxis
-from gpu_pca.io.fetch.streams import open_bytes, reading
+from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
+from gpu_pca.io.layout import Layout, possible_shape
 from gpu_pca.io.source import Source
 from gpu_pca.io.transforms import Window, with_labels
 
@@ -39,8 +32,7 @@ _MILLIMETRES = {1: 1000.0, 3: 0.001}
 def open_nifti(path: Location, name: str, _dataset: str | None) -> Source:
     nibabel = require("nibabel", "nifti", f"Reading {name}")
     with reading(name):
-        unpack = partial(open_bytes, path, "gzip" if (compressed := is_gzip(path)) else None)
-        with unpack() as file:
+        with open_unzipped(path) as file:
             header = _read_header(nibabel, file)
         x, y, z, count, *rest = possible_shape((*header.get_data_shape(), 1, 1, 1))
         volume = (x, y, z, *(length for length in rest if length != 1))
@@ -50,12 +42,10 @@ def open_nifti(path: Location, name: str, _dataset: str | None) -> Source:
             raise ValueError(f"its header puts its voxels at byte {header.get_data_offset():,}")
         # The first axis varies fastest, so a volume lies in the file as a C array with its axes reversed.
         layout = Layout(path, header.get_data_offset(), (count, *volume[::-1]), header.get_data_dtype())
-        if count > 1 and len(volume) > 3:
-            steps = fortran_strides((x, y, z, count, *volume[3:]), layout.dtype)
-            layout = replace(layout, strides=(steps[3], *steps[:3:-1], *steps[2::-1]))
-        if compressed:
-            check_unpacks_to(layout)
-        stored = StreamSource(layout, unpack, name) if compressed else RawSource(layout, name)
+        if count > 1 and (extra := len(volume) - 3):  # time lies between the later axes and those of space
+            layout = replace(layout, shape=(*volume[:2:-1], count, z, y, x))
+            layout = layout.transposed([extra, *range(extra), *range(extra + 1, extra + 4)])
+        stored = open_maybe_gzipped(layout, name)
         slope, intercept = header.get_slope_inter()
         packing = None if slope is None or (slope, intercept) == (1, 0) else Packing(slope, intercept)
         source = converted(stored, DOUBLE if packing else stored.dtype, partial(_volumes, volume, packing))

@@ -14,7 +14,7 @@ from numpy.lib import format as npy_format
 from gpu_pca.arrays import Array, DType, lazy_spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.containers import choose
-from gpu_pca.io.arrays.raw import Layout, StreamSource, fortran_strides, open_layout, possible_shape
+from gpu_pca.io.arrays.raw import StreamSource, open_layout
 from gpu_pca.io.arrays.sparse import (
     PIECE,
     Compressed,
@@ -25,6 +25,7 @@ from gpu_pca.io.arrays.sparse import (
 )
 from gpu_pca.io.fetch.streams import open_zip_member, reading, zip_members, zip_offset
 from gpu_pca.io.fetch.urls import Location
+from gpu_pca.io.layout import Layout, fortran_strides, possible_shape
 from gpu_pca.io.source import Source, checked_dtype
 from gpu_pca.scratch import ScratchArray
 

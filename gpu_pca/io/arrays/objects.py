@@ -28,9 +28,10 @@ from gpu_pca.io.arrays.encoding import (
 )
 from gpu_pca.io.arrays.hdf5 import from_h5py, hdf5_encoding, open_hdf5
 from gpu_pca.io.arrays.memory import ArraySource
-from gpu_pca.io.arrays.raw import RawSource, layout_on_disk
+from gpu_pca.io.arrays.raw import RawSource
 from gpu_pca.io.arrays.sparse import SparseSource
 from gpu_pca.io.arrays.zarr import from_zarr, zarr_encoding
+from gpu_pca.io.layout import layout_on_disk
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.source import Source
 from gpu_pca.io.tables import is_frame, open_frame

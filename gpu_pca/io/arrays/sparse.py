@@ -11,7 +11,6 @@ from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.chunked import Held, Stored
 from gpu_pca.io.arrays.memory import fingerprint_of
-from gpu_pca.io.arrays.raw import row_name
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source, checked_dtype, checked_shape
@@ -172,9 +171,6 @@ class _StoredRows(Block):
             matrix = csr_matrix(vectors, (self.size, width))
         matrix.sum_duplicates()
         return Batch(matrix.astype(dtype, copy=False))
-
-    def locate(self, row: int) -> str:
-        return row_name(self.rows.start + row, self.schema.name)
 
 
 class ScratchCsrSource(CsrSource):

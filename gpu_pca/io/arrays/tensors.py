@@ -17,9 +17,10 @@ from gpu_pca.arrays import SINGLE, DType
 from gpu_pca.errors import InputError, require
 from gpu_pca.io.arrays.containers import choose
 from gpu_pca.io.arrays.encoding import converted, widened
-from gpu_pca.io.arrays.raw import Layout, open_layout, possible_shape
+from gpu_pca.io.arrays.raw import open_layout
 from gpu_pca.io.fetch.streams import open_zip_member, reading, zip_members, zip_offset
 from gpu_pca.io.fetch.urls import Location
+from gpu_pca.io.layout import Layout, possible_shape
 from gpu_pca.io.source import Source, checked_shape
 
 # safetensors' own limit for its header. It is also the limit for the pickle that describes a PyTorch file.

@@ -14,11 +14,12 @@ from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.chunked import ChunkedSource, Stored
 from gpu_pca.io.arrays.memory import ArraySource
-from gpu_pca.io.arrays.raw import Layout, RawSource, as_dtype
+from gpu_pca.io.arrays.raw import RawSource, as_dtype
 from gpu_pca.io.arrays.sparse import PIECE, Entries, SparseSource, sorted_source
 from gpu_pca.io.feature_labels import distinct_names
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.grids.cut import Box, Labelling, box_of, box_runs
+from gpu_pca.io.layout import Layout
 from gpu_pca.io.row_labels import Axis, Run
 from gpu_pca.io.source import Batch, Block, LoadedBlock, Source
 from gpu_pca.io.transforms import MappedSource, Window, with_labels

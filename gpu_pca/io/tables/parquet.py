@@ -14,10 +14,10 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from gpu_pca.arrays import even_spans
-from gpu_pca.io.arrays.raw import Layout, fortran_strides
 from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location, Url
+from gpu_pca.io.layout import Layout, fortran_strides
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.row_labels import NUMBERS
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Placement
