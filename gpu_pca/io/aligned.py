@@ -217,10 +217,11 @@ def aligned_to_rows(values: Any, argument: str, data: Any, source: Source) -> An
         if is_instance(values, "xarray", "DataArray") and set(values.dims) == set(source.schema.label_names):
             values = values.transpose(*source.schema.label_names)
         return np.ravel(to_host(values))  # such as the attention mask of padded tokens
-    have = _row_labels(values, ()) if getattr(values, "ndim", None) == 1 else None
+    have = _row_labels(values) if getattr(values, "ndim", None) == 1 else None
     if have is None:
         return values
-    want = None if source.schema.grid else _row_labels(data, source.schema.feature_axes or ())
+    row_axis = source.schema.row_axis
+    want = None if source.schema.grid else row_axis().labels if row_axis else _row_labels(data)
     if want is None and source.schema.label_names and not is_numbering(have):
         # A file's first label column may hold classes. It is taken for row names only if it has the index's values.
         have, names = (
@@ -243,13 +244,9 @@ def aligned_to_rows(values: Any, argument: str, data: Any, source: Source) -> An
     return np.asarray(values)[[places[label] for label in want]]
 
 
-def _row_labels(data: Any, feature_axes: FeatureAxes) -> tuple[Label, ...] | None:
+def _row_labels(data: Any) -> tuple[Label, ...] | None:
     if is_instance(data, "pandas", "Series") or is_instance(data, "pandas", "DataFrame"):
         return index_axis(data.index).labels
     if is_instance(data, "dask.dataframe", "Series") or is_instance(data, "dask.dataframe", "DataFrame"):
         return index_axis(data.index.compute()).labels
-    if not is_instance(data, "xarray", "DataArray"):
-        return None
-    features = {axis.names for axis in feature_axes}
-    rows = next((dimension for dimension in data.dims if (str(dimension),) not in features), data.dims[0])
-    return dimension_axis(data, rows).labels
+    return dimension_axis(data, data.dims[0]).labels if is_instance(data, "xarray", "DataArray") else None

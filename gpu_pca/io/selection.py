@@ -13,6 +13,7 @@ from gpu_pca.io.formats import FORMATS, IMAGES, KNOWN_FORMATS, OTHER_TEXT, Forma
 from gpu_pca.io.outputs import recognition
 
 _Groups = dict[Format, list[str]]
+_OF_10X = ("matrix.mtx", "matrix.mtx.gz", "barcodes.tsv", "barcodes.tsv.gz")
 
 
 def listed_format(listing: Listing) -> Format | None:
@@ -24,7 +25,7 @@ def select(listing: Listing) -> Listing:
     """Keep the files of one format from a folder or a glob, in natural order, with notes on the rest."""
     if listing.is_file:
         return listing
-    _refuse_10x(listing)
+    _refuse_10x([listing])
     groups: _Groups = defaultdict(list)
     unknown: list[str] = []
     formats = side_by_side(partial(format_of, listing.root), listing.files, listing.is_remote)
@@ -46,13 +47,14 @@ def select(listing: Listing) -> Listing:
     return replace(listing, files=sorted(kept, key=natural_key), notes=tuple(notes))
 
 
-def _refuse_10x(listing: Listing) -> None:
+def _refuse_10x(listings: Sequence[Listing]) -> None:
     """Refuse a folder whose tables of names would be taken for the data, and whose matrix has cells as columns."""
-    matrices = [file for file in listing.files if file.removesuffix(".gz").endswith("matrix.mtx")]
-    if matrices and any(file.removesuffix(".gz").endswith("barcodes.tsv") for file in listing.files):
-        _, name = replace(listing, files=matrices[:1]).located()[0]
+    files = [(one, file) for one in listings for file in one.files if file.endswith(_OF_10X)]
+    matrices = [replace(one, files=[file]) for one, file in files if ".mtx" in file]
+    if 0 < len(matrices) < len(files):
+        _, name = matrices[0].located()[0]
         raise InputError(
-            f"{listing.name} is a 10x Genomics folder, whose matrix has a column for each cell. Give {name} with "
+            f"These are files of 10x Genomics, whose matrix has a column for each cell. Give {name} with "
             "--transpose. To keep the names of genes and cells, save it as .h5ad, from scanpy.read_10x_mtx."
         )
 
@@ -135,7 +137,9 @@ def check_named(listing: Listing, dataset: str | None) -> None:
 
 def without_strays(listings: Sequence[Listing]) -> tuple[list[Listing], tuple[str, ...]]:
     """Pass over what a folder's own listing would, where a shell has expanded `photos/*`."""
-    kept, strays = [], set()
+    _refuse_10x(listings)
+    kept = []
+    strays = set()
     has_images = any(listing.is_file and listed_format(listing) is IMAGES for listing in listings)
     for listing in listings:
         if listing.is_file and _is_stray(listing, has_images):

@@ -90,6 +90,14 @@ def test_a_cube_with_its_bands_last_is_asked_about_and_series_are_not(kind):
     assert_matches(PCA(2).fit(stored(xarray.DataArray(VALUES, dims=["station", "time"], name="heat"), kind)), VALUES)
 
 
+@pytest.mark.parametrize("kind", ["memory", "NETCDF4"])
+def test_weights_are_matched_to_the_rows_by_their_coordinates(kind):
+    weights = xarray.DataArray(np.arange(30) % 3, {"time": MAPS.time})
+    data = open_data(stored(MAPS.transpose("lat", "lon", "time"), kind), sample_dim="time")
+    pca = PCA(2).fit(data, sample_weight=weights[::-1])
+    np.testing.assert_allclose(pca.mean_, np.average(VALUES, 0, weights.values))
+
+
 def test_sample_dim_needs_names_and_stands_alone():
     with pytest.raises(InputError, match="have no names"):
         open_data(VALUES, sample_dim="time")
@@ -164,12 +172,13 @@ def test_maps_in_time_get_no_advice_to_cut_them():
     assert "--feature-axis" not in run("fit maps.nc -k 2")
 
 
-def test_the_advice_for_a_10x_folder_works():
+@pytest.mark.parametrize("given", ["sample", "sample/barcodes.tsv sample/features.tsv sample/matrix.mtx"])
+def test_the_advice_for_a_10x_folder_works(given):
     os.mkdir("sample")
     scipy.io.mmwrite("sample/matrix.mtx", scipy.sparse.coo_matrix(VALUES.T))
     pd.Series(GENES).to_csv("sample/features.tsv", header=False, index=False)
     pd.Series(["AAAC-1"] * 30).to_csv("sample/barcodes.tsv", header=False, index=False)
-    path, flag = re.search(r"Give (\S+) with (--\w+)", run("fit sample -k 2", 2)).groups()
+    path, flag = re.search(r"Give (\S+) with (--\w+)", run(f"fit {given} -k 2", 2)).groups()
     run(f"fit {path} {flag} -k 2 -o m.npz")
     assert_matches(load("m.npz"), VALUES)
 
