@@ -199,3 +199,79 @@ def test_the_flags_that_a_message_names_read_the_file(tmp_path, text):
         skip = re.search(r"\d+", flags)
         options = {"skip_rows": skip and int(skip[0]), "header": "--header" in flags or None}
         assert_array_equal(read(path, **options)[1].values, VALUES)
+
+
+def with_summaries(tmp_path, *rows):
+    """Saves the table with more rows, each given as the number of samples above it, its name and its values."""
+    lines = table().splitlines(keepends=True)
+    for above, name, values in reversed(rows):
+        lines.insert(1 + above, line(name, np.round(values, 2)))
+    return saved(tmp_path, "".join(lines))
+
+
+SUMMARIES = {
+    "first": [(0, "Total", VALUES.sum(0))],
+    "of more rows than are shown": [(12, "Grand total", 3 * VALUES.sum(0))],
+    "under another name": [(0, "World", VALUES.sum(0))],
+    "mean and deviation": [(12, "Mean", VALUES.mean(0)), (12, "SD", VALUES.std(0, ddof=1))],
+    "below groups": [(5, "North total", VALUES[:5].sum(0)), (12, "South total", VALUES[5:].sum(0))],
+    "above groups": [(0, "Subtotal 1", VALUES[:5].sum(0)), (5, "Subtotal 2", VALUES[5:].sum(0))],
+}
+
+
+@pytest.mark.parametrize("kind", SUMMARIES)
+def test_summaries_are_asked_about_and_both_remedies_work(tmp_path, kind):
+    path, names = with_summaries(tmp_path, *SUMMARIES[kind]), [name for _, name, _ in SUMMARIES[kind]]
+    with pytest.raises(InputError, match=f"--exclude-rows: {', '.join(map(repr, names))}.* --keep-totals"):
+        read(path)
+    assert_array_equal(read(path, exclude_rows=names)[1].values, VALUES)
+    assert len(read(path, keep_totals=True)[1].values) == 12 + len(names)
+
+
+@pytest.mark.parametrize("name", ["SD", "Max", "Average", "All Saints", "Baucus Max"])
+def test_a_sample_may_be_named_like_a_statistic(tmp_path, name):
+    assert len(read(with_summaries(tmp_path, (12, name, [1.7, 20, 41_000])))[1].values) == 13
+
+
+def test_two_years_over_populations_are_never_a_sample(tmp_path):
+    path = saved(tmp_path, "county,2010,2020\nAdams,5200,5900\nBaker,800,760\nClark,41000,45000\n")
+    with pytest.raises(InputError, match="--header or --no-header"):
+        open_data(path)
+    assert read(path, header=True)[0].feature_names == ("2010", "2020")
+
+
+@pytest.mark.parametrize(("name", "spelling"), [("id", "{}"), ("PassengerId", "{}"), ("plot", "{:04}")])
+def test_identifiers_are_labels_unless_they_are_chosen(tmp_path, name, spelling):
+    keys = [spelling.format(994 + i) for i in range(12)]
+    header, *lines = table(header=(name, *NAMES), names=keys).splitlines(keepends=True)
+    saved(tmp_path, "".join([header, *lines[:6]]), "a.csv")
+    saved(tmp_path, "".join([header, *lines[6:]]), "b.csv")
+    batch = read(tmp_path)[1]
+    assert_array_equal(batch.values, VALUES)
+    assert batch.labels == {name: keys}
+    assert_array_equal(read(tmp_path, columns=[name])[1].values.ravel(), range(994, 1006))
+
+
+def test_an_identifier_is_whole_and_in_a_file(tmp_path):
+    frame = pd.DataFrame({"id": range(12), "pipe ID": VALUES[:, 0], "valid": range(12)})
+    frame.to_parquet(tmp_path / "t.parquet")
+    assert open_data(tmp_path / "t.parquet").feature_names == ("pipe ID", "valid")
+    assert open_data(frame).feature_names == ("id", "pipe ID", "valid")
+
+
+def test_row_numbers_without_a_header_are_asked_about(tmp_path):
+    path = saved(tmp_path, table(header=None, names=list(map(str, range(1, 13)))))
+    with pytest.raises(InputError, match=r"--exclude 1, .* --columns"):
+        open_data(path)
+    assert_array_equal(read(path, exclude=["1"])[1].values, VALUES)
+    assert read(path, columns=list("1234"))[0].n_features == 4
+
+
+@pytest.mark.parametrize("text", ["0 1:0.5 2:0.2\n1 1:0.1 2:0.9\n", "+1 3:1 11:1\n-1 5:1\n", "2 qid:1 1:3e-2 # a\n"])
+def test_libsvm_lines_are_refused(tmp_path, text):
+    with pytest.raises(InputError, match="load_svmlight_file"):
+        open_data(saved(tmp_path, text * 5, "t.txt"))
+
+
+def test_times_of_day_are_no_libsvm_pairs(tmp_path):
+    assert_array_equal(read(saved(tmp_path, "5.5 12:30\n7.5 9:15\n", "t.txt"))[1].values.ravel(), [5.5, 7.5])

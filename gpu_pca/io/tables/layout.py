@@ -24,23 +24,23 @@ _MOST_NAMED_ROWS = 1000
 # Fewer rows than this show nothing of what is usual in a table.
 _FEW_ROWS = 5
 # What has these odds against it is no accident.
-_ODDS = 10_000
+_ODDS = 100_000
 _YEARS = (1800, 2100)
 
 _OPENING_MARKER = re.compile(r"!\w*_begin")
 _CLOSING_MARKER = re.compile(r"[!#][# a-z].*|[\W_]*(?:end|eof)(?:[ _]of[ _]\w+)?[\W_]*|//|```|\x1a", re.I)
+_TOTALS = "(sub|grand)?total(s|e|es|i)?|totaal|sum|(zwischen)?summe|somme|suma|soma|(ins)?gesamt[a-z]*|overall|^all"
+_MEANS = "means?|averages?|avg|mittelwert|durchschnitt|moyenne|promedio|gemiddelde"
+# The labels of summaries, for Python's engine and for Arrow's. "North total" is one, and "Baucus, Max" is not.
 _STATISTICS = {
-    "total": "(sub|grand)?total(s|e|es|i)?|totaal|sum|(zwischen)?summe|somme|suma|soma|(ins)?gesamt[a-z]*|all|overall",
-    "mean": "means?|averages?|avg|mittelwert|durchschnitt|moyenne|media|promedio|gemiddelde",
-    "spread": r"sd|s\.d|std|stdd?ev|(standard|std\.?) deviation|se|sem|var|variance",
-    "rank": "min|max|minimum|maximum|median",
+    "total": rf"\b({_TOTALS})\b",
+    "mean": rf"\b({_MEANS})\b",
+    "spread": r"^\W*(sd|s\.d|std|stdd?ev|(standard|std\.?) dev(iation)?|se|sem|var|variance)\W*$",
+    "rank": r"^\W*(min|max|minimum|maximum|median)\W*$",
 }
-# A label that Python's and Arrow's engines must both find: it is short and names a statistic.
-SUMMARY_LABEL = rf"(?i)^(.{{0,40}}[^a-z])?({'|'.join(_STATISTICS.values())})([^a-z].{{0,40}})?$"
+SUMMARY_LABEL = f"(?i){'|'.join(_STATISTICS.values())}"
 # These name no sample, unlike SD, Max or Average.
-_SURELY_SUMMARY = re.compile(
-    rf"\W*(?:(?:grand|sub)\W?)?(?:{_STATISTICS['total']}|mean|median|std|stdd?ev|minimum|maximum)\W*", re.I
-)
+_SURELY_SUMMARY = re.compile(rf"\W*((grand|sub)\W?)?({_TOTALS}|mean|median|std|stdd?ev|minimum|maximum)\W*", re.I)
 
 
 class Record(NamedTuple):
@@ -165,7 +165,7 @@ class TableTop:
     def _starts_with_header(self) -> bool:
         """Judge the first row. One of the wrong length is left among the data, whose check names it."""
         first, *below = self.data
-        self._check_further_headers(below)
+        self._check_further_headers(first, below)
         if self._is_one_short(first):
             has_names = _are_row_names(below, ",") and (self.length > 2 or 0 not in self.numeric)
             if is_header := bool(self.options.header or has_names):
@@ -194,22 +194,25 @@ class TableTop:
             return True
         # A table that names its rows nearly always names its columns.
         names_rows = self.used[0] not in self.numeric
-        if signs.count or has_words or signs.may_count or (names_rows and signs.rises):
+        if signs.is_doubtful or has_words or (names_rows and signs.rises):
             raise InputError(
                 f"Cannot tell whether {self.place(first.line)} is a header or data: {listed(first.cells, 8)}. "
                 f"Say which with --header or --no-header, or pass over it with --skip-rows {first.line}."
             )
         return False
 
-    def _check_further_headers(self, below: list[Record]) -> None:
-        """Ask about more lines of a header, such as years under group names. They take two signs, as they are rare.
+    def _check_further_headers(self, first: Record, below: list[Record]) -> None:
+        """Ask about more lines of a header. They are set against the rest together, since each could hide the other.
 
-        They are set against the rest together, since each could hide the other.
+        They are rare, so they take two signs. One is enough under the names of groups, which are repeated or left out.
         """
+        names = [first.cells[i] for i in self.numeric if i < first.length]
+        has_groups = self._count(first.cells, Kind.TEXT) and (len(set(names)) < len(names) or "" in names[1:])
         values = self._rough_values(below)
         for count in range(min(_MOST_HEADER_LINES, len(values) - 1), 0, -1):
             signs = [_signs(row, values[count:]) for row in values[:count]]
-            if signs[-1].is_axis and all(one.count for one in signs):
+            is_axis = signs[-1].is_axis or (has_groups and count == 1 and signs[-1].is_doubtful)
+            if is_axis and all(one.is_doubtful for one in signs):
                 message = (
                     f"The header seems to go on at {self.place(below[0].line)}: {listed(below[0].cells, 5)}. Give "
                     f"--skip-rows {below[count - 1].line - 1} --header to take the names from its last line"
@@ -250,6 +253,10 @@ class _Signs(NamedTuple):
         return sum(self[:6])
 
     @property
+    def is_doubtful(self) -> bool:
+        return self.count > 0 or self.may_count
+
+    @property
     def is_axis(self) -> bool:
         is_in_order = self.even or self.ordered
         return self.width > 1 and (self.years or self.remote or (is_in_order and self.count > 1))
@@ -284,7 +291,8 @@ def _signs(row: Array, below: Array) -> _Signs:
     sizes = np.fmax(-low, high)
     is_even = alone(even) and (width > 2 or counts or years[0])
     ordered = alone(is_sorted) and not is_even and (is_many or math.factorial(width) > _ODDS)
-    odds = float(len(np.unique(rows))) ** (width - 2) if is_even else math.factorial(width) * ordered
+    odds = float(len(np.unique(rows))) ** (width - 2) if is_even else math.factorial(width) * is_sorted[0]
+    odds *= is_even or ordered or alone(years)
     gaps = np.diff(rows[:_FEW_ROWS], axis=0)
     return _Signs(
         years=alone(years),
@@ -324,8 +332,7 @@ class _Suspect:
     @property
     def statistic(self) -> str | None:
         """The key of _STATISTICS that its labels name."""
-        text = "\n".join(self.labels)
-        named = (key for key, words in _STATISTICS.items() if re.search(f"(?i)(?<![a-z])({words})(?![a-z])", text))
+        named = (key for key, words in _STATISTICS.items() if re.search(words, "\n".join(self.labels), re.I | re.M))
         return next(named, None)
 
 
@@ -394,18 +401,21 @@ class Summaries:
         return sorted({(row.line, " ".join(filter(None, row.labels))) for row in kept})
 
     def _holds(self, row: _Suspect, statistic: str | None, table: Array) -> bool:
-        """Say whether most of a row's values, or all if it has no name, are that statistic of some rows."""
-        margin = _spread(table) / 20  # for rounding
+        """Say whether a row's values are that statistic of the table, or of a run beside it."""
         for rows in (table, *self.runs[row.run : row.run + 2]):
             count, sums, spread = rows[0], rows[1], _spread(rows)
+            # The margins allow for rounding.
             if statistic == "spread":
-                is_near = abs(row.values - [spread, spread / np.sqrt(count), spread**2]) < margin
+                is_near = np.isclose(row.values, [spread, spread / np.sqrt(count), spread**2], rtol=0.1, atol=0)
             elif statistic == "rank":
                 is_near = row.values == [self.low, self.high]
             else:
-                is_near = np.array([abs(row.values - sums) <= abs(sums) / 100, abs(row.values - sums / count) < margin])
-            telling = is_near.any(axis=0)[(abs(row.values) > 0) & (count > 1)]
-            if (len(telling) and telling.mean() >= 0.5) if statistic else (len(telling) > 1 and telling.all()):
+                is_near = abs(row.values - [sums, sums / count]) <= [abs(sums) / 100, _spread(table) / 20]
+            telling = is_near[:, (abs(row.values) > 0) & (count > 1)]
+            # A row of totals may hold the means of some columns, and other things still.
+            if statistic in ("total", "mean") and telling.size and telling.any(axis=0).mean() >= 0.5:
+                return True
+            if telling.shape[1] > 1 and telling.all(axis=1).any():
                 return True
         return False
 
@@ -416,7 +426,7 @@ class Summaries:
             return False
         is_mean = abs(row.values - sums / count) < _spread(table) / 100
         is_total = np.isclose(row.values, sums - row.values, rtol=1e-3, atol=0)
-        return bool(is_total.all() or (is_mean.all() and (row.values % 1).any()))
+        return bool(is_total.all() or (is_mean.all() and (row.values % 1).any() and not any(row.labels)))
 
 
 def _spread(moments: Array) -> Array:
