@@ -23,7 +23,7 @@ from gpu_pca.io.aligned import aligned
 from gpu_pca.io.fetch.urls import locate
 from gpu_pca.io.opening import as_source
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.outputs.recognition import list_column_of
+from gpu_pca.io.recognition import list_column_of
 from gpu_pca.io.row_labels import GridTracker
 from gpu_pca.io.source import Source
 from gpu_pca.reductions.base import dense

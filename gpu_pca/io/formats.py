@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpu_pca.errors import InputError
+from gpu_pca.io import recognition
 from gpu_pca.io.arrays import netcdf3
 from gpu_pca.io.arrays.hdf5 import open_hdf5
 from gpu_pca.io.arrays.idx import idx_layout
@@ -25,7 +26,6 @@ from gpu_pca.io.fetch.urls import Location, Url, as_location, joined
 from gpu_pca.io.images import formats as images
 from gpu_pca.io.layout import Layout
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.outputs import recognition
 from gpu_pca.io.source import Source
 from gpu_pca.io.stacked import joint_name, stack
 from gpu_pca.io.tables import formats as tables

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from gpu_pca.errors import InputError
+from gpu_pca.io import recognition
 from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.listing import Listing, is_hidden, natural_key, suffix_of, tally
 from gpu_pca.io.fetch.urls import Url, joined
 from gpu_pca.io.formats import FORMATS, IMAGES, KNOWN_FORMATS, OTHER_TEXT, Format, format_of
-from gpu_pca.io.outputs import recognition
 
 _Groups = dict[Format, list[str]]
 _OF_10X = ("matrix.mtx", "matrix.mtx.gz", "barcodes.tsv", "barcodes.tsv.gz")

@@ -16,7 +16,7 @@ from gpu_pca.errors import InputError, require
 from gpu_pca.io.fetch.urls import Location, Url, local
 from gpu_pca.io.images.formats import SUFFIXES
 from gpu_pca.io.outputs.atomic import check_output, check_remote_folder, staged, unfinished
-from gpu_pca.io.outputs.recognition import IMAGE_MARK
+from gpu_pca.io.recognition import IMAGE_MARK
 
 # An archive's names may be longer or deeper than a file system takes.
 _MAX_NAME_BYTES = 200

@@ -14,7 +14,7 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.grids.cut import box_of, box_runs
 from gpu_pca.io.outputs.atomic import atomic_path
-from gpu_pca.io.outputs.recognition import marked_npy_header
+from gpu_pca.io.recognition import marked_npy_header
 from gpu_pca.io.row_labels import GridTracker, LabelTypes
 
 

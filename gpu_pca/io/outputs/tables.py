@@ -14,7 +14,7 @@ from pyarrow import compute
 
 from gpu_pca.arrays import SINGLE, Array, DType, spans
 from gpu_pca.io.arrow_buffers import POOL, arrow_texts, to_arrow, to_numpy
-from gpu_pca.io.outputs.recognition import FORMULA, PARQUET_LABELS, PARQUET_MARK, marked_csv_line
+from gpu_pca.io.recognition import FORMULA, PARQUET_LABELS, PARQUET_MARK, marked_csv_line
 from gpu_pca.io.row_labels import NUMBERS, POSITIONS, LabelTypes, restored
 from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB

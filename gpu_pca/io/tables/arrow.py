@@ -17,7 +17,7 @@ from gpu_pca.arrays import DOUBLE, Array, DType, is_instance, spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.arrow_buffers import dtype_of
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.outputs.recognition import PARQUET_LABELS
+from gpu_pca.io.recognition import PARQUET_LABELS
 from gpu_pca.io.row_labels import kept_type
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Source
 from gpu_pca.io.tables.cells import Kind, quoted

@@ -24,8 +24,9 @@ from gpu_pca.sizes import MIB
 _PLACEHOLDER = re.compile(r"|Unnamed: 0(?:\.\d+)*|\.\.\.1|__index_level_\d+__|__null_dask_index__")
 _IDENTIFIER = re.compile(
     r"(?i:(?:.*[\W_])?id|id[\W_].*|(?:sample|subject|patient|user|item|row|case|record|customer)[\W_]?(?:id|no|nr|number)"
-    r"|idx|index|rownames|no\.?|nr\.?|#)|.*[a-z0-9]I[dD]"
+    r")|.*[a-z0-9]I[dD]"
 )
+_ROW_NUMBER = re.compile(r"idx|index|rownames|no\.?|nr\.?|#", re.I)  # in the first column only, as NO is a gas too
 _BETWEEN_ITEMS = re.compile(r"[\s,;|()[\]{}]+")
 ROWS_WEIGHED = 32
 
@@ -68,7 +69,11 @@ class TableSource(Source):
 
     def named_as_identifiers(self, headers: Sequence[str]) -> list[int]:
         """Return the columns whose names, such as id, sample_id or PassengerId, say that they are no measurements."""
-        return [i for i, header in enumerate(headers) if _IDENTIFIER.fullmatch(header)]
+        return [
+            i
+            for i, header in enumerate(headers)
+            if _IDENTIFIER.fullmatch(header) or (i == 0 and _ROW_NUMBER.fullmatch(header))
+        ]
 
     def find_vectors(
         self, headers: Sequence[str], kinds: list[Kind], first_values: Callable[[int], Sequence[object]]

@@ -291,8 +291,7 @@ def _signs(row: Array, below: Array) -> _Signs:
     sizes = np.fmax(-low, high)
     is_even = alone(even) and (width > 2 or counts or years[0])
     ordered = alone(is_sorted) and not is_even and (is_many or math.factorial(width) > _ODDS)
-    odds = float(len(np.unique(rows))) ** (width - 2) if is_even else math.factorial(width) * is_sorted[0]
-    odds *= is_even or ordered or alone(years)
+    odds = float(len(np.unique(rows))) ** (width - 2) if is_even else math.factorial(width)
     gaps = np.diff(rows[:_FEW_ROWS], axis=0)
     return _Signs(
         years=alone(years),
@@ -300,7 +299,7 @@ def _signs(row: Array, below: Array) -> _Signs:
         ordered=ordered,
         whole=alone(whole) and (width > 2 or is_many or counts or years[0]),
         apart=bool(apart),
-        striking=odds > _ODDS,
+        striking=odds > _ODDS and (is_even or ordered or alone(years & is_sorted)),
         may_count=rare(years) or (counts and rare(even)),
         rises=width > 1 and rare(rises),
         remote=bool(is_sorted[0] and ((abs(row) > 10 * sizes) & (sizes > 0)).mean() > 0.5),

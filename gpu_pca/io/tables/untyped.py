@@ -17,7 +17,7 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.arrow_buffers import POOL, arrow_texts, to_arrow, to_numpy
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.outputs.recognition import unguarded
+from gpu_pca.io.recognition import unguarded
 from gpu_pca.io.row_labels import Origin
 from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Source
 from gpu_pca.io.tables.cells import (
