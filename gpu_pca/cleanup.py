@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from os import PathLike
 from pathlib import Path
 
 SCRATCH_NAME = r"gpu-pca-[0-9a-f]{16}"
@@ -14,7 +15,7 @@ _paths: set[Path] = set()
 _duties: list[Callable[[], None]] = []
 
 
-def scratch_path(checkpoint: str | Path | None = None) -> Path:
+def scratch_path(checkpoint: str | PathLike[str] | None = None) -> Path:
     """Return an unused name in TMPDIR. The names for one `checkpoint` folder differ only in their last eight digits."""
     family = hashlib.sha256(bytes(Path(checkpoint).resolve())).hexdigest()[:8] if checkpoint else secrets.token_hex(4)
     return Path(tempfile.gettempdir(), f"gpu-pca-{family}{secrets.token_hex(4)}")

@@ -272,7 +272,7 @@ def _input_version(shard: Shard) -> str:
 def job_identity(model_path: Location, settings: dict[str, Any]) -> str:
     """Return a digest of a model file's contents, and of the settings that are given."""
     with model_path.open("rb") as file:
-        model = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+        model = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
     return _digest(model, repr(sorted((name, value) for name, value in settings.items() if value is not None)))
 
 

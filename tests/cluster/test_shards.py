@@ -110,6 +110,16 @@ def test_a_zarr_store_is_stale_when_a_chunk_changes():
     assert rewritten("m.npz x.zarr -o out/") == ["x.parquet"]
 
 
+def test_the_size_and_shape_of_the_scores_are_options_like_any_other():
+    line = "m.npz in -o out/"
+    for flags in ("", "-k 2", "--normalize", "--dtype float16"):
+        line = f"{line} {flags}"
+        assert (len(rewritten(line)), rewritten(line)) == (3, [])
+    scores, expected = np.load("out/a.npy"), SCORES[:200, :2]
+    assert scores.dtype == np.float16
+    np.testing.assert_allclose(scores, expected / np.linalg.norm(expected, axis=1, keepdims=True), atol=1e-3)
+
+
 def test_shares_together_cover_every_file_once():
     assert [rewritten(f"m.npz in -o out/ --share {number}/4") for number in (3, 1, 4, 2)] == [
         ["z z.v1.npy"],

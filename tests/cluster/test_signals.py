@@ -248,13 +248,13 @@ def test_bad_flags_are_refused(tmp_path, flags, cause):
 
 
 def test_gpu_workers_resume_on_the_cpu(tmp_path, job, emulator):
-    """The sums come back as NumPy arrays, and are saved by a driver on its CPU."""
+    """The first card merges the sums, from where they are saved."""
     pytest.importorskip("distributed")
     flags = ["--checkpoint", tmp_path / "ck", "--workers", 2, "--device", "cuda", "--device-memory-limit", "3MB"]
     process = job(*flags, limit="64MB", EMULATED_GPU_COUNT=4, CUDA_VISIBLE_DEVICES="3,GPU-00000001")
     lines = []
     assert any(lines.append(line) or "ETA" in line for line in process.stderr), lines
-    assert "covariance_eigh on cuda" in lines[1]
+    assert re.search("(?s)covariance_eigh on cuda.*2 workers", "".join(lines))
     process.terminate()
     assert process.wait(10) == 75
     assert_resumes(tmp_path)

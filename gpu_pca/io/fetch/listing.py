@@ -69,15 +69,16 @@ def list_input(given: str | os.PathLike[str] | Url) -> Listing:
 def _list_remote(url: Url) -> Listing:
     store, name, steps = url.store, str(url), url.key.split("/")
     fixed = list(takewhile(lambda step: not is_pattern(step), steps))
-    is_pattern, denial = len(fixed) < len(steps), None
+    has_wildcards = len(fixed) < len(steps)
+    denial = None
     try:
         if url.is_file():
             return Listing(name, url.parent, [url.name], is_file=True)
     except DeniedError as error:  # S3 says so of any absent key, to those who may list only some prefixes
         denial = error
     keys = store.under(url.key)
-    root = url if keys or not is_pattern else Url(store, "/".join(fixed))
-    if not keys and is_pattern and not (keys := store.matching(url.key)):
+    root = url if keys or not has_wildcards else Url(store, "/".join(fixed))
+    if not keys and has_wildcards and not (keys := store.matching(url.key)):
         raise InputError(f"No file matches {name}. Check the pattern; use ** to reach into sub-folders.")
     if not keys:
         raise denial or InputError(f"{name} does not exist, or has nothing under it that can be listed. Check the URL.")

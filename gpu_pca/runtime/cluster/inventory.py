@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -102,10 +103,9 @@ def take_inventory(client: Any, required: Requirements, scratch: Path) -> Invent
 
     def version() -> str | None:  # nested, so that it is sent as code and needs nothing of ours to be installed
         try:
-            import gpu_pca
+            return str(import_module("gpu_pca").__version__)  # the worker's own installation
         except ImportError:
             return None
-        return gpu_pca.__version__
 
     for worker, found in _ask(client, version).items():
         if found != VERSION:
