@@ -93,7 +93,7 @@ cluster_flags = _combined(
         "--workers",
         type=click.IntRange(min=1),
         metavar="N",
-        help="Start N worker processes here. They take the visible GPUs in turn, and share out the cores.",
+        help="Use N workers here: one for each of several GPUs, or else processes that share out the cores.",
     ),
 )
 alpha_flag = click.option(

@@ -437,6 +437,7 @@ def test_a_cluster_that_cannot_be_reached_is_refused(tmp_path, cluster, monkeypa
         reserved.bind(("127.0.0.1", 0))
         for client, cause in [
             (f"tcp://127.0.0.1:{reserved.getsockname()[1]}", "Cannot reach a Dask scheduler"),
+            (f"tls://127.0.0.1:{reserved.getsockname()[1]}", "For tls://, set Dask's keys"),
             (tmp_path / "absent.json", "no scheduler file"),
             (closed, "The client is closed"),
             (4, "must be a distributed.Client"),

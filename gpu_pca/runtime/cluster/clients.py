@@ -119,10 +119,10 @@ def _connected(distributed: Any, given: Any) -> Iterator[Any]:
         where = {"scheduler_file": _awaited(Path(given))}
     try:
         client = distributed.Client(**where, timeout=CONNECT_SECONDS, set_as_default=False)
-    except (OSError, ValueError, KeyError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:  # the last is for tls:// without a key
         raise InputError(
             f"Cannot reach a Dask scheduler at {given} ({str(error) or 'timed out'}). Check that it is running, "
-            "and give its address, such as tcp://node1:8786, or its scheduler file."
+            "and give its address, such as tcp://node1:8786, or its scheduler file. For tls://, set Dask's keys."
         ) from error
     try:
         yield client
