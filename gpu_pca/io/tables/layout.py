@@ -19,6 +19,7 @@ from gpu_pca.io.tables.columns import is_placeholder
 # These bound the work, however large the table is.
 CELLS_KEPT = 1000
 _COLUMNS_COMPARED = 50
+_COLUMNS_SUMMED = 16
 _MOST_HEADER_LINES = 4
 _MOST_NAMED_ROWS = 1000
 # Fewer rows than this show nothing of what is usual in a table.
@@ -344,7 +345,7 @@ class Summaries:
     """
 
     def __init__(self, n_features: int) -> None:
-        width = min(n_features, _COLUMNS_COMPARED)
+        width = min(n_features, _COLUMNS_SUMMED)
         self.runs = [np.zeros((3, width))]  # for each column: the count, the sum and the sum of squares
         self.low = np.full(width, np.inf)
         self.high = np.full(width, -np.inf)
@@ -354,7 +355,7 @@ class Summaries:
     @np.errstate(all="ignore")
     def add(self, batch: Batch, lines: Array, named_rows: Array) -> None:
         """Take the next rows, of which those in `named_rows` match SUMMARY_LABEL or have only empty labels."""
-        values = batch.values[:, : len(self.low)]
+        values = np.asfortranarray(batch.values[:, : len(self.low)])
 
         def suspect(row: int) -> _Suspect:
             labels = [texts[row] for texts in batch.labels.values()]

@@ -40,6 +40,7 @@ _STREAMED_BYTES = 4 * MIB
 _BYTES_PER_OPEN_COLUMN = 4 * MIB
 # A row group with more plain columns than this is decoded by columns, so many at a time, into a scratch file.
 _MOST_OPEN_COLUMNS = 4
+_COLUMNS_OF_A_TASK = 64
 _BYTES_PER_LABEL = 64
 _ALLOCATOR_BYTES = 48 * MIB
 # Spark's vectors of this length or more are word counts or one-hot codes, and stay sparse. The length decides, so that
@@ -208,19 +209,21 @@ class ParquetSource(TypedSource):
         maker, shape = self.maker, (self.group_rows[index], self.n_features)
         layout = Layout(Path(), 0, shape, self.dtype, fortran_strides(shape, self.dtype))
         with closing(ScratchArray(self.dtype)) as scratch:
-            copy_column = partial(self._copy_column, file.metadata, index, first_row, scratch)
-            list(prefetch(copy_column, range(self.n_features), min(pa.cpu_count(), _MOST_OPEN_COLUMNS)))
+            threads = min(pa.cpu_count(), _MOST_OPEN_COLUMNS)
+            shares = even_spans(self.n_features, min(_COLUMNS_OF_A_TASK, -(-self.n_features // threads)))
+            list(prefetch(partial(self._copy_columns, file.metadata, index, first_row, scratch), shares, threads))
             for start, piece in _pieces(file, index, list(self.label_fields.values()), step):
                 with scratch.opened() as columns:
                     values = layout.read_from(columns, slice(start, start + len(piece)), slice(0, self.n_features))
                 yield Batch(values, maker.labels(piece, first_row + start))
 
-    def _copy_column(self, metadata: Any, index: int, first_row: int, scratch: ScratchArray, position: int) -> None:
-        converter, field = self.converter.only(slice(position, position + 1)), self.feature_fields[position]
+    def _copy_columns(self, metadata: Any, index: int, first_row: int, scratch: ScratchArray, columns: slice) -> None:
         with open_parquet(self.path, metadata) as file:
-            for start, piece in _pieces(file, index, [field], max(1, _STREAMED_BYTES // 32)):
-                values = converter.values(piece.columns, len(piece), counted_from(first_row + start, self.maker.place))
-                scratch.write(position * self.group_rows[index] + start, values)
+            for position in range(columns.start, columns.stop):
+                converter = self.converter.only(slice(position, position + 1))
+                for start, piece in _pieces(file, index, [self.feature_fields[position]], _STREAMED_BYTES // 32):
+                    values = converter.table_values(piece, counted_from(first_row + start, self.maker.place))
+                    scratch.write(position * self.group_rows[index] + start, values)
 
 
 def leaf_values(group: Any, prefix: str) -> int:

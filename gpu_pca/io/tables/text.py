@@ -183,7 +183,7 @@ class TextSource(UntypedSource):
         if len(table) != piece.n_lines or text.count('"', text.rfind("\n", 0, -1) + 1) % 2:
             return None
         (rows,) = table.combine_chunks(POOL).to_batches()
-        values = np.asarray(rows.select(features).to_tensor(null_to_nan=True, row_major=False, memory_pool=POOL))
+        values = np.asarray(rows.select(features).to_tensor(null_to_nan=True, memory_pool=POOL))
         is_number = np.isfinite(values)
         if not is_number.all() and not (self.converter.gaps and is_number.any(1).all() and not np.isinf(values).any()):
             return None
