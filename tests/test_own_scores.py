@@ -4,12 +4,15 @@ import csv
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from numpy.testing import assert_allclose
 from oracle import planted, planted_bytes, run_cli, svd_pca
 from PIL import Image
 
 from gpu_pca import PCA
+from gpu_pca.cli import main
 from gpu_pca.core.finalize import fix_signs
+from gpu_pca.reductions.scores import Projection
 
 BYTES = planted_bytes(40, 300)
 FLOATS = planted(40, 300, 1 / np.arange(1, 40), offset=1e3)
@@ -94,3 +97,27 @@ def test_the_first_of_the_largest_loadings_is_made_positive(dtype):
     fixed = rows.copy()
     assert (fix_signs(fixed) == signs).all()
     assert (fixed == rows * signs[:, None]).all()
+
+
+def test_own_scores_carry_the_features_weights(capsys):
+    weights = np.linspace(0.2, 3, 300)
+    scores, has_pass = fit_transform(capsys, BYTES, feature_weights=weights)
+    assert not has_pass
+    assert_scores(scores, svd_pca(BYTES * weights, 8).scores, 1e-9)
+
+
+@pytest.mark.parametrize("k", [5, 39], ids=["rough", "cancelled"])
+def test_a_report_of_bytes_takes_rough_errors_that_hold_four_digits(monkeypatch, tmp_path, k):
+    found, rough = [], Projection.rough_errors
+
+    def noted(projection, backend, values, scores):
+        found.append((scores.shape[1], rough(projection, backend, values, scores)))
+        return found[-1][1]
+
+    monkeypatch.setattr(Projection, "rough_errors", noted)
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", BYTES)
+    done = CliRunner().invoke(main, f"fit x.npy -k {k} --precision single --report r.html")
+    assert done.exit_code == 0, done.output
+    ((rank, errors),) = found
+    np.testing.assert_allclose(errors, (svd_pca(BYTES).scores[:, rank:] ** 2).sum(axis=1), rtol=1e-4, atol=1e-4)
