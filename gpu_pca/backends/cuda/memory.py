@@ -116,8 +116,8 @@ class DeviceMemory:
     def _piece(self, size: int) -> Any:
         """Cut memory from the current page, which goes back to the driver with its last piece."""
         if self._page_room < size:
-            if (page := _from_card(PAGE_BYTES)) is None:
-                return None
+            if (page := _from_driver(PAGE_BYTES)) is None:
+                return _from_card(size)
             self._page, self._page_room = page, PAGE_BYTES
         self._page_room -= size
         return cupy.cuda.UnownedMemory(self._page.ptr + self._page_room, size, self._page, self.device)
