@@ -87,6 +87,12 @@ class Axis:
     texts: Sequence[str] | None = None
     first: int = 0
     step: int = 1
+    dtype: str | None = None  # the NumPy type of the coordinates that `texts` stand for, unless they are texts
+
+    def values(self, run: Run) -> list[Any]:
+        """Return the labels, with positions as integers and coordinates in their own type."""
+        dtype = "int64" if self.texts is None else self.dtype
+        return list(np.array(self.label(run)).astype(dtype)) if dtype else self.label(run)
 
     def label(self, run: Run) -> list[str]:
         indices = run.indices(self.number)
@@ -130,8 +136,7 @@ class Positions(Sequence[str]):
                 yield from axis.label(replace(run, start=run.start + part.start, stop=run.start + part.stop))
 
     def values(self) -> list[Any]:
-        """Return the labels, with numbers as integers."""
-        return [text if axis.texts else int(text) for run, axis in self.pieces for text in axis.label(run)]
+        return [value for run, axis in self.pieces for value in axis.values(run)]
 
     def after(self, samples: int) -> "Positions":
         """Number them as they come behind that many other samples."""

@@ -44,10 +44,15 @@ def test_stacked_and_unlabelled_dimensions():
     assert PCA(2).fit(FIELD.drop_vars("lon")).loadings().to_xarray().PC1.sizes == {"lat": 3, "lon": 4}
 
 
-def test_the_scores_of_cells_are_maps():
+def test_the_scores_of_cells_are_maps(tmp_path):
     scores = PCA(2).fit(open_data(FIELD, feature_axis=0)).scores(FIELD).to_xarray().PC1
     expected = svd_pca(FIELD.values.reshape(30, -1).T, 2).scores[:, 0].reshape(3, 4)
     xr.testing.assert_allclose(scores, FIELD.isel(time=0, drop=True).copy(data=expected))
+    FIELD.to_netcdf(path := tmp_path / "field.nc")
+    from_file = PCA(2).fit(open_data(path, feature_axis=0)).scores(path).to_xarray().PC1
+    xr.testing.assert_allclose(from_file, scores.sortby(["lat", "lon"]))
+    by_latitude = PCA(2).fit(open_data(path, feature_axis=-1)).scores(path)
+    assert by_latitude.index[3] == (FIELD.indexes["time"][1], FIELD.indexes["lat"][0])
 
 
 # What R 4.2.2 gives for varimax(V %*% diag(p$sdev[1:3])), where p <- prcomp(X, scale. = scale), and V is the first

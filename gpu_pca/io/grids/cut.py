@@ -135,7 +135,7 @@ class Labelling:
         axes = {name: Axis(0, texts) for name, texts in of_samples.items()}
         for name, axis in self.axes.items():
             if axis.number == 0:
-                axis = Axis(0, axis.texts and axis.texts[first : first + run.grid[0]], first)
+                axis = replace(axis, texts=axis.texts and axis.texts[first : first + run.grid[0]], first=first)
             axes[name] = axis
         return {name: Positions([(run, axis)]) for name, axis in axes.items()}
 

@@ -132,7 +132,7 @@ def _along_axis(source: Source, options: ReadOptions, stored: list[LabelledAxis 
     for number, place in enumerate(place for place in range(len(stored)) if place != axis):
         one = named[place]
         texts = tuple(map(str, one.labels)) if one and one.labels else None
-        axes[", ".join(one.names) if one else f"axis{place}"] = Axis(number, texts)
+        axes[", ".join(one.names) if one else f"axis{place}"] = Axis(number, texts, dtype=_coordinate_type(one))
     if axis == 0:
         if source.schema.is_image and options.skip_bad:
             raise InputError("With --feature-axis 0 each image is a feature, so none can be skipped. Omit --skip-bad.")
@@ -146,6 +146,13 @@ def _along_axis(source: Source, options: ReadOptions, stored: list[LabelledAxis 
     if features := stored[axis]:
         rows.amend(feature_axes=(features,))
     return rows
+
+
+def _coordinate_type(axis: LabelledAxis | None) -> str | None:
+    if axis is None or not axis.labels:
+        return None
+    kinds = set(map(type, axis.labels))
+    return axis.dtype or ("int64" if kinds == {int} else "float64" if kinds <= {int, float} else None)
 
 
 def _patches(source: Source, options: ReadOptions) -> Source:
