@@ -103,3 +103,23 @@ def test_two_cards_halve_the_work_on_50_000_photos(emulator, monkeypatch, card):
     products = [fit.total(lambda counts: counts.multiplications) for fit in (one, two)]
     assert products[1]["gemm int8"] < 1.01 * products[0]["gemm int8"]
     assert two.stages["after pass 1"].multiplications == one.stages["after pass 1"].multiplications != Counter()
+
+
+@pytest.mark.slow
+def test_every_pass_of_scoring_agrees_with_the_cpu(emulator, tmp_path, monkeypatch):
+    emulator.install("rtx4090", count=2)
+    monkeypatch.chdir(tmp_path)
+    X = rows_for("covariance_eigh", "floats").astype(float)
+    X[::9, 2] = np.nan
+    np.save("x.npy", X)
+    for name, where in [("cpu", "--device cpu"), ("cards", "--device cuda --workers 2 --device-memory-limit 20MB")]:
+        for line in (
+            f"fit x.npy -k 3 --scale --missing impute -o {name}.npz --diagnostics {name}.csv",
+            f"transform {name}.npz x.npy -o {name}-1.npy",
+            f"reconstruct {name}.npz x.npy -o {name}-2.npy",
+        ):
+            result = CliRunner().invoke(main, f"{line} {where}".split(), catch_exceptions=False)
+            assert result.exit_code == 0, result.stderr
+    assert all(card.has_context for card in emulator.cards)
+    for number in "12":
+        np.testing.assert_allclose(np.load(f"cards-{number}.npy"), np.load(f"cpu-{number}.npy"), atol=1e-4)
