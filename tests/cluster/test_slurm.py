@@ -23,7 +23,17 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from cluster_helpers import LOOPBACK, assert_private, assert_right, assert_same, fit, saved, slow_disk, wait_for
+from cluster_helpers import (
+    LOOPBACK,
+    assert_private,
+    assert_right,
+    assert_same,
+    fit,
+    newest_number,
+    saved,
+    slow_disk,
+    wait_for,
+)
 from oracle import ROOT, planted_bytes, svd_pca
 
 from gpu_pca import PCA
@@ -137,6 +147,8 @@ def test_a_job_survives_pre_emption_and_its_time_limit(tmp_path, slurm, script, 
     settings = {"PYTHONPATH": os.pathsep.join(map(str, path)), "TMPDIR": str(tmp_path / "scratch"), "INTERFACE": "lo"}
     limits = "--device cuda --device-memory-limit 3MB" if on_gpus else "--memory-limit 3MB"
     arguments = f"{saved(tmp_path, X)} -k 5 --solver covariance_eigh -o model.npz {limits}"
+    # Pre-emption ends the workers along with the driver, so only the totals that it has taken are sure to count.
+    arguments += " --checkpoint-every 2" * (script == "many-nodes")
     submit = f"sbatch --parsable --mem=2000 {allocation} {ROOT}/scripts/slurm/{script}.sbatch {arguments}"
     emulate = [f"{ROOT}/scripts/emulate-gpu", "--cards", "2"] * on_gpus  # a job inherits the environment
     job = run(*emulate, *submit.split(), cwd=tmp_path, env={**os.environ, **settings, "PYTHON": sys.executable})
@@ -151,6 +163,7 @@ def test_a_job_survives_pre_emption_and_its_time_limit(tmp_path, slurm, script, 
         if script == "many-nodes":
             private = tmp_path / f"gpu-pca-{job}.cluster"
             assert [path.stat().st_mode & 0o777 for path in (private, private / "key.pem")] == [0o700, 0o600]
+            wait_for(lambda: newest_number(tmp_path / f"gpu-pca-{job}.checkpoint") > 1)
             keys.add((private / "key.pem").read_text())
             assert len(keys) == number
             assert_private(sockets(slurm, without="slurm|srun|munge"))
