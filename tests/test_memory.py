@@ -4,9 +4,11 @@ import subprocess
 import sys
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from oracle import ROOT
 from PIL import Image
+from pyarrow import parquet
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -74,3 +76,22 @@ def test_a_file_with_gaps_that_is_larger_than_the_limit(folder, name, missing, l
     assert growth(folder / "small.npy", folder / "gaps.npy", *options) <= 1e6 * limit + 3 * 300_000 * 4 * (
         name == "wide"
     )
+
+
+@pytest.mark.slow
+def test_many_parquet_shards(tmp_path):
+    columns = np.random.default_rng(0).standard_normal((384, 50), np.float32)
+    parquet.write_table(pa.table(list(columns), [f"feature_{i}" for i in range(384)]), tmp_path / "small.parquet")
+    (tmp_path / "shards").mkdir()
+    for number in range(1200):
+        (tmp_path / "shards" / f"{number}.parquet").hardlink_to(tmp_path / "small.parquet")
+    assert growth(tmp_path / "small.parquet", tmp_path / "shards", "-k", 3, "--memory-limit", "150MB") <= 150e6
+
+
+@pytest.mark.slow
+def test_a_very_wide_csv(tmp_path):
+    for name, width in (("small.csv", 5), ("wide.csv", 850_000)):
+        header = ",".join(f"cg{i:08}" for i in range(width))
+        np.savetxt(tmp_path / name, np.random.default_rng(0).random((6, width)), "%.4f", ",", header=header)
+    options = ["-k", 3, "--memory-limit", "400MB", "-o", tmp_path / "model.npz"]
+    assert growth(tmp_path / "small.csv", tmp_path / "wide.csv", *options) <= 400e6

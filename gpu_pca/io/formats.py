@@ -28,8 +28,7 @@ from gpu_pca.io.layout import Layout
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.source import Source
 from gpu_pca.io.stacked import joint_name, stack
-from gpu_pca.io.tables import formats as tables
-from gpu_pca.io.tables import open_tables
+from gpu_pca.io.tables import files as tables
 
 
 class Parts(NamedTuple):
@@ -139,10 +138,14 @@ def _read_tables(listings: Sequence[Listing], options: ReadOptions) -> list[Part
     is_transposed = options.feature_axis in (0, -2)
     if is_transposed and len(listings) > 1:  # each table holds other samples, and so has a header of its own
         return [parts for listing in listings for parts in _read_tables([listing], options)]
+    if all(tables.format_of(path) == "parquet" for listing in listings for path, _ in listing.located()):
+        from gpu_pca.io.tables.logs import current_files
+
+        listings = current_files(listings)
+        if column := image_column(listings[0], options):
+            return _read_images(listings, options, column)
     paths = [path for listing in listings for path, _ in listing.located()]
-    if all(tables.format_of(path) == "parquet" for path in paths) and (column := image_column(listings[0], options)):
-        return _read_images(listings, options, column)
-    parts = open_tables(paths, options)
+    parts = tables.open_files(paths, options)
     name = joint_name([listing.name for listing in listings]) if len(paths) > 1 else parts[0].name
     notes = tuple(note for listing in listings for note in listing.notes)
     sources = [stack(parts, name)] if is_transposed else parts

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from importlib import import_module
 from itertools import accumulate, pairwise
@@ -317,6 +318,21 @@ def first_bad_value(batch: Batch, origin: Origin, schema: Schema, takes_gaps: bo
     row, column = (values.row[at], values.col[at]) if is_sparse(values) else divmod(at, values.shape[1])
     name = repr(schema.feature_names[column]) if schema.feature_names else str(column)
     return BadValue(bool(np.isnan(numbers[at])), origin.place(int(row), batch.labels), name)
+
+
+def fingerprint_of_values(source: Source) -> dict[str, str]:
+    """Hash all the rows, where no file's size and time can stand for them."""
+    blocks = source.blocks(max(1, 4 * MIB // source.row_bytes))
+    return fingerprint_of((block.read().values for block in blocks), source.name)
+
+
+def fingerprint_of(arrays: Iterable[Array], name: str) -> dict[str, str]:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(to_host(array)).data)
+        if np.ma.is_masked(array):
+            digest.update(np.ascontiguousarray(array.mask).data)
+    return {f"the values of {name}": digest.hexdigest()}
 
 
 def checked_dtype(dtype: DType, name: str) -> DType:

@@ -252,6 +252,15 @@ def test_identifiers_are_labels_unless_they_are_chosen(tmp_path, name, spelling)
     assert_array_equal(read(tmp_path, columns=[name])[1].values.ravel(), range(994, 1006))
 
 
+def test_serial_dates_are_labels_and_padded_measurements_are_not(tmp_path):
+    days = [str(45_304 + i) for i in range(12)]
+    assert read(saved(tmp_path, table(header=("Date", *NAMES), names=days)))[1].labels == {"Date": days}
+    assert read(saved(tmp_path, "r,g,b\n007,012,255\n120,003,200\n"))[1].values.tolist() == [
+        [7, 12, 255],
+        [120, 3, 200],
+    ]
+
+
 def test_an_identifier_is_whole_and_in_a_file(tmp_path):
     frame = pd.DataFrame({"id": range(12), "pipe ID": VALUES[:, 0], "valid": range(12)})
     frame.to_parquet(tmp_path / "t.parquet")

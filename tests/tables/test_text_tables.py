@@ -136,7 +136,7 @@ def test_numbers_in_names_do_not_make_the_space_a_separator(tmp_path):
     assert (source.feature_names, batch.labels["row.1"][0]) == (("row",), "Sample 1")
 
 
-@pytest.mark.parametrize("name", ["Date", "day", "start_time"])
+@pytest.mark.parametrize("name", ["week", "day", "start_time"])
 def test_columns_that_count_rows_or_days_are_pointed_out(tmp_path, name):
     rows = "".join(f"{i},{45000 + 3 * i},{i * i % 7}.5\n" for i in range(12))
     notes = " ".join(open_data(saved(tmp_path, f"run,{name},x\n" + rows)).notes)

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gpu_pca.arrays import Array, DType, lazy_spans, spans
-from gpu_pca.io.arrays.memory import fingerprint_of_values
 from gpu_pca.io.fetch.streams import reading
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source, fingerprint_of_values
 from gpu_pca.io.transforms import SharedRows
 from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB

@@ -1,16 +1,14 @@
 """NumPy and CuPy arrays that the caller holds."""
 
-import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from gpu_pca.arrays import Array, DType, gpu_of, lazy_spans, to_host
+from gpu_pca.arrays import Array, DType, gpu_of, lazy_spans
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.encoding import Encoding
 from gpu_pca.io.options import AS_STORED, ReadOptions
-from gpu_pca.io.source import Access, Batch, Block, Schema, Source
-from gpu_pca.sizes import MIB
+from gpu_pca.io.source import Access, Batch, Block, Schema, Source, fingerprint_of_values
 
 
 class ArraySource(Source):
@@ -34,21 +32,6 @@ class ArraySource(Source):
 
     def fingerprint(self) -> dict[str, str]:
         return fingerprint_of_values(self)
-
-
-def fingerprint_of_values(source: Source) -> dict[str, str]:
-    """Hash all the rows, where no file's size and time can stand for them."""
-    blocks = source.blocks(max(1, 4 * MIB // source.row_bytes))
-    return fingerprint_of((block.read().values for block in blocks), source.name)
-
-
-def fingerprint_of(arrays: Iterable[Array], name: str) -> dict[str, str]:
-    digest = hashlib.sha256()
-    for array in arrays:
-        digest.update(np.ascontiguousarray(to_host(array)).data)
-        if np.ma.is_masked(array):
-            digest.update(np.ascontiguousarray(array.mask).data)
-    return {f"the values of {name}": digest.hexdigest()}
 
 
 class _View(Block):

@@ -10,10 +10,19 @@ from gpu_pca.arrays import SINGLE, Array, DType, gpu_of, lazy_spans, spans, to_h
 from gpu_pca.errors import InputError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.chunked import Held, Stored
-from gpu_pca.io.arrays.memory import fingerprint_of
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, Source, checked_dtype, checked_shape
+from gpu_pca.io.source import (
+    Access,
+    Batch,
+    Block,
+    LoadedBlock,
+    Schema,
+    Source,
+    checked_dtype,
+    checked_shape,
+    fingerprint_of,
+)
 from gpu_pca.scratch import ScratchArray
 
 MAX_SIDE = 2**31 - 1

@@ -103,7 +103,7 @@ class CsvWriter:
                 for name, one in zip(columns.numbers, values.T, strict=True)
             ]
         else:  # as one list for each row, so that width costs nothing
-            bounds = to_arrow(np.arange(0, values.size + 1, values.shape[1], np.int32))
+            bounds = to_arrow(np.arange(0, values.size + 1, values.shape[1], dtype=np.int32))
             numbers = [compute.binary_join(pa.ListArray.from_arrays(bounds, _digits(values)), comma, memory_pool=POOL)]
         before, after = ([_csv_texts(labels[name]) for name in part] for part in (columns.labels, columns.last_labels))
         *cells, last = (*before, *numbers, *after)

@@ -9,13 +9,6 @@ from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.source import Source
 
 
-def open_tables(paths: Sequence[Location], options: ReadOptions) -> list[Source]:
-    """Open the parts of a table, in the given order, with their columns matched by name."""
-    from gpu_pca.io.tables.files import open_files
-
-    return open_files(paths, options)
-
-
 def is_frame(data: object) -> bool:
     return _is_arrow(data) or any(is_instance(data, name, "DataFrame") for name in ("pandas", "dask.dataframe"))
 

@@ -19,9 +19,9 @@ from gpu_pca.io.arrow_buffers import dtype_of
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.recognition import PARQUET_LABELS
 from gpu_pca.io.row_labels import kept_type
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Source
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Source, fingerprint_of_values
 from gpu_pca.io.tables.cells import Kind, quoted
-from gpu_pca.io.tables.columns import ROWS_WEIGHED, TableSource, digest_of, is_placeholder, notation_of
+from gpu_pca.io.tables.columns import ROWS_WEIGHED, TableSource, is_placeholder, notation_of
 from gpu_pca.io.tables.converter import (
     Converter,
     counted_from,
@@ -99,6 +99,7 @@ class TypedSource(TableSource):
         dtype = np.result_type(*{_dtype(stored[i]) for i in features})
         self.converter = Converter.of(self, kinds, shapes, dtype, notation_of(self.options))
         self.follow_converter()
+        self.has_tokens = len(self.sample_shape) == 2 and self.options.feature_axis in (-1, 2)
         self.amend(label_types={name: kept_type(stored[i]) for name, i in labels.items()})
         self.feature_fields: tuple[str, ...] = tuple(names[i] for i in features)
         self.label_fields: dict[str, str] = {name: names[i] for name, i in labels.items()}
@@ -184,7 +185,7 @@ class ArrowSource(TypedSource):
         yield 0, self.table
 
     def fingerprint(self) -> dict[str, str]:
-        return digest_of(self)
+        return fingerprint_of_values(self)
 
 
 class _Slice(Block):
@@ -202,15 +203,10 @@ class _Slice(Block):
         return LoadedBlock, (self.read(),)
 
 
-def has_tokens(table: Source) -> bool:
-    """Say whether a table holds lists of vectors, such as each text's tokens, and every vector is to be a row."""
-    return isinstance(table, TypedSource) and len(table.sample_shape) == 2 and table.options.feature_axis in (-1, 2)
-
-
 def with_any_lengths(table: Source) -> Source:
     """Return a table whose lists of tokens may differ in length. Any other is returned as it is."""
     return (
-        _Ragged(table) if isinstance(table, TypedSource) and has_tokens(table) and not table.seems_regular() else table
+        _Ragged(table) if isinstance(table, TypedSource) and table.has_tokens and not table.seems_regular() else table
     )
 
 

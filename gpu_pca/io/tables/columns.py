@@ -1,7 +1,6 @@
 """Which columns of a table are features, and which travel to the scores as labels."""
 
 import copy
-import hashlib
 import re
 import unicodedata
 from array import array
@@ -18,7 +17,6 @@ from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.row_labels import NUMBERS
 from gpu_pca.io.source import Access, Batch, Schema, Source
 from gpu_pca.io.tables.cells import Kind, Notation, checked_length, is_number, listed, quoted, shape_of
-from gpu_pca.sizes import MIB
 
 # What pandas, readr, pyarrow and Dask call row names that had no header.
 _PLACEHOLDER = re.compile(r"|Unnamed: 0(?:\.\d+)*|\.\.\.1|__index_level_\d+__|__null_dask_index__")
@@ -47,7 +45,8 @@ class TableSource(Source):
     converter: Any  # a `Converter`, whose module loads Arrow
     # Columns of numbers that are neither features nor labels.
     unused: tuple[str, ...] = ()
-    codes: Sequence[int] = ()  # the columns of numbers that were set aside as identifiers
+    has_tokens = False  # each cell holds a list of vectors, and every vector is to be a row
+    codes: Sequence[int] = ()  # the columns of numbers that were set aside as identifiers or dates
 
     def __init__(self, name: str, options: ReadOptions, access: Access, n_rows: int | None = None) -> None:
         """Begin a schema, which is filled in as the columns are chosen."""
@@ -142,7 +141,7 @@ class TableSource(Source):
             self.amend(feature_names=tuple(self.options.columns or (names[i] for i in features)))
         for what, positions in (
             ("Text columns set aside as labels", text),
-            ("Identifiers set aside as labels (--columns overrides)", self.codes),
+            ("Identifiers and dates set aside as labels (--columns overrides)", self.codes),
             ("Columns with no values set aside", empty),
             ("Columns set aside as labels, beside the list column", beside),
             ("Columns not chosen", unused),
@@ -228,14 +227,6 @@ def notation_of(options: ReadOptions) -> Notation:
 
 def rows_of(batch: Batch, rows: slice) -> Batch:
     return Batch(batch.values[rows], {name: texts[rows] for name, texts in batch.labels.items()})
-
-
-def digest_of(source: Source) -> dict[str, str]:
-    """Return the fingerprint of a table in memory."""
-    digest = hashlib.sha256()
-    for block in source.blocks(max(1, 4 * MIB // source.row_bytes)):
-        digest.update(np.ascontiguousarray(block.read().values).data)
-    return {f"the values of {source.name}": digest.hexdigest()}
 
 
 def is_placeholder(header: str) -> bool:

@@ -4,29 +4,33 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.ahead import side_by_side
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.source import Access, Block, Schema, Source
-from gpu_pca.io.tables.arrow import TypedSource, has_tokens, with_any_lengths
 from gpu_pca.io.tables.cells import listed
 from gpu_pca.io.tables.columns import EmptyTableError, TableSource
-from gpu_pca.io.tables.formats import format_of
 
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 # Studying a text file takes tens of milliseconds, and its names take memory. So files wait until they are read, once
 # so many of them or of their columns are open.
 _OPENED_AT_ONCE = 20
 _MOST_OPEN_NAMES = 100_000
 
 
-def open_files(paths: Sequence[Location], options: ReadOptions) -> list[Source]:
-    given = len(paths)
-    if all(format_of(path) == "parquet" for path in paths):
-        from gpu_pca.io.tables.logs import current_files
+def format_of(path: Location) -> Literal["text", "workbook", "parquet"]:
+    if path.suffix.lower() in PARQUET_SUFFIXES:
+        return "parquet"
+    return "workbook" if path.suffix.lower() in WORKBOOK_SUFFIXES else "text"
 
-        paths = current_files(paths)
+
+def open_files(paths: Sequence[Location], options: ReadOptions) -> list[Source]:
+    """Open the parts of a table, in the given order."""
+    from gpu_pca.io.tables.arrow import TypedSource, with_any_lengths
 
     def opened(number: int, first: TableSource | None = None) -> Source | EmptyTableError:
         path = paths[number]
@@ -54,8 +58,6 @@ def open_files(paths: Sequence[Location], options: ReadOptions) -> list[Source]:
         first.label_by_range_index()
     if empty := len(paths) - len(parts):
         first.add_notes(f"Passed over {empty:,} of {len(paths):,} files, which have no rows.")
-    if old := given - len(paths):
-        first.add_notes(f"Passed over {old:,} of {given:,} files, which the table's log does not count.")
     return list(map(with_any_lengths, parts))
 
 
@@ -83,7 +85,7 @@ def _open_like(path: Location, first: TableSource) -> TableSource:
             f"{part.name} has columns of numbers that {first.name} lacks: {listed(part.unused)}. "
             "Name the ones to use with --columns."
         )
-    if part.n_features != first.n_features and not has_tokens(first):
+    if part.n_features != first.n_features and not first.has_tokens:
         raise InputError(
             f"The rows of {part.name} have {part.n_features} numbers, but those of {first.name} have "
             f"{first.n_features}. Stack only tables with the same columns."

@@ -15,9 +15,9 @@ from gpu_pca.io.arrow_buffers import arrow_texts
 from gpu_pca.io.feature_labels import LabelledAxis, as_written, index_axis
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.row_labels import NUMBERS, kept_type
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, fingerprint_of_values
 from gpu_pca.io.tables.cells import Kind, kind_of_column, quoted
-from gpu_pca.io.tables.columns import ROWS_WEIGHED, TableSource, digest_of, is_placeholder, notation_of
+from gpu_pca.io.tables.columns import ROWS_WEIGHED, TableSource, is_placeholder, notation_of
 from gpu_pca.io.tables.converter import Converter
 from gpu_pca.sizes import MIB
 
@@ -133,7 +133,7 @@ class FrameSource(_BaseFrameSource):
         return _FrameRows(self.name, part, 0, self.converter.only(columns), range(width), {}, self.is_plain, width)
 
     def fingerprint(self) -> dict[str, str]:
-        return digest_of(self)
+        return fingerprint_of_values(self)
 
 
 class DaskFrameSource(_BaseFrameSource):

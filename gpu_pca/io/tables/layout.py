@@ -191,7 +191,7 @@ class TableTop:
         signs = _signs(values[0], values[1:])
         named = [first.cells[i] for i in self.numeric if i not in self.vectors]
         has_words = any(kind_of_cell(cell) is not Kind.EMPTY and not is_number(cell) for cell in named)
-        if (signs.years or signs.even or has_words) and signs.count + has_words > 1 and not signs.continues:
+        if (signs.years or signs.even or has_words) and signs.votes + has_words > 1 and not signs.continues:
             return True
         # A table that names its rows nearly always names its columns.
         names_rows = self.used[0] not in self.numeric
@@ -250,17 +250,17 @@ class _Signs(NamedTuple):
     width: int = 0
 
     @property
-    def count(self) -> int:
+    def votes(self) -> int:
         return sum(self[:6])
 
     @property
     def is_doubtful(self) -> bool:
-        return self.count > 0 or self.may_count
+        return self.votes > 0 or self.may_count
 
     @property
     def is_axis(self) -> bool:
         is_in_order = self.even or self.ordered
-        return self.width > 1 and (self.years or self.remote or (is_in_order and self.count > 1))
+        return self.width > 1 and (self.years or self.remote or (is_in_order and self.votes > 1))
 
 
 @np.errstate(all="ignore")
@@ -272,10 +272,12 @@ def _signs(row: Array, below: Array) -> _Signs:
     # Each test is written so that a gap passes it.
     steps = np.diff(rows)
     whole = ~(rows % 1 > 0).any(axis=1)
-    years = whole & ~((rows < _YEARS[0]) | (rows > _YEARS[1])).any(axis=1)
-    is_sorted = ~(steps < 0).any(axis=1) | ~(steps > 0).any(axis=1)
+    years: Array = whole & ~((rows < _YEARS[0]) | (rows > _YEARS[1])).any(axis=1)
+    is_sorted: Array = ~(steps < 0).any(axis=1) | ~(steps > 0).any(axis=1)
     rises = whole & ~(steps <= 0).any(axis=1)
-    even = np.isclose(steps, steps[:, :1], rtol=1e-9, atol=0).all(axis=1) if width > 2 else (steps == 1).all(axis=1)
+    even: Array = (
+        np.isclose(steps, steps[:, :1], rtol=1e-9, atol=0).all(axis=1) if width > 2 else (steps == 1).all(axis=1)
+    )
     counts = even[0] and row[0] in (0, 1) and (steps[0] == 1).all()
 
     def alone(holds: Array) -> bool:

@@ -7,11 +7,12 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 from urllib.parse import unquote
 
 from gpu_pca.errors import InputError
-from gpu_pca.io.fetch.listing import list_input
+from gpu_pca.io.fetch.listing import Listing, list_input
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.tables.parquet import open_parquet
@@ -32,22 +33,29 @@ _OTHER_FILES = {
 }
 
 
-def current_files(paths: Sequence[Location]) -> list[Location]:
-    """Return the files that their tables' logs still count. A lone file is read whatever a log says."""
-    if len(paths) == 1:
-        return list(paths)
-    for kind, pattern in _OTHER_FILES.items():
-        if path := next((path for path in paths if re.fullmatch(pattern, path.name)), None):
-            raise _refusal(_table_folder(path), kind)
-    folders = list(map(_table_folder, paths))
-    counted = {str(folder): _counted(folder) for folder in {str(one): one for one in folders}.values()}
+def current_files(listings: Sequence[Listing]) -> list[Listing]:
+    """Keep the files that their tables' logs still count. A file that is named alone is read whatever a log says."""
+    if len(listings) == 1 and listings[0].is_file:
+        return list(listings)
+    counted: dict[str, set[str] | None] = {}
+
+    def counts(path: Location) -> bool:
+        folder = _table_folder(path)
+        if kind := next((kind for kind, name in _OTHER_FILES.items() if re.fullmatch(name, path.name)), None):
+            raise _refusal(folder, kind)
+        if str(folder) not in counted:
+            counted[str(folder)] = _counted(folder)
+        return (names := counted[str(folder)]) is None or path.name in names
+
     kept = [
-        path
-        for path, folder in zip(paths, map(str, folders), strict=True)
-        if (names := counted[folder]) is None or path.name in names
+        replace(one, files=[file for file, (path, _) in zip(one.files, one.located(), strict=True) if counts(path)])
+        for one in listings
     ]
-    if not kept:
-        raise InputError(f"The log of {folders[0]} counts none of the files given. Name the table's own folder.")
+    if not (kept := [one for one in kept if one.files]):
+        raise InputError(f"The table's log counts no file of {listings[0].name}. Name a table that has rows.")
+    if old := sum(len(one.files) for one in listings) - sum(len(one.files) for one in kept):
+        note = f"Passed over {old:,} of the files, which the table's log does not count."
+        kept[0] = replace(kept[0], notes=(*kept[0].notes, note))
     return kept
 
 

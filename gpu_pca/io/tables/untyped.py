@@ -40,7 +40,8 @@ from gpu_pca.io.tables.layout import CELLS_KEPT, SUMMARY_LABEL, Record, Summarie
 # Dates and row numbers stand at the left of a table, and so do the names of totals.
 _COLUMNS_DOUBTED = 20
 _LEAST_COUNTED_ROWS = 10
-_DATE = re.compile(r"(?<![a-z])(?:date|datum|fecha|time|day|month|week|jour|tag\b)", re.I)
+_DATE = re.compile(r"(?<![a-z])(?:date|datum|fecha|timestamp)(?![a-z])", re.I)
+_MAYBE_DATE = re.compile(rf"{_DATE.pattern}|(?<![a-z])(?:time|day|month|week|jour|tag\b)", re.I)
 _NOT_A_SAMPLE = " A row of units must be deleted; if the header is here or further down, give --skip-rows."
 
 
@@ -203,9 +204,13 @@ class UntypedSource(TableSource):
                 kinds[i] = Kind.NUMBER
 
     def _codes(self, headers: Sequence[str], kinds: Sequence[Kind], samples: CellRows) -> set[int]:
-        """Return the columns of whole numbers that are named as identifiers are, or are padded with zeros."""
+        """Return the columns of whole numbers that are named as identifiers, are padded with zeros, or are dates."""
         padded = set(samples.columns_that_match(r"^0\d+$", self.width).tolist())
-        suspects = np.array(sorted(padded.union(self.named_as_identifiers(headers))), int)
+        if 2 * len(padded) > kinds.count(Kind.NUMBER):  # then it is how this table writes its numbers
+            padded.clear()
+        named_as_dates = np.array([i for i, name in enumerate(headers[:_COLUMNS_DOUBTED]) if _DATE.search(name)], int)
+        dates = (i for i, cells in samples.columns(named_as_dates) if _are_long(cells))
+        suspects = np.array(sorted(padded.union(dates, self.named_as_identifiers(headers))), int)
         is_whole = re.compile(r"(?:[-+]?\d+(?:\.0)?)?").fullmatch
         return {
             i
@@ -227,7 +232,7 @@ class UntypedSource(TableSource):
                     f"Cannot tell whether the first column of {self.name} numbers the rows or is data. Leave it out "
                     "with --exclude 1, or list the features by their numbers with --columns."
                 )
-            if counts or (_DATE.search(name) and all(len(cell) >= 5 and cell[:5].isdigit() for cell in cells)):
+            if counts or (_MAYBE_DATE.search(name) and _are_long(cells)):
                 what = "number the rows" if counts else "hold dates"
                 self.add_notes(f"Column {quoted(name)} seems to {what}. If so, leave it out with --exclude.")
 
@@ -345,3 +350,8 @@ class UntypedSource(TableSource):
             f"Expected {self.width} fields at {self.place(record.line)}, but found {record.length}: "
             f"{listed(record.cells[:8])}{' …' * (record.length > 8)}. {remedy}"
         )
+
+
+def _are_long(cells: list[str]) -> bool:
+    """Say whether the cells have five digits or more, as 20240131 and a spreadsheet's count of days do."""
+    return all(len(cell) >= 5 and cell[:5].isdigit() for cell in cells)

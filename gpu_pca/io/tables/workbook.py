@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import PurePosixPath
 from typing import IO, Any
@@ -123,7 +123,7 @@ class SheetSource(UntypedSource):
         return len(list(islice(with_numbers, 2))) == 2
 
     def _records(self, sheet: Any, first_line: int) -> Iterator[tuple[int, list[str]]]:
-        rows = sheet.iter_rows(preserve_errors=True) if sheet.height else ()
+        rows: Iterable[list[object]] = sheet.iter_rows(preserve_errors=True) if sheet.height else ()
         formulas = self.uncalculated.get(sheet.name, {})
         bottom, right = (sheet.end[0] + 1, sheet.end[1] + 1) if sheet.height else (0, 0)
         width = max([right, *map(max, formulas.values())])
