@@ -11,6 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from table_helpers import read, saved
 
 from gpu_pca import PCA, InputError, open_data
+from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.source import concatenate
+from gpu_pca.io.tables.text import TextSource
 
 WORDS = ["a", "Doe, J", 'say "hi"', "two\nlines", "x;y", "5 kg", "é", "#3", "a|b", "end", '"']
 
@@ -62,6 +65,30 @@ def test_every_container_and_order_of_columns_gives_one_answer(tmp_path, seed):
 
 ODD_NAMES = ['"', '"b', 'd"', '""', '"a"b', "#", "#x", "!x", "end", "NA", "'", "\\", "a\0b", "\u2028", "\x0c"]
 ODD_CELLS = ['""', "#N/A", "NA", "x", '"']
+
+
+@pytest.mark.parametrize("separator", [",", "\t", " "])
+def test_pieces_on_threads_read_as_one_piece_does(tmp_path, separator):
+    rng = np.random.default_rng(ord(separator))
+    odd = [*ODD_NAMES[:-3], *ODD_CELLS, *WORDS, "", "1e999", " 5 ", "+5", "0x1", '"a\nb"', '"\n\n"', "END"]
+
+    def outcome(source, **settings):
+        vars(source).update(settings)
+        try:
+            batch = concatenate([block.read() for block in source.blocks(999)])
+        except InputError as error:
+            return re.search(r"line \d+", str(error))[0]
+        return str(batch.values.tolist()), list(batch.labels["name"])
+
+    for _ in range(25):
+        rows = [[f"n{i}", f"{i % 7}.25", f"{i % 11}.5"] for i in range(1100)]
+        for row in rng.integers(1080, 1100, 2):
+            rows[row][rng.integers(3)] = odd[rng.integers(len(odd))]
+        path = saved(tmp_path, "".join(separator.join(row) + "\n" for row in [["name", "x", "y"], *rows]))
+        for gaps in (False, True):
+            source = TextSource(path, ReadOptions(gaps=gaps))
+            in_pieces = outcome(source, step=int(rng.integers(100, 900)), threads=2)
+            assert in_pieces == outcome(source, step=1 << 20, threads=0, is_typed=False), rows[1080:]
 
 
 @pytest.mark.parametrize("separator", [",", ";", "\t", " "])

@@ -1,10 +1,8 @@
 """Tables: delimited text, workbooks, Parquet and data frames. Readers are imported when they are needed."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from gpu_pca.arrays import is_instance
-from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.source import Source
 

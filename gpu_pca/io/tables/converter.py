@@ -134,7 +134,7 @@ class Converter:
         kinds, sizes, indices, entries = column.flatten()
         is_dense = _whole_numbers(kinds) == 1
         counts = list_lengths(entries)
-        lengths = np.where(is_dense, counts, _whole_numbers(sizes))
+        lengths: Array = np.where(is_dense, counts, _whole_numbers(sizes))
         if len(wrong := np.flatnonzero(lengths != width)):
             raise unlike_the_first(name, (lengths[wrong[0]],), place(wrong[0]), (width,))
         if len(wrong := np.flatnonzero(list_lengths(indices) != np.where(is_dense, 0, counts))):

@@ -38,8 +38,9 @@ _MAX_SHARED_FOOTER_BYTES = 16 * MIB
 _STREAMED_BYTES = 4 * MIB
 # While streaming, each column holds a page as stored and unpacked, and its dictionary.
 _BYTES_PER_OPEN_COLUMN = 4 * MIB
-# A row group with more plain columns than this is decoded by columns, so many at a time, into a scratch file.
+# A row group with more plain columns than this is decoded by columns, on a few threads, into a scratch file.
 _MOST_OPEN_COLUMNS = 4
+_MOST_THREADS = 4
 _COLUMNS_OF_A_TASK = 64
 _BYTES_PER_LABEL = 64
 _ALLOCATOR_BYTES = 48 * MIB
@@ -108,7 +109,7 @@ class ParquetSource(TypedSource):
         large_groups = group_bytes > MAX_WHOLE_GROUP_BYTES
         sequential = large_groups or self.schema.density is not None or footer > _MAX_SHARED_FOOTER_BYTES
         self.by_column = large_groups and not self.converter.shapes and self.n_features > _MOST_OPEN_COLUMNS
-        open_columns = _MOST_OPEN_COLUMNS if self.by_column else len(self.feature_fields) if sequential else 1
+        open_columns = _MOST_THREADS if self.by_column else len(self.feature_fields) if sequential else 1
         pages = min(3 * group_bytes, _BYTES_PER_OPEN_COLUMN * open_columns)
         pages += sum(min(3 * size, _BYTES_PER_OPEN_COLUMN) for size in label_sizes)
         # A list's items are decoded with two levels of two bytes each, which outweighs small items.
@@ -209,7 +210,7 @@ class ParquetSource(TypedSource):
         maker, shape = self.maker, (self.group_rows[index], self.n_features)
         layout = Layout(Path(), 0, shape, self.dtype, fortran_strides(shape, self.dtype))
         with closing(ScratchArray(self.dtype)) as scratch:
-            threads = min(pa.cpu_count(), _MOST_OPEN_COLUMNS)
+            threads = min(pa.cpu_count(), _MOST_THREADS)
             shares = even_spans(self.n_features, min(_COLUMNS_OF_A_TASK, -(-self.n_features // threads)))
             list(prefetch(partial(self._copy_columns, file.metadata, index, first_row, scratch), shares, threads))
             for start, piece in _pieces(file, index, list(self.label_fields.values()), step):
