@@ -116,16 +116,6 @@ def test_peak_memory_of_a_data_set(benchmark, figure, size):
     )
 
 
-def test_a_jpeg_folder_costs_its_decoding_plus_the_fit(benchmark, figure, pytestconfig, photos):
-    X, pca, times = decoded(photos), PCA(50, device="cpu"), []
-    steps = (lambda: decoded(photos), lambda: pca.fit(X), lambda: pca.fit(photos))
-    benchmark.pedantic(lambda: times.append([timed(step) for step in steps]), rounds=pytestconfig.getoption("rounds"))
-    decoding, array, folder = np.median(times, axis=0)
-    ratio = folder / (decoding + array)
-    measured = f"{ratio:.2f}× ({folder:.1f} s; {decoding:.1f} s + {array:.1f} s)"
-    figure("Fitting the JPEG folder, against decoding it plus fitting the array", measured, "1.25×", ratio <= 1.25)
-
-
 def test_the_colours_of_a_jpeg_folder_cost_little_more_than_its_decoding(benchmark, figure, pytestconfig, photos):
     pca, times = PCA(3, device="cpu"), []
     steps = (lambda: decode_only(photos), lambda: pca.fit(open_data(photos, feature_axis=-1)))

@@ -99,7 +99,7 @@ class FileSet(ABC):
 
 
 class Peek(NamedTuple):
-    sample: list[ImageFile]
+    sample: Sequence[ImageFile]
     n_files: int
     exact: bool  # or else `n_files` is an estimate
     may_have_pages: bool
@@ -115,7 +115,9 @@ def spread(items: Sequence[T], wanted: int) -> list[T]:
     return [items[number * (len(items) - 1) // max(1, count - 1)] for number in range(count)]
 
 
-class LooseFiles(FileSet):
+class LooseFiles(FileSet, Sequence[ImageFile]):
+    """Files outside archives. Only their names are held, since there may be millions and a job may keep its blocks."""
+
     def __init__(self, root: str | Url, names: list[str], prefix: str) -> None:
         self.root = root if isinstance(root, Url) else root.rstrip(os.sep)
         self.names = names
@@ -124,12 +126,19 @@ class LooseFiles(FileSet):
     def __iter__(self) -> Iterator[ImageFile]:
         return map(self._file, self.names)
 
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, place: Any) -> Any:
+        names = self.names[place]
+        return LooseFiles(self.root, names, self.prefix) if isinstance(place, slice) else self._file(names)
+
     @cached_property
     def may_have_pages(self) -> bool:
         return any(map(formats.may_have_pages, self.names))
 
     def peek(self, wanted: int) -> Peek:
-        sample = [self._file(name) for name in spread(self.names, wanted)]
+        sample = LooseFiles(self.root, spread(self.names, wanted), self.prefix)
         has_folders = bool(self.prefix) or any("/" in name for name in self.names)
         return Peek(sample, len(self.names), True, self.may_have_pages, has_folders)
 
@@ -189,13 +198,13 @@ class Entry(NamedTuple):
 
 
 class LooseEntries:
-    """Files of one page each. Only their names are held, since a job may keep all its blocks."""
+    """Local files of one page each."""
 
     def __init__(self, files: LooseFiles) -> None:
         self.files = files
 
     def __len__(self) -> int:
-        return len(self.files.names)
+        return len(self.files)
 
     def __iter__(self) -> Iterator[Entry]:
         return map(Entry, self.files)

@@ -127,9 +127,10 @@ class ImageSource(Source):
         step = min(max_rows, self._block_rows)
         for file_set in self.file_sets:
             if isinstance(file_set, LooseFiles) and not file_set.may_have_pages and not isinstance(file_set.root, Url):
-                for part in spans(len(file_set.names), step):
-                    files = LooseFiles(file_set.root, file_set.names[part], file_set.prefix)
-                    yield ImageBlock(LooseEntries(files), self.row_format, self.schema.label_names, self._entries)
+                for part in spans(len(file_set), step):
+                    yield ImageBlock(
+                        LooseEntries(file_set[part]), self.row_format, self.schema.label_names, self._entries
+                    )
             else:
                 for run in _runs(self.index.entries(file_set), step):
                     yield ImageBlock(run, self.row_format, self.schema.label_names, self._entries)
@@ -232,14 +233,14 @@ def _are_loose(listing: Listing) -> bool:
     return not listing.files[0].lower().endswith(formats.ARCHIVE_SUFFIXES + formats.VIDEO_SUFFIXES)
 
 
-def _largest_held(files: list[ImageFile]) -> int:
+def _largest_held(files: Sequence[ImageFile]) -> int:
     """Return the size of the largest of some files that is held whole while it is decoded."""
-    sizes = [size for file in files if (size := file.member_bytes) <= formats.MAX_MEMBER_BYTES]
-    for file in spread(files, _FILES_TO_MEASURE):
+    sizes = []
+    for file in spread(files, _FILES_TO_MEASURE) if isinstance(files, LooseFiles) else files:
         with suppress(OSError):
-            if file.member is None and isinstance(file.path, str):
-                sizes.append(min(os.path.getsize(file.path), MOST_READ_WHOLE))
-    return max(sizes, default=0)
+            is_loose = file.member is None and isinstance(file.path, str)
+            sizes.append(min(os.path.getsize(str(file.path)), MOST_READ_WHOLE) if is_loose else file.member_bytes)
+    return max((size for size in sizes if size <= formats.MAX_MEMBER_BYTES), default=0)
 
 
 def _images_in_a_block(pixels: int) -> int:
@@ -251,14 +252,14 @@ def _peek_at(file_sets: list[FileSet], remote: bool) -> Peek:
     loose = [file_set for file_set in file_sets if isinstance(file_set, LooseFiles)]
     archives = [file_set for file_set in file_sets if not isinstance(file_set, LooseFiles)]
     opened = spread(archives, _ARCHIVES_TO_PEEK_AT)
-    share = FILES_FOR_COLOUR / max(1, sum(len(file_set.names) for file_set in loose))
-    loose_peeks = [file_set.peek(math.ceil(share * len(file_set.names))) for file_set in loose]
+    share = FILES_FOR_COLOUR / max(1, sum(len(file_set) for file_set in loose))
+    loose_peeks = [file_set.peek(math.ceil(share * len(file_set))) for file_set in loose]
     archive_peeks = list(side_by_side(lambda file_set: file_set.peek(FILES_FOR_COLOUR // len(opened)), opened, remote))
     archived_files = sum(peek.n_files for peek in archive_peeks) * len(archives) // max(1, len(opened))
     peeks = loose_peeks + archive_peeks
     types = common_types([(list(peek.label_types), peek.label_types) for peek in peeks])
     return Peek(
-        sample=[file for peek in peeks for file in peek.sample],
+        sample=peeks[0].sample if len(peeks) == 1 else [file for peek in peeks for file in peek.sample],
         n_files=sum(peek.n_files for peek in loose_peeks) + archived_files,
         exact=len(opened) == len(archives) and all(peek.exact for peek in peeks),
         may_have_pages=any(peek.may_have_pages for peek in peeks),

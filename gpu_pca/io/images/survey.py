@@ -43,7 +43,7 @@ class _Seen(NamedTuple):
 
 
 def survey_images(
-    files: list[ImageFile], index: PageIndex, listed: Listed, source_name: str, options: ReadOptions
+    files: Sequence[ImageFile], index: PageIndex, listed: Listed, source_name: str, options: ReadOptions
 ) -> Survey:
     """Settle the format from a sample of the files, and raise now what a pass over those would raise later."""
     seen, damaged, pages_per_file = _read_headers(files, index, options)
@@ -66,20 +66,20 @@ def survey_images(
 
 
 def _read_headers(
-    files: list[ImageFile], index: PageIndex, options: ReadOptions
+    files: Sequence[ImageFile], index: PageIndex, options: ReadOptions
 ) -> tuple[list[_Seen], dict[str, DamagedImageError], float]:
     """Read a few headers spread through the list, then the others while the channels are in doubt.
 
     Returns them, the images that cannot be read, and the mean number of pages in a file.
     """
-    first = spread(files, _FILES_FOR_SIZE)
-    taken = {id(file) for file in first}
+    first = spread(range(len(files)), _FILES_FOR_SIZE)
+    taken = set(first)
     seen: list[_Seen] = []
     damaged = {}
     channels_known = bool(options.gray or options.channels)
     n_files = n_pages = member_bytes = 0
     with PictureOpener(Resize.of(options), options.gaps, headers_only=True) as opener:
-        in_order = chain(first, (file for file in files if id(file) not in taken))
+        in_order = map(files.__getitem__, chain(first, (place for place in range(len(files)) if place not in taken)))
         for file in each_fetched(in_order, ImageFile.remote_ranges):
             settled = channels_known and n_files >= len(first)
             if seen and (settled or n_pages > PAGES_TO_LIST or member_bytes > _MEMBER_BYTES_TO_READ):
