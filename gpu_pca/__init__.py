@@ -8,9 +8,8 @@ from gpu_pca.errors import AccuracyWarning, InputError
 from gpu_pca.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from gpu_pca.api.covariances import mean_and_covariance
     from gpu_pca.api.estimator import PCA, load
-    from gpu_pca.api.merging import merge
+    from gpu_pca.api.functions import mean_and_covariance, merge
     from gpu_pca.api.powers import ScorePowers
     from gpu_pca.io.opened import open_data
 
@@ -31,8 +30,8 @@ _HOMES = {
     "PCA": "gpu_pca.api.estimator",
     "ScorePowers": "gpu_pca.api.powers",
     "load": "gpu_pca.api.estimator",
-    "mean_and_covariance": "gpu_pca.api.covariances",
-    "merge": "gpu_pca.api.merging",
+    "mean_and_covariance": "gpu_pca.api.functions",
+    "merge": "gpu_pca.api.functions",
     "open_data": "gpu_pca.io.opened",
 }
 

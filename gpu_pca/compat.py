@@ -11,6 +11,7 @@ from gpu_pca.pickling import find_class
 _SOURCE, _FIELDS = "io.released_pickles:ReleasedSource", "io.released_pickles:Fields"
 # By old module, then old class: today's "module:class". A module with no classes is the parent of others.
 _MOVED: dict[str, dict[str, str]] = {
+    "api.request": {"Request": "api.estimator:Request"},
     "engine": {},
     "engine.running_sums": {"RunningSums": "compat:_RunningSums"},
     "engine.summing": {"Scatter": "compat:_Scatter"},
@@ -73,6 +74,12 @@ class _MovedModule(ModuleType):
 def register_old_modules() -> None:
     for name in _MOVED:
         sys.modules[f"gpu_pca.{name}"] = _MovedModule(f"gpu_pca.{name}")
+
+
+def upgraded_estimator(state: dict[str, Any]) -> dict[str, Any]:
+    """Return the state of a pickled `PCA` in today's form. Pickles 1 and 2 hold `set_output` under this other key."""
+    output = state.get("_sklearn_output_config", {}).get("transform")
+    return {"_transform_output": output, **state} if output else state
 
 
 def restore_source(version: int, state: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ _CLASSES = {
     "model": "core.model:Model",
     "fit report": "core.model:FitReport",
     "options": "core.options:Options",
-    "request": "api.request:Request",
+    "request": "api.estimator:Request",
     "running sums": "compat:running_sums",
     "running components": "compat:running_components",
     "accumulator": "core.accumulator:Accumulator",

@@ -1,23 +1,21 @@
 """A model's results for each row, in the kind of array that the rows came in."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
 from typing import Any, Literal
 
 import numpy as np
 
 from gpu_pca.api.frames import names_of_rows, scores_frame
-from gpu_pca.api.likelihood import log_densities
+from gpu_pca.api.gaussian import log_densities
 from gpu_pca.api.notices import tell_omissions
 from gpu_pca.arrays import DOUBLE, Array, DType, beside, is_on_gpu, module_of, result_dtype
 from gpu_pca.core.diagnostics import COLUMNS, Limits, stream_diagnostics
-from gpu_pca.core.features import in_component_order, open_like
+from gpu_pca.core.features import in_component_order
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
-from gpu_pca.core.options import Options
-from gpu_pca.core.reshaping import restore_shaped, restored_shape, stored_axis
-from gpu_pca.core.transform import collect, open_scoring
+from gpu_pca.core.reconstruct import stored_axis
+from gpu_pca.core.transform import stream_scores
 from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import aligned
 from gpu_pca.io.fetch.urls import locate
@@ -27,23 +25,32 @@ from gpu_pca.io.recognition import list_column_of
 from gpu_pca.io.row_labels import GridTracker
 from gpu_pca.io.source import Source
 from gpu_pca.reductions.base import dense
-from gpu_pca.reductions.scores import Scored
-from gpu_pca.runtime.progress import Progress
+from gpu_pca.reductions.scores import ErrorUnits, Scored
 
 Quantity = Literal["scores", "errors", "log_densities", "imputed"]
+_ERROR_UNITS: dict[Quantity, ErrorUnits] = {"errors": "original", "log_densities": "scaled"}
 
 
 def gather(job: Job, model: Model, quantity: Quantity, row_names: list[str] | None = None) -> Array:
-    """The quantity for each of the job's rows: in the shape of their grid, or else flat, with their `row_names`."""
-    grid = GridTracker()
+    """Return the quantity for each of the job's rows: in the shape of their grid, or else flat, with `row_names`."""
+    grid, results = GridTracker(), _Results(job.source)
 
-    def note(labels: dict[str, Sequence[str]]) -> None:
+    def consume(scored: Scored) -> None:
         if row_names is None:
-            grid.add(labels)
+            grid.add(scored.labels)
         else:
-            row_names.extend(names_of_rows(job.source, labels))
+            row_names.extend(names_of_rows(job.source, scored.labels))
+        results.add(_quantity_of(scored, model, quantity))
 
-    values = _gather(job, model, quantity, note)
+    scorer = replace(model, whiten=False) if quantity == "log_densities" else model
+    stream_scores(
+        job, scorer, consume, _ERROR_UNITS.get(quantity), keeps_rows=quantity == "imputed", final=quantity == "scores"
+    )
+    values = results.whole()
+    if quantity == "errors":
+        dtype = error_dtype(model, job.source)
+        with beside(values):
+            values = values if (values > np.finfo(dtype).max).any() else values.astype(dtype, copy=False)
     if not job.source.schema.grid:
         return values.reshape(len(values), *job.source.sample_shape) if quantity == "imputed" else values
     values = values.reshape(*grid.shape(len(values)), *values.shape[1:])
@@ -52,29 +59,44 @@ def gather(job: Job, model: Model, quantity: Quantity, row_names: list[str] | No
     return values
 
 
-def _gather(job: Job, model: Model, quantity: Quantity, note: Callable[[dict[str, Sequence[str]]], None]) -> Array:
-    def pick(scored: Scored) -> Array:
-        note(scored.labels)
-        if quantity == "scores":
-            return scored.scores
-        if quantity == "errors":
-            return scored.errors
-        if quantity == "imputed":
-            return scored.rows
-        values = log_densities(model, scored.scores, scored.errors)
-        with beside(values):
-            return values.astype(scored.scores.dtype, copy=False)
-
-    if quantity == "imputed":
-        return collect(job, model, pick, keeps_rows=True)
-    if quantity == "log_densities":
-        return collect(job, replace(model, whiten=False), pick, "scaled")
+def _quantity_of(scored: Scored, model: Model, quantity: Quantity) -> Array:
     if quantity == "scores":
-        scores = collect(job, model, pick, final=True)
-        return model.outputs(scores) if model.is_zca else scores
-    errors, dtype = collect(job, model, pick, "original"), _error_dtype(model, job.source)
-    with beside(errors):
-        return errors if (errors > np.finfo(dtype).max).any() else errors.astype(dtype, copy=False)
+        return scored.scores if scored.is_final else model.outputs(scored.scores, scored.rows)
+    if quantity != "log_densities":
+        return scored.errors if quantity == "errors" else scored.rows
+    values = log_densities(model, scored.scores, scored.errors)
+    with beside(values):
+        return values.astype(scored.scores.dtype, copy=False)
+
+
+class _Results:
+    """One array of a result for each row of a source. It is filled in place if their number is known."""
+
+    def __init__(self, source: Source) -> None:
+        self.name = source.name
+        self.n_rows = source.n_rows
+        self.parts: list[Array] = []
+        self.filled = 0
+
+    def add(self, part: Array) -> None:
+        if self.n_rows is None or len(part) == self.n_rows:
+            self.parts.append(part)
+            return
+        with beside(part) as xp:
+            if not self.parts:
+                self.parts.append(xp.empty((self.n_rows, *part.shape[1:]), part.dtype))
+            self.parts[0][self.filled : self.filled + len(part)] = part
+        self.filled += len(part)
+
+    def whole(self) -> Array:
+        if not self.parts:
+            raise InputError(f"{self.name} has 0 sample(s), and a minimum of 1 is required.")
+        if self.filled not in (0, self.n_rows):
+            raise InputError(
+                f"{self.name} gave {self.filled} rows and promised {self.n_rows}. Did it change meanwhile?"
+            )
+        with beside(self.parts[0]) as xp:
+            return self.parts[0] if len(self.parts) == 1 else xp.concatenate(self.parts)
 
 
 def diagnostics_frame(job: Job, model: Model, limits: Limits, data: Any) -> Any:
@@ -88,14 +110,14 @@ def diagnostics_frame(job: Job, model: Model, limits: Limits, data: Any) -> Any:
     return frame
 
 
-def _error_dtype(model: Model, source: Source) -> DType:
-    """The squares of float32 values may be out of float32's range."""
+def error_dtype(model: Model, source: Source) -> DType:
+    """Choose the errors' dtype. The squares of float32 values may be out of float32's range."""
     greatest_spread = model.spread_range[1][1] if model.spread_range else 1.0
     return result_dtype(source.dtype) if 1e-12 < greatest_spread < 1e12 else DOUBLE
 
 
 def read_scores(model: Model, data: Any) -> Array:
-    """Scores as one array, from memory or from a file that `transform` wrote."""
+    """Return scores as one array, from memory or from a file that `transform` wrote."""
     if (isinstance(data, np.ndarray) or is_on_gpu(data)) and data.shape[1:] == (0,):
         return data
     if model.is_zca:
@@ -114,7 +136,7 @@ def read_scores(model: Model, data: Any) -> Array:
 
 
 def _open_whitened(model: Model, data: Any) -> Source:
-    """ZCA's rows lie along the features' axes, but are never in the notation of the fit's own files."""
+    """Open ZCA's rows, which lie along the features' axes but are never in the notation of the fit's own files."""
     if model.read_options.cuts:
         return as_source(data, ReadOptions(feature_axis=-1))
     source = as_source(data, ReadOptions(columns=model.feature_names, gaps=model.missing != "error"))
@@ -130,76 +152,9 @@ def _whole(source: Source) -> Array:
 
 
 def _score_columns(model: Model, data: Any) -> tuple[str, ...] | None:
-    """Columns that still have the names we gave them are found by name, in any order and among any labels."""
+    """Find the columns that still have the names we gave them, in any order and among any labels."""
     if isinstance(data, str | PathLike):
         return list_column_of(locate(data)) or tuple(model.score_names)
     present = set(map(str, getattr(data, "columns", ())))
     ours = (model.score_names, [f"pca{number}" for number in range(model.n_components)])
     return next((tuple(names) for names in ours if present.issuperset(names)), None)
-
-
-def lazy_results(data: Any, source: Source, model: Model, quantity: Quantity, options: Options) -> Any:
-    """For a Dask array or data frame, which `source` describes."""
-    shape: tuple[int, ...] = (model.n_outputs,) if quantity == "scores" else ()
-    if quantity == "imputed":
-        if source.schema.grid and stored_axis(model.read_options, data.ndim) == 0:
-            moved = lazy_results(np.moveaxis(data, 0, -1), source, _features_last(model), quantity, options)
-            return np.moveaxis(moved, -1, 0)
-        shape = data.shape[1:] if source.schema.grid else source.sample_shape
-    elif source.schema.grid:
-        shape = (*source.schema.grid[1:], *shape)
-        if stored_axis(model.read_options, data.ndim) == 0:  # a band of chunks must hold whole rows
-            data, model = data.transpose(*range(1, data.ndim), 0), _features_last(model)
-    work = _ChunkResults(model, quantity, replace(options, client=False))
-    dtypes = {"errors": _error_dtype(model, source), "scores": model.output_dtype(source.dtype)}
-    dtype = dtypes.get(quantity, result_dtype(source.dtype))
-    return _lazily(data, source, work, shape, dtype, quantity)
-
-
-def lazy_restored(scores: Any, source: Source, model: Model) -> Any:
-    shape, dtype = source.sample_shape, result_dtype(source.dtype)
-    row_shape = shape[-1:] if model.read_options.cuts else shape
-    model.restore(model.scores_of(np.empty((0, *row_shape))))  # a wrong width is refused now, not at compute()
-    axis = stored_axis(model.read_options, len(shape) + 1)
-    if axis == 0:
-        return np.moveaxis(lazy_restored(scores, source, _features_last(model)), -1, 0)
-    return _lazily(
-        scores, source, _ChunkRestored(model), restored_shape(model, (0, *shape[:-1]))[1:], dtype, "restored"
-    )
-
-
-def _features_last(model: Model) -> Model:
-    return replace(model, read_options=replace(model.read_options, feature_axis=-1))
-
-
-def _lazily(
-    data: Any, source: Source, work: Callable[[Any], Array], shape: tuple[int, ...], dtype: DType, name: str
-) -> Any:
-    from gpu_pca.api.lazy import map_rows
-
-    return map_rows(data, work, shape, dtype, source.access.gpu is not None, f"pca-{name}", source.schema.options.gaps)
-
-
-@dataclass(frozen=True, eq=False)
-class _ChunkResults:
-    model: Model
-    quantity: Quantity
-    options: Options
-
-    def __call__(self, chunk: Any) -> Array:
-        source = open_like(self.model, chunk)
-        source.amend(name="a chunk of the Dask collection")
-        with open_scoring(self.model, source, self.options, Progress()) as job:
-            job.machine = replace(job.machine, threads=1)  # Dask runs the chunks side by side
-            result = gather(job, self.model, self.quantity)
-        if self.quantity == "errors" and result.dtype != _error_dtype(self.model, source):
-            raise InputError("The reconstruction errors are too large for float32. Convert the rows to float64.")
-        return result
-
-
-@dataclass(frozen=True, eq=False)
-class _ChunkRestored:
-    model: Model
-
-    def __call__(self, chunk: Any) -> Array:
-        return restore_shaped(self.model, read_scores(self.model, chunk))

@@ -1,7 +1,7 @@
 """The scikit-learn estimator: its arguments, its fitting and its state. `fitted` has what it then does."""
 
 import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any, Self
 
@@ -11,22 +11,81 @@ from sklearn.exceptions import NotFittedError
 
 from gpu_pca.api.applying import gather
 from gpu_pca.api.fitted import FittedMethods, framed_scores, is_dask
+from gpu_pca.api.gaussian import check_mle_shape, most_likely_count
 from gpu_pca.api.notices import tell_omissions, tell_unmatched_names, warn
-from gpu_pca.api.request import Request, machine_options
 from gpu_pca.arrays import Array
+from gpu_pca.compat import upgraded_estimator
 from gpu_pca.core.accumulator import Accumulator
 from gpu_pca.core.batches import add_batch, batches_behind, flushed, no_batches, solve_batches
 from gpu_pca.core.features import open_like
 from gpu_pca.core.fit import Fit
 from gpu_pca.core.model import APPLIED, Model
 from gpu_pca.core.model_file import load_model
-from gpu_pca.core.options import Options
+from gpu_pca.core.options import OPTIONS, Options
 from gpu_pca.errors import InputError, complete_rows_only
 from gpu_pca.io.aligned import aligned_to_rows
 from gpu_pca.io.fetch.urls import locate
 from gpu_pca.io.opening import as_source
 from gpu_pca.io.options import ReadOptions
+from gpu_pca.pickling import StablePickle
 from gpu_pca.runtime.progress import make_progress
+
+# Where the work runs, which may change after a fit.
+_MACHINE = ("device", "precision", "memory_limit", "device_memory_limit", "client")
+_NORMALIZERS = ("auto", "QR", "LU", "none")
+
+
+def machine_options(arguments: dict[str, Any]) -> Options:
+    return Options.checked(**{name: arguments[name] for name in _MACHINE})
+
+
+@dataclass(frozen=True)
+class Request(StablePickle):
+    """The arguments of `PCA`, as the engine's options and the few that only the estimator knows."""
+
+    options: Options  # "mle" asks the engine for every component
+    as_given: dict[str, Any]  # what a saved model must hold, and `options` does not
+
+    @classmethod
+    def of(cls, arguments: dict[str, Any]) -> "Request":
+        given = {name: value for name, value in arguments.items() if name in OPTIONS}
+        normalizer = arguments["power_iteration_normalizer"]
+        if not isinstance(normalizer, str) or normalizer not in _NORMALIZERS:
+            raise InputError(
+                f"power_iteration_normalizer={normalizer!r} is not valid. It must be one of {', '.join(_NORMALIZERS)}."
+            )
+        if arguments["copy"] not in (True, False):
+            raise InputError(f"copy={arguments['copy']!r} is not valid. It must be True or False.")
+        as_given = {"copy": bool(arguments["copy"]), "power_iteration_normalizer": normalizer}
+        if given["random_state"] is None:
+            as_given["random_state"] = None
+        if isinstance(given["n_components"], str) and given["n_components"] == "mle":
+            given["n_components"], as_given["n_components"] = None, "mle"
+        return cls(Options.checked(**given), as_given)
+
+    @property
+    def is_mle(self) -> bool:
+        return "n_components" in self.as_given
+
+    def without_mle(self) -> "Request":
+        """Forget "mle", for a model of which too little is left to judge the number of components by."""
+        return replace(self, as_given={name: value for name, value in self.as_given.items() if name != "n_components"})
+
+    def on(self, machine: Options) -> "Request":
+        return replace(self, options=replace(self.options, **{name: getattr(machine, name) for name in _MACHINE}))
+
+    def check_shape(self, n_samples: int | None, n_features: int) -> None:
+        if self.is_mle and n_samples is not None:
+            check_mle_shape(n_samples, n_features)
+
+    def least_samples(self, n_features: int) -> int:
+        count = n_features if self.is_mle else self.options.n_components
+        return max(2, self.options.ddof + 1, count if isinstance(count, int) else 0)
+
+    def finish(self, model: Model) -> Model:
+        if self.is_mle:
+            model = model.truncated(most_likely_count(model))
+        return replace(model, parameters={**model.parameters, **self.as_given})
 
 
 class _TooFewRowsError(InputError, NotFittedError):  # type: ignore[misc]
@@ -280,6 +339,12 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         names = OneToOneFeatureMixin if self.whiten == "zca" else ClassNamePrefixFeaturesOutMixin
         return names.get_feature_names_out(self, input_features)
 
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """Have `transform` and `fit_transform` return "pandas" or "polars" frames, or the "default" arrays."""
+        super().set_output(transform=transform)
+        self._transform_output = transform or self._transform_output
+        return self
+
     def _scoring_options(self) -> Options:
         return machine_options(self.__dict__)
 
@@ -345,6 +410,9 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         """A client is a connection of this process."""
         return {**super().__getstate__(), "client": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(upgraded_estimator(state))
+
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
         other.__dict__.update(self.__dict__)
@@ -360,7 +428,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         detached.client = None
         other: Self = BaseEstimator.__sklearn_clone__(detached)
         other.client = self.client
-        return other
+        return other.set_output(transform=self._transform_output) if self._transform_output else other
 
 
 def from_model(model: Model) -> PCA:

@@ -11,10 +11,9 @@ import numpy as np
 from sklearn import get_config
 
 from gpu_pca.api import frames
-from gpu_pca.api.applying import Quantity, diagnostics_frame, gather, lazy_restored, lazy_results, read_scores
-from gpu_pca.api.export import linear_layer
+from gpu_pca.api.applying import Quantity, diagnostics_frame, gather, read_scores
 from gpu_pca.api.few_rows import few_scores
-from gpu_pca.api.likelihood import covariance_matrix
+from gpu_pca.api.gaussian import covariance_matrix, linear_layer
 from gpu_pca.api.notices import tell_omissions, tell_unmatched_names, warn
 from gpu_pca.arrays import Array, beside, is_instance
 from gpu_pca.core.diagnostics import DEFAULT_ALPHA, Limits, write_diagnostics
@@ -24,8 +23,7 @@ from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
 from gpu_pca.core.model_file import save_model
 from gpu_pca.core.options import Options
-from gpu_pca.core.reconstruct import write_imputed
-from gpu_pca.core.reshaping import restore_shaped
+from gpu_pca.core.reconstruct import restore_shaped, write_imputed
 from gpu_pca.core.transform import open_scoring, write_scores
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location, locate
@@ -45,6 +43,7 @@ class FittedMethods(ABC):
     """Not a scikit-learn class, whose wrapper around `transform` could handle neither `out` nor a file's row names."""
 
     verbose: bool
+    _transform_output: str | None = None  # as `set_output` was told
 
     @property
     @abstractmethod
@@ -81,6 +80,8 @@ class FittedMethods(ABC):
         """
         model = self._model
         if is_dask(X):
+            from gpu_pca.api.lazy import lazy_restored
+
             return lazy_restored(X, as_source(X, ReadOptions()), model)
         return restore_shaped(model, read_scores(model, X))
 
@@ -190,8 +191,8 @@ class FittedMethods(ABC):
         save_model(model, file)
 
     def _output_library(self) -> str | None:
-        """What `set_output` or scikit-learn's configuration asks for."""
-        library: str = getattr(self, "_sklearn_output_config", {}).get("transform", get_config()["transform_output"])
+        """Return the library that `set_output` or scikit-learn's configuration asks for."""
+        library: str = self._transform_output or get_config()["transform_output"]
         if library == "default":
             return None
         frames.check_library(library)
@@ -212,6 +213,8 @@ class FittedMethods(ABC):
     def _apply(self, X: Any, quantity: Quantity, model: Model | None = None) -> Array:
         model, source = self._open(X, model)
         if is_dask(X) and (source.schema.grid is None or is_instance(X, "dask.array", "Array")):
+            from gpu_pca.api.lazy import lazy_results
+
             tell_omissions(source, {}, model)
             return lazy_results(X, source, model, quantity, self._scoring_options())
         return self._run(model, source, lambda job: gather(job, model, quantity))

@@ -1,10 +1,10 @@
-"""A function of rows, mapped over a Dask array or data frame without computing it."""
+"""A model's results, mapped over a Dask array or data frame without computing it."""
 
 import math
 import sys
 import uuid
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
@@ -12,27 +12,96 @@ import dask.array as da
 import numpy as np
 from dask.array.utils import meta_from_array
 
-from gpu_pca.arrays import Array, DType, beside, spans
+from gpu_pca.api.applying import Quantity, error_dtype, gather, read_scores
+from gpu_pca.arrays import Array, DType, beside, result_dtype, spans
+from gpu_pca.core.features import open_like
+from gpu_pca.core.model import Model
+from gpu_pca.core.options import Options
+from gpu_pca.core.reconstruct import restore_shaped, restored_shape, stored_axis
+from gpu_pca.core.transform import open_scoring
+from gpu_pca.errors import InputError
 from gpu_pca.io.arrays.encoding import Encoding
 from gpu_pca.io.arrays.objects import encoding_of
+from gpu_pca.io.source import Source
+from gpu_pca.runtime.progress import Progress
 from gpu_pca.sizes import MIB
 
 # Chunks are cut where a task's rows, or its result, would be larger than both this and a chunk.
 TASK_BYTES = 128 * MIB
 
 
-def map_rows(
-    data: Any, work: Callable[[Any], Array], shape: tuple[int, ...], dtype: DType, on_gpu: bool, name: str, gaps: bool
+def lazy_results(data: Any, source: Source, model: Model, quantity: Quantity, options: Options) -> Any:
+    """Return a Dask array of results for a Dask array or data frame, which `source` describes."""
+    shape: tuple[int, ...] = (model.n_outputs,) if quantity == "scores" else ()
+    if quantity == "imputed":
+        if source.schema.grid and stored_axis(model.read_options, data.ndim) == 0:
+            moved = lazy_results(np.moveaxis(data, 0, -1), source, _features_last(model), quantity, options)
+            return np.moveaxis(moved, -1, 0)
+        shape = data.shape[1:] if source.schema.grid else source.sample_shape
+    elif source.schema.grid:
+        shape = (*source.schema.grid[1:], *shape)
+        if stored_axis(model.read_options, data.ndim) == 0:  # a band of chunks must hold whole rows
+            data, model = data.transpose(*range(1, data.ndim), 0), _features_last(model)
+    work = _ChunkResults(model, quantity, replace(options, client=False))
+    dtypes = {"errors": error_dtype(model, source), "scores": model.output_dtype(source.dtype)}
+    dtype = dtypes.get(quantity, result_dtype(source.dtype))
+    return _map_rows(data, source, work, shape, dtype, quantity)
+
+
+def lazy_restored(scores: Any, source: Source, model: Model) -> Any:
+    shape, dtype = source.sample_shape, result_dtype(source.dtype)
+    row_shape = shape[-1:] if model.read_options.cuts else shape
+    model.restore(model.scores_of(np.empty((0, *row_shape))))  # a wrong width is refused now, not at compute()
+    axis = stored_axis(model.read_options, len(shape) + 1)
+    if axis == 0:
+        return np.moveaxis(lazy_restored(scores, source, _features_last(model)), -1, 0)
+    return _map_rows(
+        scores, source, _ChunkRestored(model), restored_shape(model, (0, *shape[:-1]))[1:], dtype, "restored"
+    )
+
+
+def _features_last(model: Model) -> Model:
+    return replace(model, read_options=replace(model.read_options, feature_axis=-1))
+
+
+@dataclass(frozen=True, eq=False)
+class _ChunkResults:
+    model: Model
+    quantity: Quantity
+    options: Options
+
+    def __call__(self, chunk: Any) -> Array:
+        source = open_like(self.model, chunk)
+        source.amend(name="a chunk of the Dask collection")
+        with open_scoring(self.model, source, self.options, Progress()) as job:
+            job.machine = replace(job.machine, threads=1)  # Dask runs the chunks side by side
+            result = gather(job, self.model, self.quantity)
+        if self.quantity == "errors" and result.dtype != error_dtype(self.model, source):
+            raise InputError("The reconstruction errors are too large for float32. Convert the rows to float64.")
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class _ChunkRestored:
+    model: Model
+
+    def __call__(self, chunk: Any) -> Array:
+        return restore_shaped(self.model, read_scores(self.model, chunk))
+
+
+def _map_rows(
+    data: Any, source: Source, work: Callable[[Any], Array], shape: tuple[int, ...], dtype: DType, title: str
 ) -> Any:
-    """A Dask array of the rows of `shape` that `work` makes from each band of whole rows."""
-    xp = sys.modules["cupy"] if on_gpu else np
+    """Make a Dask array of the rows of `shape` that `work` makes from each band of whole rows."""
+    xp = np if source.access.gpu is None else sys.modules["cupy"]
+    name = f"pca-{title}"
     meta = xp.empty((0,) * (1 + len(shape)), dtype)
     # One node of the graph holds the model, and it is named without hashing it.
     task = dask.delayed(_Task(work, shape, meta), name=f"{name}-model-{uuid.uuid4().hex}", traverse=False)
     if not isinstance(data, da.Array):
         parts = [dask.delayed(_run)(task, partition) for partition in data.to_delayed()]
         return da.concatenate([da.from_delayed(part, (np.nan, *shape), meta=meta) for part in parts])
-    encoding = replace(encoding_of(data), gaps=gaps)
+    encoding = replace(encoding_of(data), gaps=source.schema.options.gaps)
     if encoding.markers or encoding.unpacks:  # a chunk does not know the attributes of its store
         data = data.map_blocks(_decoded, encoding, meta=meta_from_array(data, dtype=encoding.dtype(data.dtype)))
     array = _in_bands(data, math.prod(shape) * dtype.itemsize)

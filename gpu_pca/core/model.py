@@ -1,5 +1,6 @@
 """The result of a fit. It does not know how it was found."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
@@ -220,10 +221,20 @@ class Model(StablePickle):
 
     @property
     def spreads(self) -> Array:
-        """What each score is divided by. It is 0 for a direction of no variance, which whitens to 0."""
+        """Return what each score is divided by. With no variance and no epsilon that is 0, and the score becomes 0."""
         if not self.whiten:
             return np.ones(self.n_components)
-        return np.sqrt(self.variances + self.parameters.get("whiten_epsilon", 0.0)) * (self.variances > 0)
+        return np.sqrt(self.variances + self.least_spread**2)
+
+    @property
+    def least_spread(self) -> float:
+        """Return what whitening divides a direction of no variance by."""
+        return math.sqrt(self.parameters.get("whiten_epsilon", 0.0))
+
+    @property
+    def whitens_the_rest(self) -> bool:
+        """Tell whether ZCA needs more of a row than its scores, since all other directions have a variance of 0."""
+        return self.is_zca and self.least_spread > 0 and self.n_components < self.n_used and self.holds_all_variance
 
     @property
     def holds_all_variance(self) -> bool:
@@ -337,22 +348,37 @@ class Model(StablePickle):
             return self
         return replace(self, components=self.components.astype(SINGLE, copy=False))
 
-    def rotated(self, scores: Array) -> Array:
-        """Turn whitened scores back to the features' axes, as ZCA does."""
-        plain = replace(self, whiten=False, mean=np.zeros(self.n_features), scale=None, dropped_columns=None)
-        return plain.restore(scores)
+    def rotated(self, scores: Array, rows: Array | None = None) -> Array:
+        """Turn whitened scores back to the features' axes, as ZCA does. It needs `rows` if it `whitens_the_rest`.
 
-    def outputs(self, scores: Array) -> Array:
+        With z for the centred and scaled rows, w for the scores and V for the components, that is
+        wV + (z − zVᵀV) / √ε = z / √ε + (w · (1 − spreads / √ε)) V.
+        """
+        plain = replace(self, whiten=False, mean=np.zeros(self.n_features), scale=None, dropped_columns=None)
+        if not self.whitens_the_rest:
+            return plain.restore(scores)
+        with beside(scores) as xp:
+            outputs = (rows - xp.asarray(self.mean)) / xp.asarray(self._units * self.least_spread)
+            if self.dropped_columns is not None:
+                outputs[:, xp.asarray(np.flatnonzero(self.dropped_columns))] = 0
+            outputs += plain.restore(scores * xp.asarray(1 - self.spreads / self.least_spread))
+            return outputs.astype(result_dtype(scores.dtype), copy=False)
+
+    @property
+    def _units(self) -> Array:
+        return np.ones(self.n_features) if self.scale is None else self.scale
+
+    def outputs(self, scores: Array, rows: Array | None = None) -> Array:
         """Return what `transform` does, from scores that are whitened and no more."""
         finishing = replace(self.finishing(scores.dtype, final=True), factors=None)
         with beside(scores) as xp, np.errstate(over="ignore", invalid="ignore"):
-            outputs = finishing.apply(self.rotated(scores) if self.is_zca else scores.copy())
+            outputs = finishing.apply(self.rotated(scores, rows) if self.is_zca else scores.copy())
             if outputs.itemsize < scores.itemsize and xp.isinf(outputs).any():
                 raise self.range_error()
         return outputs
 
     def scores_of(self, outputs: Array) -> Array:
-        """Undo `outputs`."""
+        """Undo `outputs`, for `restore`. Rows that hold more than their scores stay as they are."""
         if self.normalizes:
             raise InputError(
                 "Scores that were normalised have lost their lengths, so no rows can be restored from them. "
@@ -365,13 +391,19 @@ class Model(StablePickle):
                 f"The whitened rows have shape {outputs.shape}, but this model has {self.n_features} features. "
                 f"Pass a 2-D array with {self.n_features} columns, as `transform` returns."
             )
+        if self.whitens_the_rest:
+            return outputs
         with beside(outputs) as xp:
             return (outputs @ xp.asarray(self.components).T).astype(result_dtype(outputs.dtype), copy=False)
 
     def restore(self, scores: Array) -> Array:
-        """Rows in the original units, from their scores, on the device that holds those. What was dropped is NaN."""
+        """Return rows in the original units, on the device that holds their scores. What was dropped is NaN."""
         with beside(scores) as xp:
-            return self._restore(xp, scores)
+            if not self.whitens_the_rest or scores.shape[1:] != (self.n_features,):
+                return self._restore(xp, scores)
+            within = (scores @ xp.asarray(self.components).T) * xp.asarray(1 - self.least_spread / self.spreads)
+            rows = self._restore(xp, within) + scores * xp.asarray(self._units * self.least_spread)
+            return rows.astype(result_dtype(scores.dtype), copy=False)
 
     def _restore(self, xp: Any, scores: Array) -> Array:
         if scores.ndim != 2 or scores.shape[1] != self.n_components:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from gpu_pca.arrays import DOUBLE, Array, DType, beside, from_host, gpu_of, spans, to_host
+from gpu_pca.arrays import DOUBLE, Array, DType, from_host, gpu_of, spans, to_host
 from gpu_pca.core.anomalies import probe_columns
 from gpu_pca.core.filling import filling_of
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import NARROW_DTYPES, Model
 from gpu_pca.core.options import Options
-from gpu_pca.errors import InputError, NonFiniteError, TooLargeError
+from gpu_pca.errors import NonFiniteError, TooLargeError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.outputs.rows import open_rows
@@ -70,7 +70,7 @@ def stream_scores(
     has_gaps = source.dtype.kind == "f" or model.dropped_columns is not None or keeps_rows
     filling = filling_of(model, job.options.precision, for_values=keeps_rows) if has_gaps else None
     probe = probe_columns(model) if errors == "scaled" else None
-    work = ScoresPass(projection, errors, excerpt, filling, keeps_rows, probe, finishing)
+    work = ScoresPass(projection, errors, excerpt, filling, keeps_rows or model.whitens_the_rest, probe, finishing)
     if model.is_zca:  # the rows, their product with a strip of the components, and a writer's copy
         job.reserve(3 * max(8 * model.n_features, min(BATCH_BYTES, 8 * model.n_features * source.estimated_rows)))
 
@@ -91,7 +91,7 @@ def stream_scores(
     held = job.executor.schedule if job.executor and job.executor.source is source else None
     held = held if held and held.allowance.resident_bytes else None
     # Neither eigenvectors nor panels show a row's errors or its gaps.
-    wants_scores_only = not (errors or filling) and _has_labels_at_hand(job)
+    wants_scores_only = not (errors or filling or work.keeps_rows) and _has_labels_at_hand(job)
     try:
         if wants_scores_only and job.own_scores is not None:
             _hand_on(job, job.own_scores[:, : model.n_components], finishing, finish)
@@ -148,7 +148,8 @@ def scores_file(
         def write(scored: Scored) -> None:
             scores = to_host(scored.scores)
             for rows in spans(len(scores), BATCH_BYTES // (8 * model.n_features) if model.is_zca else len(scores)):
-                outputs = scores[rows] if scored.is_final else model.outputs(scores[rows])
+                given = None if scored.rows is None else to_host(scored.rows[rows])
+                outputs = scores[rows] if scored.is_final else model.outputs(scores[rows], given)
                 writer.write(outputs, {name: texts[rows] for name, texts in scored.labels.items()})
 
         yield write
@@ -157,38 +158,6 @@ def scores_file(
 def write_scores(job: Job, model: Model, path: Location, list_column: str | None = None) -> None:
     with scores_file(job.source, model, path, list_column) as write:
         stream_scores(job, model, write, final=True)
-
-
-def collect(
-    job: Job,
-    model: Model,
-    pick: Callable[[Scored], Array],
-    errors: ErrorUnits | None = None,
-    keeps_rows: bool = False,
-    final: bool = False,
-) -> Array:
-    """`pick` of every batch, as one array."""
-    rows, parts, filled = job.source.n_rows, [], 0
-
-    def keep(scored: Scored) -> None:
-        nonlocal filled
-        part = pick(scored)
-        if rows is None or len(part) == rows:
-            parts.append(part)
-            return
-        with beside(part) as xp:
-            if not parts:
-                parts.append(xp.empty((rows, *part.shape[1:]), part.dtype))
-            parts[0][filled : filled + len(part)] = part
-        filled += len(part)
-
-    stream_scores(job, model, keep, errors, keeps_rows=keeps_rows, final=final)
-    if not parts:
-        raise InputError(f"{job.source.name} has 0 sample(s), and a minimum of 1 is required.")
-    if filled not in (0, rows):
-        raise InputError(f"{job.source.name} gave {filled} rows where it promised {rows}. Did it change meanwhile?")
-    with beside(parts[0]) as xp:
-        return parts[0] if len(parts) == 1 else xp.concatenate(parts)
 
 
 def _beside_source(source: Source, array: Array) -> Array:

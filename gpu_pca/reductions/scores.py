@@ -169,7 +169,7 @@ class ScoresPass(Pass[Scored]):
     errors: ErrorUnits | None = None  # they are rough, and scaled, if the projection is in single precision
     excerpt: Excerpt | None = None  # needs `errors`
     filling: Filling | None = None
-    keeps_rows: bool = False  # needs `filling`
+    keeps_rows: bool = False
     probe_columns: Array | None = None
     finishing: Finishing = UNFINISHED
 
@@ -178,7 +178,7 @@ class ScoresPass(Pass[Scored]):
 
     def fold(self, backend: Backend, batches: Iterator[Batch], start: int) -> Iterator[Scored]:
         if (filling := self.filling) is None:
-            yield from self._scored(backend, batches, [])
+            yield from self._scored(backend, batches, [], self.keeps_rows)
             return
         latest: dict[str, Array] = {}
         unfilled: list[Array] = []
@@ -192,10 +192,12 @@ class ScoresPass(Pass[Scored]):
                 values[backend.xp.flatnonzero(latest["dropped"])] = self.projection.mean
             return replace(batch, values=values)
 
-        for scored in self._scored(backend, map(filled, batches), unfilled):
+        for scored in self._scored(backend, map(filled, batches), unfilled, False):
             yield replace(scored, **latest)
 
-    def _scored(self, backend: Backend, batches: Iterator[Batch], unfilled: list[Array]) -> Iterator[Scored]:
+    def _scored(
+        self, backend: Backend, batches: Iterator[Batch], unfilled: list[Array], with_rows: bool
+    ) -> Iterator[Scored]:
         """Scores each batch. If its gaps were filled, `unfilled` holds its values as they were read."""
         for batch, scores in self.projection.each(backend, batches):
             scored = Scored(self.finishing.apply(scores.copy() if self.errors else scores), batch.labels)
@@ -211,7 +213,8 @@ class ScoresPass(Pass[Scored]):
             if (columns := self.probe_columns) is not None:
                 probe = to_host(take_columns(backend, batch.values, columns.ravel()))
                 scored = replace(scored, probe=probe.reshape(len(probe), *columns.shape))
-            yield scored
+            # A copy, since the batch's buffer is used again.
+            yield replace(scored, rows=backend.dense(batch.values).copy()) if with_rows else scored
 
     def least_segment(self, work_bytes: int) -> int:
         """Return the rows whose results, labels included, fill a work buffer. One block is too little for a task."""

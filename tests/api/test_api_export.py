@@ -49,6 +49,30 @@ def test_zca_is_the_inverse_root_of_the_covariance_and_can_be_undone(device, tmp
     np.testing.assert_allclose(pca.inverse_transform(tmp_path / "white.csv"), X, atol=1e-9)
 
 
+def test_zca_divides_a_direction_of_no_variance_by_the_root_of_epsilon():
+    pca = PCA(whiten="zca", whiten_epsilon=0.01).fit([[-1, 0], [0, 0], [1, 0]])
+    np.testing.assert_allclose(pca.transform([[0, 1]]), [[0, 10]], atol=1e-12)
+
+
+@pytest.mark.parametrize("settings", [{}, {"scale": True}, {"missing": "mean"}], ids=str)
+def test_zca_of_wide_data_whitens_what_lies_outside_the_components(device, settings, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    old, new = X[:5], X[5:]
+    units = old.std(axis=0, ddof=1) if "scale" in settings else 1
+    values, vectors = np.linalg.eigh(np.cov((old / units).T))
+    expected = (new - old.mean(axis=0)) / units @ (vectors / np.sqrt(values + 0.01)) @ vectors.T
+    pca = PCA(whiten="zca", whiten_epsilon=0.01, device=device, **settings).fit(old)
+    weight, bias = pca.linear()
+    pca.save("m.npz")
+    np.save("new.npy", new)
+    run("reconstruct m.npz new.npy --zca -o white.npy")
+    run("transform m.npz new.npy -o z.npy --diagnostics d.csv")
+    lazy = pca.transform(da.from_array(new, chunks=20)).compute()
+    for found in (pca.transform(new), lazy, new @ weight.T + bias, np.load("white.npy"), np.load("z.npy")):
+        np.testing.assert_allclose(found, expected, atol=1e-9)
+    np.testing.assert_allclose(pca.inverse_transform(expected), new, atol=1e-9)
+
+
 def test_zca_of_a_dask_array_is_lazy():
     pca = PCA(8, whiten="zca").fit(X)
     white = pca.transform(da.from_array(X, chunks=(25, 8)))

@@ -180,8 +180,7 @@ def test_a_nan_is_named(cupy, solver):
 
 @pytest.mark.parametrize("dtype", ["f2", "f4"])
 @pytest.mark.parametrize("solver", SOLVERS[:2])
-def test_the_variable_for_split_products_is_harmless(cupy, monkeypatch, solver, dtype):
-    monkeypatch.setenv("GPU_PCA_SPLIT_PRODUCTS", "1")
+def test_narrow_floats_in_single_precision(cupy, solver, dtype):
     data = planted(*((150, 500) if solver == "gram_eigh" else (500, 150)), dtype)
     assert_right(PCA(5, svd_solver=solver, device="cuda", precision="single").fit(data), data)
 

@@ -1,4 +1,5 @@
-"""A model as a Gaussian: probabilistic PCA (Tipping and Bishop, 1999), and Minka's (2000) choice of its dimension.
+"""A model as a linear layer, and as a Gaussian: probabilistic PCA (Tipping and Bishop, 1999), with Minka's (2000)
+choice of its dimension.
 
 After scaling, the Gaussian has each component's variance along that component, and the noise variance in every
 other direction.
@@ -16,7 +17,7 @@ from gpu_pca.sizes import format_size
 
 
 def log_densities(model: Model, scores: Array, errors: Array) -> Array:
-    """In the original units, from scores that are not whitened and squared errors in the scaled units."""
+    """Return log-densities in the original units, from unwhitened scores and squared errors in the scaled units."""
     # A variance of 0 has no density. At rounding level, it gives a finite one that still rules out rows off the span.
     floor = float(np.finfo(model.components.dtype).eps) * (model.total_variance or 1.0)
     noise, others = model.noise_variance, model.n_used - model.n_components
@@ -35,7 +36,7 @@ def log_densities(model: Model, scores: Array, errors: Array) -> Array:
 
 
 def covariance_matrix(model: Model, inverse: bool, memory_limit: int | None) -> Array:
-    """The Gaussian's covariance in the original units, or its inverse, which leaves out directions of no variance."""
+    """Return the covariance in the original units, or its inverse, which leaves out directions of no variance."""
     k, d = model.components.shape
     needed, limit = 8 * d * (d + 2 * k), min(memory_limit or math.inf, available_memory())
     if needed > limit:
@@ -66,7 +67,7 @@ def check_mle_shape(n_samples: int, n_features: int) -> None:
 
 
 def most_likely_count(model: Model) -> int:
-    """The dimension of greatest evidence, by Laplace's approximation, for a model that has every component."""
+    """Return the dimension of greatest evidence, by Laplace's approximation, of a model with every component."""
     n, d = model.n_samples, model.n_used
     check_mle_shape(n, d)
     if d == 1 or not model.variances.all():  # nothing is likelier than a fit that leaves no noise
@@ -87,5 +88,30 @@ def most_likely_count(model: Model) -> int:
 
 
 def _log_gaps(larger: float, smaller: Array) -> float:
-    """Σ log(larger − smaller), with ties kept a rounding error apart."""
+    """Return Σ log(larger − smaller), with ties kept a rounding error apart."""
     return float(np.log(np.maximum(larger - smaller, EPS_DOUBLE * larger)).sum())
+
+
+def linear_layer(model: Model, memory_limit: int | None) -> tuple[Array, Array]:
+    """Return centring, scaling, projection and whitening as X @ weight.T + bias."""
+    if model.normalizes:
+        raise InputError("Normalising is not linear. Take the layer with normalize=False, and normalise its output.")
+    components, d = model.components.astype(np.float64), model.n_features
+    weight = model.whitened(components.copy().T).T if model.is_zca else model.whitened(components.T).T
+    if model.scale is not None:
+        weight /= model.scale
+    if model.is_zca:
+        if (needed := 8 * d * d * (1 + 3 * model.whitens_the_rest)) > (
+            limit := min(memory_limit or math.inf, available_memory())
+        ):
+            raise InputError(
+                f"ZCA as one layer is a {d:,} × {d:,} matrix of {format_size(needed)}, and {format_size(limit)} may be "
+                "used. Make it two layers: linear() after set_params(whiten=True), then the weight components_.T."
+            )
+        weight = components.T @ weight
+    if model.whitens_the_rest:
+        rest = np.diag(np.ones(d) if model.dropped_columns is None else 1.0 - model.dropped_columns)
+        weight += (rest - components.T @ components) / (
+            model.least_spread * (1 if model.scale is None else model.scale)
+        )
+    return np.ascontiguousarray(weight), -(weight @ model.mean)
