@@ -54,7 +54,7 @@ def picture_axes(shape: Sequence[int]) -> tuple[list[int], list[int], list[int]]
     return order, [shape[axis] for axis in order], [strides[axis] for axis in order]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class FitReport(StablePickle):
     """`PCA.report_`. The first five fields are stable; the others are for people to read."""
 
@@ -92,6 +92,12 @@ class FitReport(StablePickle):
             notes=[*dict.fromkeys(first.notes + last.notes)],
             warnings=[*dict.fromkeys(first.warnings + last.warnings)],
         )
+
+    def __repr__(self) -> str:
+        facts = f"solver={self.solver!r}, device={self.device_text!r}, passes={self.passes}, converged={self.converged}"
+        counts = {name: len(getattr(self, name)) for name in ("skipped", "notes", "warnings")}
+        more = "".join(f", {count:,} in .{name}" for name, count in counts.items() if count)
+        return f"FitReport({facts}, residuals ≤ {self.residuals.max(initial=0):.1g}{more})"
 
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "residuals": self.residuals.tolist()}
