@@ -258,7 +258,7 @@ class Backend(ABC):
 
     @abstractmethod
     def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
-        """Return the largest eigenvalues, descending, and their vectors as rows, by a dense float64 method."""
+        """Return the largest eigenvalues, descending and on the host, and their vectors as rows, by a dense method."""
 
 
 def exact_in(stored: DType, working: DType) -> DType:

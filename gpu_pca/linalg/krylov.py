@@ -210,15 +210,14 @@ class Krylov:
         overlaps, crossed = self._workspace.inner_products(blocks, self._basis[: new.stop], self._on_host)
         self._append(overlaps, crossed)
         self.steps += 1
-        values, self._ritz = self._solve(self.block)
-        self.values = to_host(values)
+        self.values, self._ritz = self._solve(self.block)
 
         # In units of the largest value, or the residuals' squares could overflow.
         unit = max(float(abs(self.values).max()), np.finfo(float).tiny)
         rows = self._basis[: self.size + self._TRAILING * self.block]
         residuals = rows[-self.block :]
         self._workspace.combine(self._ritz / unit, self._images[: self.size], residuals)
-        self._workspace.combine((values / unit)[:, None] * self._ritz, rows[: self.size], self._spare)
+        self._workspace.combine(self._small.asarray(self.values / unit)[:, None] * self._ritz, rows[: self.size], self._spare)
         residuals -= self._spare
         self._choose_directions(residuals, unit)
         (products,) = self._workspace.inner_products([rows[self.size :]], rows, self._on_host)
@@ -344,7 +343,7 @@ class Krylov:
         for stack in (self._basis, self._images):
             self._workspace.combine_in_place(ritz, stack[: self.size], scratch=self._basis[self.size :])
         self.size, kept = keep, slice(0, keep)
-        self._projected[kept, kept] = self._reduced[kept, kept] = self._small.diag(values)
+        self._projected[kept, kept] = self._reduced[kept, kept] = self._small.diag(self._small.asarray(values))
         self._frame.fill(0)
         self._frame[kept, kept] = self._small.eye(keep)
 
@@ -432,7 +431,7 @@ def power_start(
     noise = gaussian(backend.xp, rng, *start.shape)
     noise *= (NOISE / row_norms(noise))[:, None]
     start += noise
-    return start, to_host(values)
+    return start, values
 
 
 @dataclass

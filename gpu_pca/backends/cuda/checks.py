@@ -44,7 +44,7 @@ def _check_libraries() -> None:
     """Check NVRTC, cuBLAS and cuSOLVER, for which there is no substitute."""
     matrix = cupy.asarray(np.array([[2.0, 1.0], [1.0, 2.0]]))
     values, _ = leading_eigh(matrix @ matrix, 2)
-    _expect("an eigenvalue problem", np.rint(values.get()), np.array([9.0, 1.0]))
+    _expect("an eigenvalue problem", np.rint(values), np.array([9.0, 1.0]))
 
 
 def check_kernels(kernels: PlainKernels) -> None:

@@ -110,15 +110,18 @@ def _pointer(scalar: int, out: Array) -> int:
 
 def leading_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
     """Solve as `Backend.leading_eigh`. cuSOLVER sees the transpose, so it reads our lower triangle and gives rows."""
-    vectors, values, status = matrix.astype(DOUBLE, order="C"), cupy.empty(len(matrix)), cupy.empty((), np.int32)
-    with _problem(len(matrix), vectors.data.ptr, values.data.ptr) as problem:
+    vectors = matrix.astype(DOUBLE, order="C")
+    results = cupy.empty(len(matrix) + 1)  # the values and then the status, so that one wait fetches both
+    with _problem(len(matrix), vectors.data.ptr, results.data.ptr) as problem:
         device_bytes, host_bytes = cusolver.xsyevd_bufferSize(*problem)
         on_device, on_host = cupy.empty(device_bytes, np.uint8), np.empty(host_bytes, np.uint8)
-        cusolver.xsyevd(*problem, on_device.data.ptr, device_bytes, on_host.ctypes.data, host_bytes, status.data.ptr)
-        if failure := int(status):
-            raise np.linalg.LinAlgError(f"cuSOLVER's eigensolver did not converge (status {failure})")
+        status = results[-1:].data.ptr
+        cusolver.xsyevd(*problem, on_device.data.ptr, device_bytes, on_host.ctypes.data, host_bytes, status)
+        fetched = results.get()
+    if failure := fetched[-1:].view(np.int32)[0]:
+        raise np.linalg.LinAlgError(f"cuSOLVER's eigensolver did not converge (status {failure})")
     del on_device
-    return values[::-1][:count].copy(), vectors[::-1][:count].copy()
+    return fetched[-2::-1][:count].copy(), vectors[::-1][:count].copy()
 
 
 @cache
