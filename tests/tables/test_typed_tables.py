@@ -183,6 +183,11 @@ def test_a_stray_word_in_a_frame_is_named(frame):
         read(frame)
 
 
+def test_columns_that_arrow_would_refuse():
+    columns = {"n": pd.array([1, 2], "Int64"), "swapped": np.array([3, 4], ">f8"), "long": np.array([5, 6], "g")}
+    assert_array_equal(read(pd.DataFrame(columns))[1].values, [[1, 3, 5], [2, 4, 6]])
+
+
 def test_a_frame_without_string_names():
     source, batch = read(pd.DataFrame(VALUES), columns=[2, 0])
     assert_array_equal(batch.values, VALUES[:, [2, 0]])

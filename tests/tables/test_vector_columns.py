@@ -161,3 +161,11 @@ def test_a_faulty_spark_vector_is_named(tmp_path, row, change, message):
     vectors[row] |= change
     with pytest.raises(InputError, match=message):
         read(saved(tmp_path / "a.parquet", features=pa.array(vectors, SPARK)))
+
+
+def test_cells_that_hold_another_librarys_arrays():
+    xarray = pytest.importorskip("xarray")
+    cells = np.empty(12, object)
+    for row, values in enumerate(VALUES):
+        cells[row] = xarray.DataArray(values)
+    assert_array_equal(read(pd.DataFrame({"id": range(12), "x": cells})).values, VALUES)

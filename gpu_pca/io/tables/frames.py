@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from gpu_pca.arrays import DOUBLE, Array, DType, spans
+from gpu_pca.arrays import DOUBLE, Array, DType, is_instance, spans
 from gpu_pca.errors import InputError
-from gpu_pca.io.arrow_buffers import arrow_texts
+from gpu_pca.io.arrow_buffers import arrow_texts, to_arrow
 from gpu_pca.io.feature_labels import LabelledAxis, as_written, index_axis
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.row_labels import NUMBERS, kept_type
@@ -52,10 +52,11 @@ class _FrameRows(Block):
     def _column(self, position: int) -> Any:
         column = _column_at(self.frame, self.features[position])
         if position in self.converter.shapes:
-            return column.tolist()
+            return _cells(column)
         if _numeric_dtype(column.dtype) is None:  # its objects may be of several types, which Arrow refuses
             return arrow_texts(_texts(column))
-        return pa.array(np.asarray(column) if isinstance(column.dtype, pd.SparseDtype) else column)
+        is_numpy = isinstance(column.dtype, np.dtype | pd.SparseDtype)
+        return to_arrow(np.asarray(column, self.converter.dtype)) if is_numpy else pa.array(column)
 
     def _place(self, row: int) -> str:
         return f"row {self.first_row + row + 1} (index {quoted(str(self.frame.index[row]))}) of {self.name}"
@@ -80,7 +81,7 @@ class _BaseFrameSource(TableSource):
         kinds += [Kind.ROW_NAMES] * len(levels)
 
         def first_values(i: int) -> list[object]:
-            return list(frame.iloc[:ROWS_WEIGHED, i].dropna())
+            return _cells(frame.iloc[:ROWS_WEIGHED, i].dropna())
 
         shapes = self.find_vectors([*texts, *levels], kinds, first_values)
         self.choose_columns(
@@ -98,7 +99,7 @@ class _BaseFrameSource(TableSource):
         for i in self.parsed:
             is_floats = False
             if kinds[i] is Kind.VECTOR:
-                vector = np.asarray(frame.iloc[:, i].dropna().iloc[0], object if i in shapes else None)
+                vector = np.asarray(_cells(frame.iloc[:, i].dropna().iloc[:1])[0], object if i in shapes else None)
                 shapes.setdefault(i, vector.shape)
                 is_floats = vector.dtype.kind == "f"  # later lists may hold fractions where the first has none
             parts.add(vector.dtype if is_floats else DOUBLE)
@@ -207,13 +208,19 @@ def _kind(column: Any) -> Kind:
     """Judge a column without a numeric dtype by its cells, since one stray word makes pandas read numbers as text."""
     if column.dtype.name == "category" or column.dtype.kind in "mM":
         return Kind.TEXT
-    sample = column.iloc[:_SAMPLED_CELLS].dropna().tolist() or column.dropna().iloc[:_SAMPLED_CELLS].tolist()
+    sample = _cells(column.iloc[:_SAMPLED_CELLS].dropna()) or _cells(column.dropna().iloc[:_SAMPLED_CELLS])
     if sample and isinstance(sample[0], list | tuple | np.ndarray):
         is_vector = len(sample[0]) and all(isinstance(item, int | float | np.number) for item in sample[0])
         return Kind.VECTOR if is_vector else Kind.OTHER
     if sample and isinstance(sample[0], bytes | dict):
         return Kind.OTHER
     return kind_of_column(str(value).strip() for value in sample)
+
+
+def _cells(column: Any) -> list[Any]:
+    """Return a column's objects, with tensors and the like as NumPy's arrays."""
+    cells = (cell.detach().cpu() if is_instance(cell, "torch", "Tensor") else cell for cell in column.tolist())
+    return [np.asarray(cell)[()] if hasattr(cell, "ndim") else cell for cell in cells]
 
 
 def _label_type(column: Any) -> Any:

@@ -157,7 +157,9 @@ class TextSource(UntypedSource):
     def _typed(self, piece: _Piece) -> Samples | None:
         """Have Arrow parse the numbers too, or return None if it meets anything but plain numbers and usual gaps."""
         text, features = _unpadded(piece.text, self.delimiter), self.columns.features
-        if "\0" in text or (self.delimiter == " " and ("  " in text or "\n " in text or text.startswith(" "))):
+        if "\0" in text or (
+            self.delimiter == " " and (text[0] == " " or any(pad in text for pad in ("  ", "\n ", " \n")))
+        ):
             return None
         # Columns past the width, and blank ones, may hold nothing.
         types = [pa.string()] * self.width + [pa.null()] * (self.length - self.width)
