@@ -25,6 +25,7 @@ EXTRAS = {
     "tables": {"pandas": "results as data frames in Python"},
     "torch": {"torch": "PyTorch's .pt files"},
     "video": {"av": "the frames of videos"},
+    "xarray": {"xarray": "maps and series from results", "netCDF4": "netCDF files in xarray"},
     "zarr": {"zarr": "zarr stores"},
 }
 

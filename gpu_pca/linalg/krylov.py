@@ -217,7 +217,9 @@ class Krylov:
         rows = self._basis[: self.size + self._TRAILING * self.block]
         residuals = rows[-self.block :]
         self._workspace.combine(self._ritz / unit, self._images[: self.size], residuals)
-        self._workspace.combine(self._small.asarray(self.values / unit)[:, None] * self._ritz, rows[: self.size], self._spare)
+        self._workspace.combine(
+            self._small.asarray(self.values / unit)[:, None] * self._ritz, rows[: self.size], self._spare
+        )
         residuals -= self._spare
         self._choose_directions(residuals, unit)
         (products,) = self._workspace.inner_products([rows[self.size :]], rows, self._on_host)
