@@ -122,7 +122,8 @@ def test_a_kill_at_any_write_can_be_resumed(tmp_path, killed, block_lines, optio
 
 def test_a_fit_that_starts_again_in_double_resumes_in_double(tmp_path, killed, block_lines, monkeypatch):
     monkeypatch.setattr("gpu_pca.planner.planner.CHEAP_SECONDS", 0)
-    X = planted(2000, 20, np.logspace(0, -5, 20), dtype=np.float32)
+    # With all the components, a sample would ask for double precision before the first pass.
+    X = planted(2000, 21, np.logspace(0, -5, 21), dtype=np.float32)
     block_lines(700)
     options = {"n_components": 20, "svd_solver": "covariance_eigh"}
     _, copies = killed(saved(tmp_path, X), **options)

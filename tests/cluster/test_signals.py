@@ -234,7 +234,7 @@ main("fit {tmp_path}/photos -k 5 --solver gram_eigh --checkpoint {tmp_path}/ck".
         ("--workers 2 --scheduler s.json", "cannot be combined"),
         ("--checkpoint-every 5", "Add --checkpoint"),
         ("--checkpoint {0}/ck --checkpoint-every -1", "--checkpoint-every"),
-        ("--checkpoint {0}/ck --checkpoint-every nan", "checkpoint_every"),
+        ("--checkpoint {0}/ck --checkpoint-every nan", "--checkpoint-every"),
         ("--checkpoint {0}/ck", "inside the input"),
     ],
 )
