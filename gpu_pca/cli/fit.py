@@ -88,9 +88,8 @@ def fit(
     check_list_column(list_column, scores)
     if report:
         check_report(report)
-        from gpu_pca.report.labels import colour_feature
         from gpu_pca.report.page import write_report
-        from gpu_pca.report.row_summary import summarize_rows
+        from gpu_pca.report.row_summary import colour_feature, summarize_rows
     elif colour_by is not None:
         raise click.UsageError("--color-by colours the report, and none is asked for. Add --report FILE.html.")
     if options.checkpoint:

@@ -20,16 +20,15 @@ from gpu_pca.plots.arguments import (
     checked_count,
     first_comparisons,
     image_tiles_of,
+    maps_of,
     model_of,
     sample_scores,
 )
-from gpu_pca.plots.image_grids import draw_eigenimages, draw_mean, draw_reconstructions
-from gpu_pca.plots.image_tiles import default_ranks
-from gpu_pca.plots.loading_plots import DEFAULT_FEATURES, draw_biplot, draw_loadings
+from gpu_pca.plots.images import default_ranks, draw_eigenimages, draw_mean, draw_reconstructions
+from gpu_pca.plots.model_plots import DEFAULT_FEATURES, DEFAULT_SHARE, draw_biplot, draw_loadings, draw_scree
 from gpu_pca.plots.sampling import DEFAULT_POINTS
-from gpu_pca.plots.score_maps import draw_score_images, maps_of
+from gpu_pca.plots.score_maps import draw_score_images
 from gpu_pca.plots.score_plots import draw_scores
-from gpu_pca.plots.scree_plot import DEFAULT_SHARE, draw_scree
 
 if TYPE_CHECKING:
     from gpu_pca.api.estimator import PCA

@@ -1,7 +1,8 @@
 """Checking the arguments of a plot, and reading the rows that it shows."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain, islice
 from numbers import Integral
@@ -16,9 +17,10 @@ from gpu_pca.core.model import Model, is_drawable
 from gpu_pca.core.transform import open_scoring, stream_scores
 from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import aligned_to_rows
-from gpu_pca.plots.colouring import Colouring, default_colouring
-from gpu_pca.plots.image_tiles import ImageTiles
-from gpu_pca.plots.sampling import ScoreSample
+from gpu_pca.io.source import Source
+from gpu_pca.plots.images import ImageTiles
+from gpu_pca.plots.sampling import Colouring, ScoreSample, default_colouring
+from gpu_pca.plots.score_maps import MapPainter, ScoreMap
 from gpu_pca.reductions.base import dense
 from gpu_pca.runtime.progress import make_progress
 
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
     from gpu_pca.api.estimator import PCA
 
 MAX_SIDE = 512
+Labels = dict[str, Sequence[str]]
 
 
 def model_of(pca: "PCA") -> Model:
@@ -48,7 +51,7 @@ def checked_count(name: str, value: Any) -> int:
 
 
 def checked_components(model: Model, name: str, given: Any, lengths: Sequence[int] | None = None) -> list[int]:
-    """One number or several, each from 1 to the number of components."""
+    """Check one number or several, each from 1 to the number of components."""
     numbers = np.atleast_1d(given)
     if not numbers.size or numbers.dtype.kind not in "iu" or numbers.min() < 1 or numbers.max() > model.n_components:
         raise InputError(f"{name}={given!r} is not valid. This model's components are 1 to {model.n_components}.")
@@ -61,7 +64,7 @@ def checked_components(model: Model, name: str, given: Any, lengths: Sequence[in
 def sample_scores(
     pca: "PCA", X: Any, components: list[int], label: Any, size: int
 ) -> tuple[ScoreSample, Colouring | None]:
-    """A sample of the scores of X on these components, from one pass, and how to colour it."""
+    """Return a sample of the scores of X on these components, from one pass, and how to colour it."""
     model = model_of(pca)
     source = open_like(model, X)
     names, given = source.schema.label_names, None
@@ -74,11 +77,7 @@ def sample_scores(
         _check_labels(given, source.n_rows)
 
     sample = ScoreSample(components, names, checked_count("max_points", size))
-    part = replace(model, components=model.components[components], variances=model.variances[components])
-    part, shown = (part, slice(None)) if model.missing == "error" else (model, components)  # all of them fill a gap
-    with open_scoring(part, source, pca._scoring_options(), make_progress(pca.verbose)) as job:
-        skipped = stream_scores(job, part, lambda scored: sample.add(to_host(scored.scores)[:, shown], scored.labels))
-    tell_omissions(source, skipped, model)
+    _stream_components(pca, source, components, sample.add)
     _check_rows(sample.seen, source.name)
     sample.settle()
     if given is not None:
@@ -87,6 +86,43 @@ def sample_scores(
     if isinstance(label, str):
         return sample, Colouring(label, sample.labels[label])
     return sample, default_colouring(sample) if label is None else None
+
+
+def maps_of(pca: "PCA", X: Any, components: list[int], count: int, shape: Sequence[int] | None) -> list[ScoreMap]:
+    """Return the maps of the first `count` images of X. The others are not read."""
+    source = open_like(model_of(pca), X)
+    if source.schema.grid is None:
+        raise InputError(
+            f"The rows of {source.name} are whole samples, so each has only one colour. Fit on pixels, tokens or "
+            "patches, with gpu_pca.open_data(data, feature_axis=-1) or patches=(8, 8), and pass data of that kind."
+        )
+    painter = MapPainter(source.schema.grid, count, shape)
+
+    def paint(scores: Array, labels: Labels) -> None:
+        painter.add(scores, labels)
+        if painter.is_done:
+            raise _Enough
+
+    _stream_components(pca, source, components, paint)
+    _check_rows(len(painter.maps), source.name)
+    return painter.maps
+
+
+class _Enough(Exception):
+    """Ends a pass early."""
+
+
+def _stream_components(
+    pca: "PCA", source: Source, components: list[int], consume: Callable[[Array, Labels], None]
+) -> None:
+    """Hand `consume` the scores on these components, which count from 0, with the rows' labels."""
+    model = model_of(pca)
+    part = replace(model, components=model.components[components], variances=model.variances[components])
+    part, shown = (part, slice(None)) if model.missing == "error" else (model, components)  # all of them fill a gap
+    with open_scoring(part, source, pca._scoring_options(), make_progress(pca.verbose)) as job:
+        with suppress(_Enough):
+            stream_scores(job, part, lambda scored: consume(to_host(scored.scores)[:, shown], scored.labels))
+        tell_omissions(source, job.log.skipped, model)
 
 
 def _check_labels(labels: Array, rows: int | None) -> None:
@@ -112,7 +148,7 @@ def image_tiles_of(pca: "PCA", shape: Sequence[int] | None) -> ImageTiles:
 
 
 def first_comparisons(images: ImageTiles, X: Any, count: int, ranks: Sequence[int]) -> list[list[Array]]:
-    """The first rows of X beside their reconstructions. The other rows are not read."""
+    """Return the first rows of X beside their reconstructions. The other rows are not read."""
     model = images.model
     source = open_like(model, X)
     batches = (dense(to_host(block.read().values)) for block in source.blocks(count))

@@ -47,16 +47,16 @@ class LabelPlacer(Artist):
         ax.add_collection(self._pointers, autolim=False)
 
     def at_tip(self, name: str, tip: Array) -> None:
-        """An arrow's name is always shown, at the end of a dotted line if need be."""
+        """Name an arrow. The name is always shown, at the end of a dotted line if need be."""
         self._tips.append((self._text(name, tip, INK), tip))
 
     def at_point(self, name: str, point: Array) -> None:
-        """A row's name is shown where it can mean no other point, and earlier names choose first."""
+        """Name a row, where the name can mean no other point. Earlier names choose first."""
         self._points.append((text := self._text(name, point, MUTED), point))
         text.set_fontsize("small")
 
     def avoid(self, points: Array) -> None:
-        """Names keep off these if they can. A dotted line that ended on one would seem to name it."""
+        """Keep names off these points if possible. A dotted line that ended on one would seem to name it."""
         self._data = points
 
     def _text(self, name: str, place: Array, colour: str) -> Text:
@@ -170,7 +170,7 @@ def _leads_to_a_point(start: Array, box: Bbox, data: Array, point: float) -> boo
 
 
 def _line_boxes(start: Array, end: Array, half: float) -> Array:
-    """Small boxes along a line, so that a line is tested for overlap as a name is."""
+    """Return small boxes along a line, so that a line is tested for overlap as a name is."""
     spots = np.linspace(start, end, _BOXES_PER_LINE)
     return np.hstack([spots - half, spots + half])
 

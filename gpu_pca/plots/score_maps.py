@@ -2,31 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
 
-from gpu_pca.api.notices import tell_omissions
-from gpu_pca.arrays import Array, to_host
-from gpu_pca.core.features import open_like
-from gpu_pca.core.job import Job
-from gpu_pca.core.model import Model
-from gpu_pca.core.transform import open_scoring, stream_scores
+from gpu_pca.arrays import Array
 from gpu_pca.errors import InputError
 from gpu_pca.io.feature_labels import LabelledAxis, as_written
 from gpu_pca.io.row_labels import Run, runs_of
-from gpu_pca.plots.image_grids import draw_grid
-from gpu_pca.plots.image_tiles import is_map, upright, with_blanks
+from gpu_pca.plots.images import draw_grid, is_map, upright, with_blanks
 from gpu_pca.plots.style import shorten_distinctly
-from gpu_pca.reductions.scores import Scored
-from gpu_pca.runtime.progress import make_progress
-
-if TYPE_CHECKING:
-    from gpu_pca.api.estimator import PCA
 
 # The share of the scores that may lie beyond each end of a colour's range. A few tokens of huge norm are usual.
 _CLIPPED = 0.01
@@ -44,10 +31,6 @@ class ScoreMap:
     width: int  # before it was thinned
     step: int
     leading: int  # rows before the first position
-
-
-class _Enough(Exception):
-    """Ends the pass, so that the other images are not read."""
 
 
 class MapPainter:
@@ -86,43 +69,8 @@ class MapPainter:
             self.maps[0].scores = upright(self.maps[0].scores, axes)
 
 
-def maps_of(pca: "PCA", X: Any, components: Sequence[int], count: int, shape: Sequence[int] | None) -> list[ScoreMap]:
-    model = pca._model
-    with open_scoring(model, open_like(model, X), pca._scoring_options(), make_progress(pca.verbose)) as job:
-        maps = score_maps(job, model, components, count, shape)
-        tell_omissions(job.source.original, job.log.skipped, model)
-    return maps
-
-
-def score_maps(
-    job: Job, model: Model, components: Sequence[int], count: int, shape: Sequence[int] | None = None
-) -> list[ScoreMap]:
-    """Of the first `count` images of the job's source. `components` count from 0."""
-    source = job.source
-    if (grid := source.schema.grid) is None:
-        raise InputError(
-            f"The rows of {source.name} are whole samples, so each has only one colour. Fit on pixels, tokens or "
-            "patches, with gpu_pca.open_data(data, feature_axis=-1) or patches=(8, 8), and pass data of that kind."
-        )
-    painter = MapPainter(grid, count, shape)
-
-    def consume(scored: Scored) -> None:
-        painter.add(to_host(scored.scores), scored.labels)
-        if painter.is_done:
-            raise _Enough
-
-    chosen = list(components)
-    with suppress(_Enough):
-        stream_scores(
-            job, replace(model, components=model.components[chosen], variances=model.variances[chosen]), consume
-        )
-    if not painter.maps:
-        raise InputError(f"{source.name} has no rows to plot.")
-    return painter.maps
-
-
 def colour_tiles(maps: Sequence[ScoreMap]) -> list[Array]:
-    """8-bit RGB. All share one range for each component, so that like parts have like colours."""
+    """Return 8-bit RGB tiles. All share one range for each component, so that like parts have like colours."""
     scores = np.concatenate([one.scores.reshape(-1, one.scores.shape[2]) for one in maps])
     low, high = np.nanquantile(scores, [_CLIPPED, 1 - _CLIPPED], axis=0)  # a dropped row has no scores
     levels = [np.nan_to_num((one.scores - low) / np.where(high > low, high - low, 1)).clip(0, 1) for one in maps]
@@ -139,7 +87,7 @@ def draw_score_images(maps: Sequence[ScoreMap], ax: Axes | None) -> Axes:
 
 
 def _is_cube(grid: tuple[int, ...], shape: Sequence[int] | None) -> bool:
-    """Whether the grid is the height × width of one picture, and not images × tokens."""
+    """Tell whether the grid is the height × width of one picture, and not images × tokens."""
     if len(grid) != 2 or shape:
         return tuple(shape or ()) == grid
     return grid[0] == grid[1] or not _square_side(grid[1])

@@ -95,7 +95,7 @@ def shorten_distinctly(texts: Sequence[str], width: int = NAME_WIDTH) -> list[st
 
 
 def percent(share: float) -> str:
-    """A share is never rounded to 0% or 100%."""
+    """Format a share, which is never rounded to 0% or 100%."""
     if 0 < share < 0.0005:
         return "<0.1%"
     return ">99.9%" if 0.9995 <= share < 1 - 1e-9 else f"{share:.1%}"

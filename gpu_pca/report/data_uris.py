@@ -48,7 +48,7 @@ class Embedded:
 
 @contextmanager
 def page_style() -> Iterator[None]:
-    """The same look whatever the user's matplotlibrc says."""
+    """Give plots the same look whatever the user's matplotlibrc says."""
     with style.context(_STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         yield
@@ -75,7 +75,7 @@ def embed_tile(tile: Array, most_bytes: int = TILE_BYTES) -> Embedded:
 
 
 def embed_sheet(sheet: Array, most_bytes: int) -> Markup:
-    """Thumbnails, one below the other. Colour is not subsampled, since it would bleed from one to the next."""
+    """Embed thumbnails, one below the other. Colour is not subsampled, since it would bleed between them."""
     return _jpeg(_image(sheet), most_bytes, _QUALITIES[1:], subsampling=0)
 
 
@@ -84,7 +84,7 @@ def _image(tile: Array) -> Image.Image:
 
 
 def _jpeg(image: Image.Image, most_bytes: int, qualities: tuple[int, ...], subsampling: int) -> Markup:
-    """At the first quality that fits, or else at the last."""
+    """Encode at the first quality that fits, or else at the last."""
     for quality in qualities:
         image.save(buffer := io.BytesIO(), "jpeg", quality=quality, subsampling=subsampling)
         if buffer.tell() <= most_bytes:

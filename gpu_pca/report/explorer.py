@@ -14,11 +14,11 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
 from gpu_pca.arrays import Array, largest, spans
-from gpu_pca.plots.colouring import RAMP, Colouring
+from gpu_pca.plots.sampling import RAMP, Colouring
 from gpu_pca.plots.style import BLUE, component_title, showable
 from gpu_pca.report.data_uris import embed_sheet
-from gpu_pca.report.labels import BY_INPUT
 from gpu_pca.report.row_sections import FILLED, REASON, RowSections
+from gpu_pca.report.row_summary import BY_INPUT
 
 # Thumbnails are stacked in sheets, since a JPEG's header is as large as a thumbnail. A browser decodes one at a time.
 THUMBNAILS_PER_SHEET = 64

@@ -1,9 +1,13 @@
 """What the report shows of the rows, gathered in one pass and in memory that does not grow with their number."""
 
 import math
+import re
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
+from os.path import commonprefix
 
 import numpy as np
 
@@ -16,13 +20,13 @@ from gpu_pca.core.transform import scores_file, stream_scores
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.source import Source
+from gpu_pca.io.transforms import INPUT, LINE
 from gpu_pca.plots.arguments import check_components
-from gpu_pca.plots.image_tiles import ImageTiles
-from gpu_pca.plots.sampling import DEFAULT_POINTS, OUTERMOST, ScoreSample
+from gpu_pca.plots.images import ImageTiles
+from gpu_pca.plots.sampling import DEFAULT_POINTS, OUTERMOST, Colouring, ScoreSample, default_colouring
 from gpu_pca.plots.score_maps import MapPainter
 from gpu_pca.reductions.excerpt import Excerpt
 from gpu_pca.reductions.scores import Scored
-from gpu_pca.report.labels import ORIGIN_LABELS, colour_feature
 
 LISTED_ROWS, LISTED_PICTURES, EXAMPLES, COLOUR_MAPS = 20, 12, 4, 12
 LEADING_COMPONENTS, ROWS_AT_AN_END = 6, 4
@@ -36,6 +40,11 @@ MAX_EXPLAINED_FEATURES = 50_000
 # The sample's first measures, of which only two choose rows. The leading scores follow, then their negatives, and
 # then the parts of the anomaly.
 _ANOMALY, _EXAMPLE, _T2, _Q, _GAPS, _GROUP, _SCORES = range(7)
+
+ORIGIN_LABELS = (INPUT, LINE)
+# Colours the rows by the input that they came from, unless a column has this name.
+BY_INPUT = "input"
+_TEXT_SUFFIX = re.compile(r"\.(csv|tsv|txt)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -201,3 +210,80 @@ def summarize_rows(
     summary.settle()
     summary.input = job.source.original.describe(summary.sample.seen)
     return summary
+
+
+def colour_feature(source: Source, colour_by: str | None) -> int | None:
+    """Returns the feature that `--color-by` names, or None if it names a label. Any other name is refused."""
+    features = source.schema.feature_names or ()
+    if colour_by is None or colour_by in source.schema.label_names:
+        return None
+    if colour_by in features:
+        return features.index(colour_by)
+    if colour_by == BY_INPUT:
+        return None
+    choices = [*source.schema.label_names[:20], BY_INPUT, *features[:10]]
+    raise InputError(
+        f"--color-by {colour_by!r} names no label or column of {source.name}. "
+        f"Choose one such as {', '.join(map(repr, choices))}."
+    )
+
+
+class RowLabels:
+    """The words for the rows of a sample."""
+
+    def __init__(self, sample: ScoreSample, is_cut: bool) -> None:
+        """A row that `is_cut` from a sample, as a pixel is, takes all its labels to name it."""
+        self.sample, self.is_cut = sample, is_cut
+        self.own = {name: texts for name, texts in sample.labels.items() if name not in ORIGIN_LABELS}
+        distinct = list(set(sample.labels[INPUT]))
+        self.has_several_inputs = len(distinct) > 1
+        # The page's head has the full paths, so here the folder that they share is left out.
+        start = commonprefix(distinct).rfind("/") + 1  # noqa: RUF071
+        self.inputs = np.array([name[start:] for name in sample.labels[INPUT]], object)
+
+    def where(self, place: int) -> str:
+        """Says where the row is in the inputs. It says nothing of an image, or if the row's number says as much."""
+        name, line = self.inputs[place], self.sample.labels[LINE][place]
+        if not line:
+            return name if self.has_several_inputs else ""
+        unit = "line" if _TEXT_SUFFIX.search(name) else "row"
+        if unit == "row" and not self.own and not self.has_several_inputs and int(line) == self.sample.rows[place] + 1:
+            return ""
+        return f"{name}, {unit} {int(line):,}"
+
+    @cached_property
+    def names(self) -> list[str]:
+        sample = self.sample
+        if self.is_cut and self.own:
+            parts = [texts if title == "file" else f"{title} " + texts for title, texts in self._positions()]
+            return [", ".join(words) for words in zip(*parts, strict=True)]
+        return [sample.own_name(place) or self._stand_in(place) for place in range(len(sample.rows))]
+
+    def _positions(self) -> list[tuple[str, Array]]:
+        return [(title, texts) for title, texts in self.own.items() if title != "folder"]
+
+    def _stand_in(self, place: int) -> str:
+        return self.where(place) or f"Row {self.sample.rows[place] + 1:,}"
+
+    def others(self, place: int) -> list[tuple[str, str]]:
+        """Returns the row's labels, apart from its name."""
+        pairs = [(name, texts[place]) for name, texts in self.own.items() if name not in self.sample.name_labels]
+        return [(name, text) for name, text in pairs if text.strip() and not self.is_cut]
+
+    def colouring(self, colour_by: str | None, features: Sequence[str], values: Array) -> Colouring | None:
+        """Colours by a label, by one of the `features` that `values` holds, or by the input."""
+        if colour_by is not None and colour_by in self.own:
+            return Colouring(colour_by, self.own[colour_by])
+        if colour_by is not None and colour_by in features:
+            column = values[:, features.index(colour_by)].astype(float)
+            known = column[~np.isnan(column)]
+            if not np.array_equal(known, known.round().clip(-1e15, 1e15)):
+                return Colouring(colour_by, column)
+            if len(known) == len(column):
+                return Colouring(colour_by, column.astype(int))
+            return Colouring(colour_by, np.array(["" if np.isnan(one) else f"{one:.0f}" for one in column], object))
+        by_input = Colouring(BY_INPUT, self.inputs)
+        if colour_by == BY_INPUT:
+            return by_input
+        is_grouping = self.has_several_inputs and by_input.names_most_rows
+        return default_colouring(self.sample) or (by_input if is_grouping else None)

@@ -8,20 +8,22 @@ import numpy as np
 
 from gpu_pca.arrays import Array, largest
 from gpu_pca.core.model import Model
-from gpu_pca.plots.colouring import Colouring
-from gpu_pca.plots.image_tiles import ImageTiles
+from gpu_pca.plots.images import ImageTiles
 from gpu_pca.plots.label_placement import PLACED_WIDTH
-from gpu_pca.plots.loading_plots import (
+from gpu_pca.plots.model_plots import (
     DEFAULT_FEATURES,
+    DEFAULT_SHARE,
+    components_for_share,
     draw_biplot,
     draw_loadings,
+    draw_scree,
+    explained_quantity,
     feature_name,
     is_of_pixels,
     short_feature_names,
     strongest_features,
 )
-from gpu_pca.plots.sampling import ScoreSample
-from gpu_pca.plots.scree_plot import DEFAULT_SHARE, components_for_share, draw_scree, explained_quantity
+from gpu_pca.plots.sampling import Colouring, ScoreSample
 from gpu_pca.plots.style import NAME_WIDTH, component_title, shorten
 from gpu_pca.report.data_uris import Embedded, embed_plot, embed_tile
 from gpu_pca.report.row_summary import LEADING_COMPONENTS, shown_components

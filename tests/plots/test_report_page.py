@@ -36,8 +36,8 @@ from PIL import Image
 from scipy import sparse
 
 from gpu_pca import PCA, open_data
-from gpu_pca.report.outliers import Outliers
 from gpu_pca.report.page import write_report
+from gpu_pca.report.row_sections import Outliers
 from gpu_pca.runtime.runner import Runner
 
 

@@ -7,7 +7,7 @@ from pages import captions, cells, cli, explorer_of, plotted_texts, section, sum
 from strays import digits_and_photos, photos_and_strays
 
 from gpu_pca import PCA
-from gpu_pca.report.outliers import Outliers
+from gpu_pca.report.row_sections import Outliers
 
 
 def leaders(ordinary, strays):

@@ -39,3 +39,11 @@ def test_rows_that_form_no_picture_are_refused():
         plots.score_images(PCA(3).fit(X), X)
     with pytest.raises(InputError, match=r"no picture of \(7, 7\)"):
         drawn(X, shape=(7, 7))
+
+
+def test_gaps_are_filled_from_all_components_whichever_are_shown():
+    X = np.random.default_rng(0).standard_normal((2, 9, 9, 5)) @ np.random.default_rng(1).standard_normal((5, 8))
+    pca, gappy = PCA(5, missing="impute").fit(open_data(X, feature_axis=-1)), X.copy()
+    gappy[:, ::2, :, 3] = np.nan
+    shown = [[image.get_array() for image in plots.score_images(pca, data).images] for data in (X, gappy)]
+    np.testing.assert_allclose(*np.array(shown, int), atol=1)

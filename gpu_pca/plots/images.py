@@ -1,4 +1,4 @@
-"""Rows, means and components as 8-bit RGB images, with an alpha channel if some cells are blank."""
+"""Rows, means and components as 8-bit RGB tiles, with an alpha channel if some cells are blank, and grids of those."""
 
 import math
 import re
@@ -7,15 +7,22 @@ from contextlib import suppress
 
 import numpy as np
 from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
 
 from gpu_pca.arrays import Array, spans
 from gpu_pca.core.model import Model, picture_axes
 from gpu_pca.io.feature_labels import LabelledAxis, is_numbering
+from gpu_pca.plots.style import LITERAL, axes, component_title
 
 # The level of grey behind a blank cell, which tells it from the white of a loading of zero.
 BLANK_GREY = 200
 _NORTHWARD = re.compile(r"(\w+_|[rgyx])?(lat|latitude)s?(_\w+|\d+)?|northing|y", re.IGNORECASE)
 _EASTWARD = re.compile(r"(\w+_|[rgyx])?(lon|long|longitude)s?(_\w+|\d+)?|easting|x", re.IGNORECASE)
+
+TILE_INCHES = 1.3
+# Between tiles, as a share of their longer side.
+GAP, TITLE_GAP = 0.06, 0.22
 
 
 def is_map(names: Sequence[str]) -> bool:
@@ -40,7 +47,7 @@ def _steps(axis: LabelledAxis) -> Array:
 
 
 def default_ranks(model: Model, count: int = 4) -> list[int]:
-    """Numbers of components from 1 to all, spaced geometrically."""
+    """Return numbers of components from 1 to all, spaced geometrically."""
     return sorted({round(rank) for rank in np.geomspace(1, model.n_components, count)})
 
 
@@ -71,7 +78,7 @@ class ImageTiles:
         return self._tile(self._mean, *self._range(self._mean))
 
     def component(self, index: int) -> Array:
-        """Zero is white between blue and red for a grey picture, and mid-grey for one in colour."""
+        """Return a component's tile. Zero is white between blue and red for a grey picture, and else mid-grey."""
         loadings = self.model.components[index, self.columns]
         sizes = np.abs(loadings)
         # A few extreme pixels must not wash out the rest.
@@ -84,20 +91,20 @@ class ImageTiles:
         return self._tile(pixels, *self._range(pixels))
 
     def levels(self, rows: Array) -> Array:
-        """Many pictures as `picture` shows each, but still flat, and with their own channels."""
+        """Return many pictures as `picture` shows each, but still flat, and with their own channels."""
         black, white = self._range(rows)
         if rows.dtype == np.uint8 and not black.any() and (white == 255).all():
             return rows
         return _levels(rows, black, white)
 
     def comparison(self, pixels: Array, scores: Array, ranks: Sequence[int]) -> list[Array]:
-        """An original and its reconstruction at each rank. `pixels` is `row[columns]`; `scores` are not whitened."""
+        """Return `pixels`, which is `row[columns]`, and its reconstruction at each rank from unwhitened scores."""
         limits = self._range(pixels)
         rebuilt = (reconstruct_columns(self.model, scores[:rank], self.columns) for rank in ranks)
         return [self._tile(pixels, *limits), *(self._tile(values, *limits) for values in rebuilt)]
 
     def _range(self, values: Array) -> tuple[Array, Array]:
-        """The values to show as black and white, for each row: 0 and 255 for 8-bit images, otherwise the extremes."""
+        """Return each row's black and white: 0 and 255 for 8-bit images, and otherwise its extremes."""
         values = np.where(self._blank, np.nan, values) if self._blank.any() else values
         low, high = (extreme.reduce(values, -1, keepdims=True).astype(float) for extreme in (np.fmin, np.fmax))
         if self.model.parameters["center"]:
@@ -132,10 +139,45 @@ def _levels(values: Array, black: Array, white: Array) -> Array:
 
 
 def reconstruct_columns(model: Model, scores: Array, columns: Array) -> Array:
-    """Some features of one row, in the data's units, from its leading scores."""
+    """Rebuild some features of one row, in the data's units, from its leading scores."""
     values = np.zeros(len(columns))
     for part in spans(len(scores), math.ceil((1 << 18) / len(columns))):
         values += scores[part] @ model.components[part].take(columns, axis=1)
     if model.scale is not None:
         values *= model.scale[columns]
     return values + model.mean[columns]
+
+
+def draw_mean(images: ImageTiles, ax: Axes | None) -> Axes:
+    return draw_grid([images.mean()], ["Mean"], 1, axes(ax, 3.5, 3.5))
+
+
+def draw_eigenimages(images: ImageTiles, count: int, ax: Axes | None) -> Axes:
+    indices = range(min(count, images.model.n_components))
+    titles = [component_title(images.model, index) for index in indices]
+    return draw_grid([images.component(index) for index in indices], titles, math.ceil(len(indices) ** 0.5), ax)
+
+
+def draw_reconstructions(comparisons: Sequence[list[Array]], ranks: Sequence[int], ax: Axes | None) -> Axes:
+    titles = ["Original", *(f"k = {rank:,}" for rank in ranks)]
+    return draw_grid([tile for row in comparisons for tile in row], titles, len(titles), ax)
+
+
+def draw_grid(tiles: Sequence[Array], titles: Sequence[str], across: int, ax: Axes | None) -> Axes:
+    """Draw tiles row by row. The first tiles have `titles` above them."""
+    sizes = np.array([np.divide(tile.shape[:2], max(tile.shape[:2])) for tile in tiles])
+    height, width = sizes.max(axis=0)
+    pitch = (max(width, 0.75) + GAP, height + (TITLE_GAP if len(titles) > across else GAP))
+    right, bottom = across * pitch[0], (len(tiles) - 1) // across * pitch[1] + height
+    ax = axes(ax, TILE_INCHES * right + 0.1, TILE_INCHES * (bottom + TITLE_GAP) + 0.1)
+    for place, tile in enumerate(tiles):
+        middle, top = (place % across + 0.5) * pitch[0], place // across * pitch[1]
+        tall, wide = sizes[place]
+        ax.imshow(tile, extent=(middle - wide / 2, middle + wide / 2, top + tall, top))
+        if tile.shape[2] == 4:
+            ax.add_patch(Rectangle((middle - wide / 2, top), wide, tall, fc=str(BLANK_GREY / 255), lw=0, zorder=-1))
+        if place < len(titles):
+            ax.text(middle, top - 0.02, titles[place], ha="center", va="bottom", fontsize="small", **LITERAL)
+    ax.set(xlim=(0, right), ylim=(bottom, -TITLE_GAP))
+    ax.set_axis_off()
+    return ax
