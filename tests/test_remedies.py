@@ -34,7 +34,7 @@ REACHED_BY = {
     ("runtime/cluster/",): ["fit", "transform", "report"],
     ("io/", "backends/", "runtime/", "core/features", "core/transform", "core/job"): ["fit", *APPLYING],
     ("cli/apply",): [],  # it declares the flags that it names
-    ("core/reconstruct",): ["reconstruct"],
+    ("core/reconstruct", "core/stored_scores"): ["reconstruct"],
     ("",): ["fit"],
 }
 

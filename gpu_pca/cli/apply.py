@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from gpu_pca.cli.flags import (
     diagnostics_flags,
     list_column_flag,
     machine_flags,
+    option_flags,
     read_flags,
     score_flags,
     split_flags,
@@ -147,36 +148,59 @@ def _score_files(
 @click.option(
     "-o", "--output", type=FILE, required=True, metavar="PATH", help="A new folder for images, or .npy, .csv, .parquet."
 )
+@click.option("--from-scores", metavar="FILE", help="Use these stored scores in place of any INPUT.")
+@option_flags("normalize")
 @zca_flags
 @read_flags
 @machine_flags
 @cluster_flags
 @supervised
-def reconstruct(model_path: "Location", inputs: tuple[str, ...], output: "Location", **flags: Any) -> Outcome:
+def reconstruct(
+    model_path: "Location", inputs: tuple[str, ...], output: "Location", from_scores: str | None, **flags: Any
+) -> Outcome:
     """Write the data as the model's components rebuild it, in the original units.
 
     Images become PNG or TIFF files under their own relative names. A table keeps its column names and labels, and an
     array its shape. Pixels and patches become whole images again; overlapping patches are averaged. With --zca, the
-    whitened data is written instead.
+    whitened data is written instead. With --from-scores no data is needed, only what `transform` wrote of it.
     """
-    from gpu_pca.core.reconstruct import write_restored_images, write_restored_rows
+    from gpu_pca.core.reconstruct import stream_restored, stream_stored, write_images, write_rows
+    from gpu_pca.core.stored_scores import RestoredSource, open_scores
+    from gpu_pca.core.transform import open_scoring
     from gpu_pca.io.outputs.atomic import check_outputs
     from gpu_pca.io.outputs.images import check_folder
     from gpu_pca.io.outputs.rows import check_rows_path
 
     flagged, suffix = split_flags(flags), output.suffix.lower()
-    model = replace(_load(model_path, flagged), whiten=flagged.options.whiten)
-    with _scoring(model, inputs, flagged, whole_images=suffix not in _ROW_SUFFIXES[1:]) as job:
+    if from_scores is not None and (inputs or flagged.lists or {"whiten", "client"} & flagged.stated.keys()):
+        raise click.UsageError("--from-scores takes no INPUT, list of names, --zca, --workers or --scheduler.")
+    if from_scores is None and "normalize" in flagged.stated:
+        raise click.UsageError("--normalize and --no-normalize say how stored scores were written. Add --from-scores.")
+    stored = _load(model_path, flagged)
+    model = replace(stored, whiten=flagged.options.whiten)
+    scoring: AbstractContextManager[Job]
+    if from_scores is None:
+        scoring, stream = (
+            _scoring(model, inputs, flagged, whole_images=suffix not in _ROW_SUFFIXES[1:]),
+            stream_restored,
+        )
+    else:
+        scores = open_scores(stored, from_scores, **flagged.reading)
+        flagged.progress.say(f"Reading {scores.describe()}")
+        source = RestoredSource(scores, stored, suffix, are_plain=flags["normalize"] is False)
+        model, stream = replace(source.model, whiten=False), stream_stored
+        scoring = open_scoring(model, source, replace(flagged.options, device="cpu"), flagged.progress)
+    with scoring as job:
         schema, files = job.source.schema, job.source.access.files
         are_pictures = schema.label_names[-2:] == ("y", "x") if schema.grid else schema.is_image
         if are_pictures and "file" in schema.label_names and suffix not in _ROW_SUFFIXES:
             check_folder(output, files)
-            for name, given in write_restored_images(job, model, output):
+            for name, given in write_images(job, model, output, stream):
                 say(f"Wrote {name} as {given}, since its own name was taken or not safe.")
         else:
             check_rows_path(output)
             check_outputs([output], [model_path, *flagged.lists, *files])
-            write_restored_rows(job, model, output)
+            write_rows(job, model, output, stream)
     return _outcome(job, model, output)
 
 

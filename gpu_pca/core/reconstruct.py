@@ -47,7 +47,7 @@ _Stream = Callable[[Job, Model, _Write], None]
 
 
 def stored_axis(options: ReadOptions, ndim: int) -> int:
-    """Where the features belong in an array of so many axes. Rows that were flattened keep theirs last."""
+    """Return where the features belong in an array of so many axes. Rows that were flattened keep theirs last."""
     axis = options.feature_axis
     return axis % ndim if axis is not None and -ndim <= axis < ndim else ndim - 1
 
@@ -60,7 +60,7 @@ def restored_shape(model: Model, grid: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def restore_shaped(model: Model, scores: Array) -> Array:
-    """From scores of shape (*grid, k)."""
+    """Restore scores of shape (*grid, k) to the shape that their rows were cut from."""
     options, grid = model.read_options, scores.shape[:-1]
     if not options.cuts:
         return model.restore(scores)
@@ -112,46 +112,33 @@ def canvas_dtype(stored: DType) -> DType:
     return SINGLE if stored.itemsize == 1 else DOUBLE
 
 
-def write_restored_rows(job: Job, model: Model, path: Location) -> None:
-    _write_rows(job, model, path, _stream_restored)
-
-
 def write_imputed(job: Job, model: Model, path: Location) -> None:
-    _write_rows(job, model, path, _stream_imputed)
+    write_rows(job, model, path, _stream_imputed)
 
 
-def _write_rows(job: Job, model: Model, path: Location, stream: _Stream) -> None:
-    """An .npy file keeps the samples' shape; a table keeps the labels."""
-    source, names = job.source, list(model.feature_names or ())
-    if source.schema.grid and path.suffix.lower() == ".npy":
-        if source.schema.options.patches:
-            return _write_picture_array(job, model, path)
-        if stored_axis(source.schema.options, len(source.schema.grid) + 1) < len(source.schema.grid):
-            with atomic_path(path) as partial:
-                _write_along_axis(job, model, partial, stream)
-            return None
-    elif (
-        source.schema.grid
-        and stored_axis(source.schema.options, len(source.schema.grid) + 1) == 0
-        and len(source.schema.grid) == 1
-    ):
-        return _write_transposed_table(job, model, path, stream)
-    if path.suffix.lower() != ".npy":
-        _make_room_for_table(job, path, source.estimated_rows, source.n_features)
-        names = names or [f"x{column}" for column in range(model.n_features)]
-    with open_rows(
-        path,
-        names,
-        result_dtype(source.dtype),
-        source.schema.label_names,
-        source.sample_shape,
-        label_types=source.schema.label_types,
-    ) as writer:
-        return stream(job, model, writer.write)
+def write_rows(job: Job, model: Model, path: Location, stream: _Stream) -> None:
+    """Write the rows of `stream`. An .npy file keeps the samples' shape, and a table keeps the labels."""
+    source, names, is_array = job.source, list(model.feature_names or ()), path.suffix.lower() == ".npy"
+    schema, grid = source.schema, source.schema.grid or ()
+    has_features_last = stored_axis(schema.options, len(grid) + 1) == len(grid)
+    if grid and is_array and schema.options.patches:
+        _write_picture_array(job, model, path)
+    elif is_array and not has_features_last:
+        with atomic_path(path) as partial:
+            _write_along_axis(job, model, partial, stream)
+    elif len(grid) == 1 and not has_features_last:
+        _write_transposed_table(job, model, path, stream)
+    else:
+        if not is_array:
+            _make_room_for_table(job, path, source.estimated_rows, source.n_features)
+            names = names or [f"x{column}" for column in range(model.n_features)]
+        dtype, types = result_dtype(source.dtype), schema.label_types
+        with open_rows(path, names, dtype, schema.label_names, source.sample_shape, label_types=types) as writer:
+            stream(job, model, writer.write)
 
 
 def _write_along_axis(job: Job, model: Model, path: Path, stream: _Stream, names: list[str] | None = None) -> Layout:
-    """The rows' first label is added to `names`."""
+    """Write an .npy file whose features do not come last. The rows' first label is added to `names`."""
     source, grid = job.source, job.source.schema.grid or ()
     axis, dtype = stored_axis(source.schema.options, len(grid) + 1), result_dtype(source.dtype)
     with path.open("wb") as file:
@@ -168,7 +155,7 @@ def _write_along_axis(job: Job, model: Model, path: Path, stream: _Stream, names
 
 
 def _write_transposed_table(job: Job, model: Model, path: Location, stream: _Stream) -> None:
-    """Through a scratch file, since no line of the table is whole before the last row is restored."""
+    """Write a table through a scratch file, since none of its lines is whole before the last row is restored."""
     _make_room_for_table(job, path, job.source.n_features, job.source.estimated_rows)
     features, names = model.feature_names, list[str]()
     with temporary(scratch_path()) as scratch:
@@ -201,11 +188,11 @@ def _stream_pictures(job: Job, model: Model, write: Callable[[Array, str], None]
     source = job.source
     largest = max(map(math.prod, _picture_shapes(source)))
     job.reserve(2 * largest * canvas_dtype(source.dtype).itemsize)  # the picture, and its writer's copies
-    _stream_restored(job, model, PictureBuilder(source.schema.options, source.dtype, write))
+    stream_restored(job, model, PictureBuilder(source.schema.options, source.dtype, write))
 
 
-def write_restored_images(job: Job, model: Model, folder: Location) -> list[tuple[str, str]]:
-    """Returns the images that had to be renamed."""
+def write_images(job: Job, model: Model, folder: Location, stream: _Stream) -> list[tuple[str, str]]:
+    """Write the pictures of `stream`, and return those that had to be renamed."""
     source = job.source
     shape = min(_picture_shapes(source)) if source.schema.grid else source.sample_shape
     with open_images(folder, shape, source.dtype, job.machine.threads) as writer:
@@ -220,12 +207,12 @@ def write_restored_images(job: Job, model: Model, folder: Location) -> list[tupl
         if source.schema.grid:
             _stream_pictures(job, model, lambda picture, name: write(picture[None], [name]))
         else:
-            _stream_restored(job, model, lambda rows, labels: write(rows, labels["file"]))
+            stream(job, model, lambda rows, labels: write(rows, labels["file"]))
     return writer.renamed
 
 
 def _pixel_units(model: Model, dtype: DType) -> tuple[float, float]:
-    """The gain and offset that bring whitened values into the range of integer pixels. They suit all images alike."""
+    """Return one gain and offset that bring the whitened values of all images into the range of integer pixels."""
     if not model.is_zca or dtype.kind == "f":
         return 1.0, 0.0
     spread = np.sqrt(model.whitened(model.whitened(model.variances.copy())).sum() / model.n_features) or 1.0
@@ -250,10 +237,26 @@ def _stream_imputed(job: Job, model: Model, write: _Write) -> None:
     stream_scores(job, model, lambda scored: write(to_host(scored.rows), scored.labels), keeps_rows=True)
 
 
-def _stream_restored(job: Job, model: Model, write: _Write) -> None:
-    model, row_bytes = model if model.is_zca else replace(model, whiten=False), 8 * model.n_features
+def _rows_at_once(job: Job, model: Model) -> int:
+    """Return how many rows are restored together, and set their memory aside."""
+    row_bytes = 8 * model.n_features
     step = max(1, min(RESTORED_BYTES, max(MIB, (job.machine.memory_limit - _AMPLE_BYTES) // 16)) // row_bytes)
     job.reserve(2 * step * row_bytes)  # the rows, and a writer's copy of them
+    return step
+
+
+def stream_stored(job: Job, model: Model, write: _Write) -> None:
+    """Hand on the rows of a source that restores them itself, from stored scores."""
+    with job.progress.stage("restoring", job.source.estimated_rows) as advance:
+        for block in job.source.blocks(_rows_at_once(job, model)):
+            batch = block.read()
+            write(batch.values, batch.labels)
+            advance(block.size)
+
+
+def stream_restored(job: Job, model: Model, write: _Write) -> None:
+    """Score the job's rows, and hand on what the model restores from those scores."""
+    model, step = model if model.is_zca else replace(model, whiten=False), _rows_at_once(job, model)
 
     def restore(scored: Scored) -> None:
         scores = to_host(scored.scores)

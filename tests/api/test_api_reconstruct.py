@@ -145,3 +145,127 @@ def test_wide_rows_stream_within_the_memory_limit(reconstruct):
     written = np.load("out.npy", mmap_mode="r")
     assert peak < 1e6 * needed + Path("model.npz").stat().st_size < written.nbytes
     np.testing.assert_allclose(written[-1], images[-1], atol=0.01)
+
+
+def command(line, status=0):
+    result = CliRunner().invoke(main, line.split())
+    assert result.exit_code == status, (result.output, result.exception)
+    return result.stderr
+
+
+def read_pixels(path):
+    with Image.open(path) as image:
+        return np.asarray(image)
+
+
+@pytest.fixture
+def X(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", X := planted(40, 6, [9, 7, 5, 3, 2, 1], offset=10))
+    return X
+
+
+@pytest.mark.parametrize("scores", ["z.npy", "z.csv", "z.parquet", "z.parquet --list-column v"])
+@pytest.mark.parametrize(
+    "fitting, scoring, k, tolerance",
+    [
+        ("", "", 4, 1e-9),
+        ("--whiten --scale", "-k 1", 1, 1e-9),
+        ("--zca", "", 4, 1e-9),
+        ("--whiten", "-k 2 --dtype float16", 2, 0.02),
+    ],
+)
+def test_stored_scores_alone_restore_the_rows(X, scores, fitting, scoring, k, tolerance):
+    command(f"fit x.npy -k 4 -o m.npz {fitting}")
+    command(f"transform m.npz x.npy -o {scores} {scoring}")
+    Path("x.npy").unlink()
+    command(f"reconstruct m.npz --from-scores {scores.split()[0]} -o r.npy")
+    np.testing.assert_allclose(np.load("r.npy"), expected(X, k, scale="--scale" in fitting), atol=tolerance)
+
+
+@pytest.mark.parametrize("scores", ["z.csv", "z.parquet", "folder/"])
+def test_stored_scores_give_a_table_its_names_and_labels_back(X, scores):
+    labels = pd.DataFrame({"name": [f"=n{row}" for row in range(40)], "year": np.arange(1980, 2020)})
+    labels.join(pd.DataFrame(X, columns=list("abcdef"))).to_parquet("t.parquet")
+    command("fit t.parquet --exclude year -k 3 -o m.npz")
+    command(f"transform m.npz t.parquet -o {scores}")
+    if scores == "z.csv":  # as a user may save it again
+        pd.read_csv(scores).iloc[:, ::-1].to_csv(scores, index=False)
+    command(f"reconstruct m.npz --from-scores {scores} -o r.parquet")
+    restored = pd.read_parquet("r.parquet")
+    assert restored[["name", "year"]].values.tolist() == labels.values.tolist()
+    np.testing.assert_allclose(restored[list("abcdef")], expected(X, 3), atol=1e-9)
+
+
+@pytest.mark.parametrize("scores", ["z.csv", "z.parquet", "z.npy"])
+@pytest.mark.parametrize("rows", ["-k 5", "-k 3 --feature-axis -1", "-k 12 --patches 2x2 --patch-stride 2x1"])
+def test_stored_scores_alone_restore_the_pictures(X, photos, scores, rows):
+    command(f"fit photos {rows} -o m.npz --scores {scores}")
+    command(f"reconstruct m.npz --from-scores {scores} -o out")
+    command(f"reconstruct m.npz --from-scores {scores} -o r.npy")
+    names = ["a/1.png", "a/2.png", "b/1.png", "c.v2.PNG", "é d.tif"]
+    names = [f"{row}.png" for row in range(5)] if scores == "z.npy" else names
+    assert files_in(Path("out")) == names
+    np.testing.assert_array_equal([read_pixels(Path("out", name)) for name in names], photos)
+    np.testing.assert_allclose(np.load("r.npy"), photos, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape, axis", [((4, 10, 6), -1), ((4, 6, 10), 1), ((6, 4, 10), 0), ((6, 40), 0)])
+def test_stored_scores_restore_the_shape_that_rows_were_cut_from(X, shape, axis):
+    def shaped(rows):
+        return np.moveaxis(rows.reshape(*np.delete(shape, axis), 6), -1, axis)
+
+    np.save("x.npy", shaped(X))
+    command(f"fit x.npy --feature-axis {axis} -k 2 -o m.npz --scores z.npy")
+    command("reconstruct m.npz --from-scores z.npy -o r.npy")
+    np.testing.assert_allclose(np.load("r.npy"), shaped(expected(X, 2)), atol=1e-9)
+
+
+def test_stored_scores_restore_a_transposed_table(X):
+    table = pd.DataFrame(X.T, list("abcdef"), [f"s{row}" for row in range(40)])
+    table.to_csv("t.csv")
+    command("fit t.csv --transpose -k 2 -o m.npz --scores z.csv")
+    command("reconstruct m.npz --from-scores z.csv -o r.csv")
+    restored = pd.read_csv("r.csv", index_col=0)
+    assert list(restored) == list(table) and list(restored.index) == list(table.index)
+    np.testing.assert_allclose(restored, expected(X, 2).T, atol=1e-9)
+
+
+def test_names_in_stored_scores_cannot_lead_out_of_the_folder(X, photos, tmp_path):
+    command("fit photos -k 4 -o m.npz --scores z.csv")
+    names = ["../up.png", str(tmp_path / "absolute.png"), "same.png", "same.png", ".."]
+    pd.read_csv("z.csv").assign(file=names).to_csv("z.csv", index=False)
+    before = files_in(tmp_path)
+    assert "Wrote ../up.png as up.png" in command("reconstruct m.npz --from-scores z.csv -o out")
+    new = set(files_in(tmp_path)) - set(before)
+    assert len(new) == 5 and all(name.startswith("out/") for name in new)
+
+
+def test_scores_that_cannot_be_restored_are_refused(X, photos):
+    def refusal(scores, model="m.npz"):
+        message = command(f"reconstruct {model} --from-scores {scores} -o r.npy", status=2)
+        assert not Path("r.npy").exists()
+        return message
+
+    command("fit x.npy -k 3 -o m.npz --scores z.csv")
+    command("transform m.npz x.npy --normalize --dtype float16 -o unit.npy")
+    assert "seem to be normalised" in refusal("unit.npy")
+    assert "at most 3 columns" in refusal("x.npy")
+    assert "takes no INPUT" in refusal("z.csv x.npy")
+    scores = pd.read_csv("z.csv")
+    scores[["PC1", "PC3"]].to_csv("gap.csv", index=False)
+    assert "no column 'PC2'" in refusal("gap.csv")
+    scores.iloc[7] = np.nan
+    np.save("nan.npy", scores)
+    assert "row 7" in refusal("nan.npy")
+    command("reconstruct m.npz --from-scores nan.npy --missing drop-rows -o kept.npy")
+    assert np.flatnonzero(np.isnan(np.load("kept.npy")).any(axis=1)).tolist() == [7]
+
+    command("fit x.npy -k 3 --normalize -o unit.npz")
+    assert "--no-normalize" in refusal("z.csv", "unit.npz")
+    command("reconstruct unit.npz --from-scores z.csv --no-normalize -o plain.npy")
+    np.testing.assert_allclose(np.load("plain.npy"), expected(X, 3), atol=1e-9)
+
+    command("fit photos --patches 2x2 -k 3 -o patches.npz --scores p.csv")
+    pd.read_csv("p.csv").drop(index=5).to_csv("p.csv", index=False)
+    assert "do not make whole pictures" in refusal("p.csv", "patches.npz")
