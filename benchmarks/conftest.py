@@ -1,81 +1,96 @@
+"""The options and fixtures of the benchmarks. Each result is saved as it comes, and the page is made of all of them."""
+
+import json
+import math
 import os
 import time
-from importlib import metadata
+from datetime import date
 from pathlib import Path
 
-import numpy as np
-import psutil
+import page
 import pytest
-from threadpoolctl import threadpool_info
 
-from gpu_pca.backends.cpu.kernels import chosen_kernels
+from gpu_pca.bench.comparison import hardware
+from gpu_pca.bench.isolated import Limits
 
-PACKAGES = ("gpu-pca", "numpy", "scipy", "dask", "scikit-learn", "dask-ml", "faiss-cpu", "torch", "pillow")
-ABSENT = pytest.StashKey[list]()
+BEGAN = time.monotonic()
+# For each benchmark, in the order of the page, its record or None.
+RECORDS = {}
 
 
 def pytest_addoption(parser):
     group = parser.getgroup("gpu-pca")
-    group.addoption("--full", dest="size", action="store_const", const="full", default="quick", help="the full sizes")
+    group.addoption("--full", dest="size", action="store_const", const="full", default="quick", help="publish")
     group.addoption("--tiny", dest="size", action="store_const", const="tiny", help="only check that the suite runs")
-    group.addoption("--data", action="append", metavar="PATH", help="compare on your own data; may be repeated")
-    group.addoption("--components", type=int, default=50, metavar="K")
     group.addoption("--rounds", type=int, default=3)
+    group.addoption("--extra", action="store_true", help="also run the long benchmarks that are marked extra")
+    group.addoption("--resume", action="store_true", help="leave out the benchmarks that have a saved result")
+    group.addoption("--minutes", type=float, default=math.inf, help="begin no benchmark after this long")
     group.addoption("--data-folder", default=".benchmarks/data", help="where generated data is kept between runs")
+    group.addoption("--page", type=Path, help="default: benchmarks/results.md with --full, else in .benchmarks/")
 
 
-def pytest_configure():
+def pytest_configure(config):
     if "EMULATED_GPU" in os.environ:
         raise pytest.UsageError("Times on an emulated GPU are no benchmark. Run this without scripts/emulate-gpu.")
+    config.addinivalue_line("markers", "extra: takes long at the full size, where it runs only with --extra")
 
 
+def saved_path(config):
+    return config.rootpath / ".benchmarks" / f"{config.getoption('size')}.json"
+
+
+def saved_records(config):
+    return json.loads(path.read_text()) if (path := saved_path(config)).exists() else {}
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("data"):
-        items[:] = [item for item in items if item.path.name == "test_peers.py"]
+    """Note every benchmark before -k chooses among them, so that the page can name those without a result."""
+    saved, leaves_extras = saved_records(config), config.getoption("size") == "full" and not config.getoption("extra")
+    for item in list(items):
+        is_left_out = leaves_extras and item.get_closest_marker("extra")
+        if item.nodeid in saved or not is_left_out:
+            RECORDS[item.nodeid] = saved.get(item.nodeid)
+        if is_left_out or (config.getoption("resume") and item.nodeid in saved):
+            items.remove(item)
 
 
-def gemm_rate(dtype, order):
-    a = np.random.default_rng(0).random((order, order)).astype(dtype)
-    b, out, seconds = a.copy(), np.empty_like(a), []
-    for _ in range(5):
-        began = time.perf_counter()
-        np.matmul(a, b, out=out)
-        seconds.append(time.perf_counter() - began)
-    return 2 * order**3 / min(seconds)
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if time.monotonic() - BEGAN >= 60 * item.config.getoption("minutes"):
+        pytest.skip("out of time")
 
 
-def pytest_benchmark_update_machine_info(config, machine_info):
-    installed = {package.name.lower(): package.version for package in metadata.distributions()}
-    # NumPy and SciPy each bring one, and they are listed in no fixed order.
-    pools = [pool for pool in threadpool_info() if pool["user_api"] == "blas"]
-    blas = min(pools, key=lambda pool: "numpy" not in pool["filepath"])
-    order = 256 if config.getoption("size") == "tiny" else 3072
-    machine_info.pop("node", None)
-    machine_info |= {
-        "size": config.getoption("size"),
-        "rounds": config.getoption("rounds"),
-        "memory": psutil.virtual_memory().total,
-        "blas": f"{blas['internal_api']} {blas['version']}, {blas.get('architecture', 'default')} kernel",
-        "kernels": chosen_kernels().description,
-        "threads": blas["num_threads"],
-        "gemm": {"single": gemm_rate(np.float32, order), "double": gemm_rate(np.float64, order)},
-        "versions": {name: installed[name] for name in installed if name in PACKAGES or name[:4] in ("cupy", "cuml")},
-    }
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Save what a benchmark has recorded. A failed one loses its result: a time counts only for the right answer."""
+    report = yield
+    if report.failed or report.when == "call" or (report.skipped and "out of time" not in report.longrepr[2]):
+        run = {"date": str(date.today()), "rounds": item.config.getoption("rounds"), "took": round(report.duration)}
+        RECORDS[item.nodeid] = None if report.failed else {**run, "parts": item.user_properties}
+        records = {name: record for name, record in (saved_records(item.config) | RECORDS).items() if record}
+        saved_path(item.config).parent.mkdir(exist_ok=True)
+        saved_path(item.config).write_text(json.dumps(records))
+    return report
 
 
-def pytest_benchmark_update_json(config, output_json):
-    output_json["absent"] = config.stash.get(ABSENT, [])
-
-
-@pytest.fixture(scope="session")
-def absent(pytestconfig):
-    """Contenders that are missing or have failed, and so have no time for pytest-benchmark to record."""
-    return pytestconfig.stash.setdefault(ABSENT, [])
+def pytest_terminal_summary(terminalreporter, config):
+    if any(RECORDS.values()) and not config.getoption("collectonly"):
+        size = config.getoption("size")
+        path = config.rootpath / ("benchmarks/results.md" if size == "full" else f".benchmarks/{size}.md")
+        page.write(RECORDS, size, hardware(["cuda"], Limits(60, math.inf)), path := config.getoption("page") or path)
+        terminalreporter.write_line(f"{path.read_text(encoding='utf-8')}\nWritten to {path}")
 
 
 @pytest.fixture(scope="session")
 def size(pytestconfig):
     return pytestconfig.getoption("size")
+
+
+@pytest.fixture(scope="session")
+def rounds(pytestconfig, size):
+    return 1 if size == "tiny" else pytestconfig.getoption("rounds")
 
 
 @pytest.fixture(scope="session")
@@ -86,24 +101,16 @@ def data_folder(pytestconfig):
 
 
 @pytest.fixture
-def figure(benchmark):
-    """Put a row into the page's table of other figures. A missed target is reported there, and fails no test."""
+def figure(record_property):
+    """Put a row into one of the page's tables. A missed target is reported there, and fails no test."""
 
     def add(what, measured, target="", met=None):
-        row = {"what": what, "measured": measured, "target": target, "met": None if met is None else bool(met)}
-        benchmark.extra_info.setdefault("figures", []).append(row)
+        record_property("figure", [what, measured, target, None if met is None else bool(met)])
 
     return add
 
 
 @pytest.fixture
-def in_turns(benchmark, pytestconfig, size):
+def in_turns(rounds):
     """Each run's result in every round."""
-
-    def measure(*runs):
-        rounds = []
-        count = 1 if size == "tiny" else pytestconfig.getoption("rounds")
-        benchmark.pedantic(lambda: rounds.append([run() for run in runs]), rounds=count)
-        return list(zip(*rounds, strict=True))
-
-    return measure
+    return lambda *runs: list(zip(*[[run() for run in runs] for _ in range(rounds)], strict=True))

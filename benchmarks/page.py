@@ -1,45 +1,47 @@
-"""Writes the results of pytest-benchmark as a page with a plot: page.py RESULTS.json PAGE.md"""
+"""The saved results as one page, with a plot beside it."""
 
-import json
-import sys
+import re
 from collections import defaultdict
-from pathlib import Path
-from statistics import median
+from pathlib import PurePosixPath
+from statistics import geometric_mean
 
-import contenders as named
-from contenders import OURS, SKLEARN, SKLEARN_SINGLE
+from gpu_pca.bench.comparison import PROMISED_ERROR, draw, hardware_text, table_rows
+from gpu_pca.bench.contenders import OURS
 
-# At the full size: a peer, how many times as fast we should be with VNNI and without, and the worst error allowed.
-TARGETS = {
-    "tall-bytes": (SKLEARN_SINGLE, 2.5, 1.5, 1e-11),
-    "tall-floats": (SKLEARN, 1.2, 1.05, 1e-6),
-    "square": (SKLEARN_SINGLE, 4.5, 2.3, 1e-5),
-    "wide": (SKLEARN_SINGLE, 7, 4.2, 1e-6),
-    "counts": (named.ARPACK, 4, 4, 1e-5),
-    "sparse": (named.ARPACK, 6, 6, 1e-5),
+COMMANDS = {"tiny": " --tiny", "quick": "", "full": " --full"}
+# The heading of each file's figures, in the order of the page. Any other file's come last.
+HEADINGS = {
+    "test_photo_job": "The photo job, from files to scores",
+    "test_tables": "Tables to scores",
+    "test_shards": "Scores for shards",
 }
-FILE_TARGETS = {named.INCREMENTAL: 25, named.DASK_ML_FROM_FILE: 2.5}
-PLANNER_TARGET = 1.3
+# A call that is behind by less is not counted as a loss.
+NOTICEABLE_SECONDS = 1e-3
 
 METHOD = """\
-Each contender runs in a process of its own, on the same data and with the same threads, after a warm-up on a
-slice. Rounds are interleaved, and a time is their median; a fit of over 12 s runs once. A conversion that a
-library needs counts towards its time. Memory is the process's peak resident size, with the interpreter and the
-data. Error is the worst relative error of the k variances, against LAPACK or ARPACK in float64. "Of GEMM" is the
-rate of gpu-pca's products over the whole fit, as a share of the matrix product's rate in the same run.
-`benchmarks/contenders.py` has each call, and the shapes on which a contender is not run.
+Every time is the best round's, on both sides. An error is the worst relative error of the variances, against LAPACK or
+ARPACK in float64; for a call that gives scores or rows, theirs counts too. A missed target fails no benchmark.
+
+- **Fits beside the peers** are `gpu-pca bench`'s, with k = 50. Each call has a process of its own, with the same rows
+  in memory and the same threads, and warms up on a corner of them. No round begins after 10 s of rounds. A peer's row
+  is its fastest call, the cast to float32 included. Where that call errs by over 1e-5 and a slower one does not, both
+  are shown. Memory is the process's peak resident size, with the interpreter and the rows.
+- **The draw** (`draw.py`) picks shapes, dtypes, containers, methods and k at random, on a seed that is not used for
+  tuning. Both sides run in one process. The peer is scikit-learn's fastest solver, on float32, whatever its error.
 
 | Command | Runs |
 |---|---|
-| `scripts/benchmark` | smaller sizes, in a few minutes, and prints the page |
-| `scripts/benchmark --full [--rounds N]` | these sizes (24 GB of memory, about an hour), and rewrites this page |
-| `scripts/benchmark --data PATH --components K` | the comparison on your own files |
+| `gpu-pca bench INPUT -k N` | the comparison with the peers, on your own data |
+| `scripts/benchmark` | everything at smaller sizes, and prints the page |
+| `scripts/benchmark --full` | the full sizes, and rewrites this page. It needs 16 GB of memory and 20 GB of disk |
+| `scripts/benchmark --full --extra` | also the planner, imputing, scaling, object stores, reports and more workloads |
 
-Peers are no dependency. To include them, run `.venv/bin/pip install dask-ml faiss-cpu torch`, and install cuML as
-RAPIDS describes. The embeddings need `transformers` too. Other arguments go to pytest, such as `-k wide`."""
+Results are kept in `.benchmarks/`, so a part can be run again (`-k wide`), or a run that was cut short can go on
+(`--resume`). `--minutes M` begins nothing after that long. Peers are no dependency: to include them, run
+`.venv/bin/pip install dask-ml faiss-cpu torch`, and install cuML as RAPIDS describes."""
 
 
-def table(header, rows):
+def table(header, *rows):
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(str(cell).replace("|", "\\|") for cell in line) + " |" for line in lines)
 
@@ -48,159 +50,134 @@ def verdict(met):
     return "" if met is None else "met" if met else "**missed**"
 
 
-def seconds_text(seconds):
-    return f"{seconds:.3g}"
+def timed(comparison):
+    return [result for result in comparison["results"] if "skipped" not in result]
 
 
-def gathered(results):
-    """workload → contender → its record, with the median time."""
-    runs = defaultdict(lambda: defaultdict(list))
-    for run in results["benchmarks"]:
-        if "contender" in (info := run["extra_info"]) and "peak_memory" in info:
-            runs[info["workload"]][info["contender"]].append({**info, "seconds": run["stats"]["median"]})
-    return {
-        workload: {
-            name: {**rounds[0], "seconds": median(times := [one["seconds"] for one in rounds]), "times": times}
-            for name, rounds in entries.items()
-        }
-        for workload, entries in runs.items()
-    }
+def fastest(comparison, prefix=""):
+    peers = [one for one in timed(comparison) if one["name"].startswith(prefix) and not one["name"].startswith(OURS)]
+    return min(peers, key=lambda one: one["seconds"], default=None)
 
 
-def target_rows(workloads, has_vnni):
-    def faster(workload, ours, peer, target):
-        entries = workloads[workload]
-        if ours in entries and peer in entries:
-            ratio = entries[peer]["seconds"] / entries[ours]["seconds"]
-            yield workload, f"{ours} against {peer}", f"{ratio:.2f}× as fast", f"{target:g}×", verdict(ratio >= target)
-
-    for workload, entries in workloads.items():
-        if workload not in TARGETS or OURS not in entries:
-            continue
-        peer, with_vnni, without, allowed = TARGETS[workload]
-        yield from faster(workload, OURS, peer, with_vnni if has_vnni else without)
-        if workload == "square" and has_vnni:
-            yield from faster(workload, OURS, named.TORCH, 1)
-        error = entries[OURS]["error"]
-        yield workload, "error", f"{error:.0e}", f"{allowed:.0e}", verdict(error <= allowed)
-        target = 1.1 if workload == "tall-floats" else 1
-        yield from faster(workload, named.OURS_TRANSFORM, named.SKLEARN_TRANSFORM, target)
-        for peer, target in FILE_TARGETS.items():
-            yield from faster(workload, named.OURS_FROM_FILE, peer, target)
-        if named.OURS_FROM_FILE in entries:
-            ratio = entries[named.OURS_FROM_FILE]["seconds"] / entries[OURS]["seconds"]
-            yield workload, "from the file against in memory", f"{ratio:.2f}× as long", "1.2×", verdict(ratio <= 1.2)
+def headline_rows(comparisons):
+    for comparison in comparisons:
+        ours, target = comparison["results"][0], comparison.get("target")
+        cells = [comparison["title"], f"{ours['seconds']:.3g} s (error {ours['error']:.0e})"]
+        for peer in (sklearn := fastest(comparison, "scikit-learn"), fastest(comparison)):
+            name = f"{peer['name']}, " if peer and len(cells) == 3 else ""
+            cells.append(f"{peer['seconds'] / ours['seconds']:.2f}× ({name}error {peer['error']:.0e})" if peer else "")
+        is_met = sklearn["seconds"] >= target * ours["seconds"] if target and sklearn else None
+        yield *cells, f"{target:g}×, {verdict(is_met)}" if is_met is not None else ""
 
 
-def losses(workloads):
-    for workload, entries in workloads.items():
-        for name, entry in entries.items():
-            ours = entries.get(named.OURS_TRANSFORM if name == named.SKLEARN_TRANSFORM else OURS)
-            if ours and not name.startswith(OURS) and entry["seconds"] < ours["seconds"]:
-                errors = (
-                    f", with an error of {entry['error']:.0e} against our {ours['error']:.0e}"
-                    if "error" in entry
-                    else ""
-                )
-                yield f"- On {workload}, {name} is {ours['seconds'] / entry['seconds']:.2f}× as fast{errors}."
+def comparison_section(comparison):
+    reasons = defaultdict(list)
+    for result in comparison["results"]:
+        if "skipped" in result and not re.search("no GPU|not installed", result["skipped"]):
+            reasons[result["skipped"]].append(result["name"])
+    skipped = "".join(f" Skipped {', '.join(names)}: {reason}." for reason, names in reasons.items())
+    return f"**{comparison['title']}**: {comparison['about']}.{skipped}\n\n{table(*table_rows(comparison['results']))}"
 
 
-def workload_section(workload, entries, absent, gemm):
-    first, rows = next(iter(entries.values())), []
-    for name, entry in entries.items():
-        times, how, share = entry["times"], "", ""
-        if "solver" in entry:
-            how = f"{entry['solver']}, {entry['precision']}, {entry['passes']} pass{'es' * (entry['passes'] > 1)}"
-            if entry["device"] == "cpu" and workload not in ("counts", "sparse"):
-                rate = gemm["double" if entry["precision"] == "double" else "single"]
-                share = f"{entry['flops'] / entry['seconds'] / rate:.0%}"
-        spread = f" ({seconds_text(min(times))}–{seconds_text(max(times))})" * (len(times) > 1)
-        memory = f"{entry['peak_memory'] / 1e6:,.0f}" if entry["peak_memory"] else ""
-        error = f"{entry['error']:.0e}" if "error" in entry else ""
-        rows.append((name, seconds_text(entry["seconds"]) + spread, memory, error, share, how))
-    rows += [(entry["contender"], entry["absent"], "", "", "", "") for entry in absent if entry["workload"] == workload]
-    (n, d), header = first["shape"], ("Contender", "Seconds (range)", "Memory, MB", "Error", "Of GEMM", "Solver")
-    about = f"{n:,} × {d:,} {first['dtype']}, k = {first['k']}: {first['about']}."
-    return f"### {workload}\n\n{about}\n\n{table(header, rows)}"
+def ratio(call):
+    return call["peer"][0] / call["seconds"]
 
 
-def planner_section(choices):
-    rows = []
-    for choice in choices:
-        direct = choice.get("covariance_eigh") or choice["gram_eigh"]
-        ratio = choice["auto"] / min(direct, choice["randomized"])
-        times = map(seconds_text, (choice["auto"], direct, choice["randomized"]))
-        shape = "{:,} × {:,}".format(*choice["shape"])
-        judged = f"{ratio:.2f}" + " **missed**" * (ratio > PLANNER_TARGET)
-        rows.append((shape, choice["spectrum"], choice["k"], choice["chosen"], *times, judged))
-    header = ("Shape", "Spectrum", "k", "Ends with", "auto, s", "Direct, s", "randomized, s", "auto ÷ best")
-    return (
-        f"## The planner\n\nThe automatic choice should be within {PLANNER_TARGET}× of our best solver. The data is "
-        "float32 noise, with variances of 1/i where it is steep; each time is the better of two.\n\n"
-        + table(header, rows)
-    )
+def is_behind(call):
+    return call["seconds"] > call["peer"][0] + NOTICEABLE_SECONDS
 
 
-def plot(workloads, path):
+def draw_rows(calls):
+    by_method = defaultdict(list)
+    for call in calls:
+        by_method[f"`{call['method']}`"].append(call)
+    for name, own in {**dict(sorted(by_method.items())), "**all**": calls}.items():
+        ratios = list(map(ratio, own))
+        wrong = sum(call["error"] > PROMISED_ERROR for call in own)
+        peer_wrong = sum(call["peer"][2] > PROMISED_ERROR for call in own)
+        speeds = f"{geometric_mean(ratios):.2f}×", f"{min(ratios):.2f}× to {max(ratios):.1f}×"
+        yield name, len(own), *speeds, sum(map(is_behind, own)), f"{wrong}; {peer_wrong}"
+
+
+def call_table(calls):
+    rows = [
+        (
+            f"`{call['call']}`",
+            f"{ratio(call):.2f}×",
+            f"{1e3 * call['seconds']:,.1f} ms ({call['how']}; {call['error']:.0e})",
+            "{:,.1f} ms ({}; {:.0e})".format(1e3 * call["peer"][0], *call["peer"][1:]),
+        )
+        for call in calls
+    ]
+    return table(("Call", "Our speed", "gpu-pca (solver, precision, passes; error)", "scikit-learn"), *rows)
+
+
+def loss_lines(comparisons):
+    for comparison in comparisons:
+        ours, peer = comparison["results"][0], fastest(comparison)
+        if peer and peer["seconds"] < ours["seconds"]:
+            speed = f"{ours['seconds'] / peer['seconds']:.2f}× as fast"
+            yield f"On {comparison['title']}, {peer['name']} is {speed}, with an error of {peer['error']:.0e}."
+
+
+def plot(comparisons, path):
     from matplotlib.figure import Figure
 
-    fits = {name: {c: e for c, e in entries.items() if "error" in e} for name, entries in workloads.items()}
-    shown = [name for name in named.BY_NAME if any(name in entries for entries in fits.values())]
-    shown = [name for name in shown if name in (OURS, f"{OURS}, cuda") or not name.startswith(OURS)]
-    colours = ["#D55E00", "#0072B2", "#56B4E9", "#009E73", "#E69F00", "#CC79A7", "#000000", "#777777"]
-    figure = Figure((max(6, 2.3 * len(fits)), 3.9), layout="constrained")
-    handles = {}
-    for ax, (workload, entries) in zip(
-        figure.subplots(1, len(fits), sharey=True, squeeze=False)[0], fits.items(), strict=True
-    ):
-        for number, name in enumerate(shown):
-            if entry := entries.get(name):
-                style = {"marker": "*osD^vPX<>h"[number % 11], "color": colours[number % 8], "linestyle": ""}
-                point = entry["seconds"], max(entry["error"], 1e-16)
-                (handles[name],) = ax.loglog(*point, markersize=14 if name == OURS else 7, **style)
-        ax.axhline(1e-5, color="#777777", linestyle=":", linewidth=1)
-        low, high = ax.get_xlim()
-        ax.set(title=workload, xlabel="seconds", xlim=(low / 1.6, high * 1.6))
-        ticks = [step * 10.0**power for power in range(-4, 4) for step in (1, 3)]
-        ax.set_xticks([tick for tick in ticks if low / 1.6 <= tick <= high * 1.6])
-        ax.xaxis.set_major_formatter("{x:g}")
-        ax.tick_params(axis="x", which="minor", labelbottom=False)
-    figure.axes[0].set_ylabel("worst relative error (dotted: 1e-5)")
-    figure.legend(handles.values(), handles, loc="outside lower center", ncols=min(5, 1 + len(fits)), frameon=False)
-    path.parent.mkdir(exist_ok=True)
+    heights = [len(timed(comparison)) + 0.5 for comparison in comparisons]
+    figure = Figure((7.5, 0.24 * sum(heights) + 0.55 * len(heights) + 0.3), layout="constrained")
+    axes = figure.subplots(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    for ax, comparison in zip(axes, comparisons, strict=True):
+        draw(comparison["results"], ax)
+        ax.set_title(f"{comparison['title']}: {comparison['about'].split(', ')[0]}", loc="left", fontsize=10)
+        ax.xaxis.label.set_visible(ax is axes[-1])
     figure.savefig(path, dpi=100)
 
 
-def write(results, path):
-    machine, workloads = results["machine_info"], gathered(results)
-    infos = [run["extra_info"] for run in results["benchmarks"]]
-    versions = ", ".join(f"{name} {version}" for name, version in sorted(machine["versions"].items()))
-    gemm = machine["gemm"]
-    on_gpu = any(info.get("device", "cpu") != "cpu" for info in infos)
-    parts = [
-        "# Benchmarks",
-        f"Generated by `scripts/benchmark{' --full' * (machine['size'] == 'full')} --rounds {machine['rounds']}` "
-        f"on {machine['threads']} threads of "
-        f"{machine['cpu']['brand_raw']} with {machine['memory'] / 2**30:.0f} GiB{'' if on_gpu else ', and no GPU'}. "
-        f"BLAS is {machine['blas']}; its matrix product ran at {gemm['single'] / 1e9:.0f} GFLOP/s in float32 and "
-        f"{gemm['double'] / 1e9:.0f} in float64. gpu-pca's kernels: {machine['kernels']}. "
-        f"Python {machine['python_version']}, {versions}.",
-    ]
-    if any("error" in info for info in infos):
-        plot(workloads, path.parent / "images" / "benchmarks.png")
-        parts.append("![Time against error for each workload; lower left is better](images/benchmarks.png)")
-    if machine["size"] == "full" and (rows := list(target_rows(workloads, "vnni" in machine["kernels"].lower()))):
-        parts += ["## Targets", table(("Workload", "What", "Measured", "Target", ""), rows)]
-    if workloads:
-        parts += ["## Where a peer is faster", "\n".join(losses(workloads)) or "Nowhere in this run.", "## Results"]
-        parts += [workload_section(name, entries, results["absent"], gemm) for name, entries in workloads.items()]
-    if figures := [row for info in infos for row in info.get("figures", [])]:
-        rows = [(row["what"], row["measured"], row["target"], verdict(row["met"])) for row in figures]
-        parts += ["## Memory, decoding, scaling and waits", table(("What", "Measured", "Target", ""), rows)]
-    if choices := [info["choice"] for info in infos if "choice" in info]:
-        parts.append(planner_section(choices))
+def introduction(records, size, hardware):
+    done = [record for record in records.values() if record]
+    dates, rounds = (sorted({str(record[field]) for record in done}) for field in ("date", "rounds"))
+    versions = ", ".join(f"{name} {version}" for name, version in hardware["versions"].items())
+    text = (
+        f"Generated by `scripts/benchmark{COMMANDS[size]}` on {' and '.join(dates)}, with up to {' or '.join(rounds)} "
+        f"round{'s' * (rounds != ['1'])}. {hardware_text(hardware)}. Versions: {versions}."
+    )
+    if size != "full":
+        text += f"\n\n**These are the {size} sizes**, which check the suite and are not the figures to quote."
+    if absent := [name for name, record in records.items() if not record]:
+        files = ", ".join(dict.fromkeys(f"`{PurePosixPath(name.split('::')[0]).name}`" for name in absent))
+        text += f"\n\n**This run is partial**: {len(absent)} of {len(records)} benchmarks have no result, in {files}."
+    return text
+
+
+def write(records, size, hardware, path):
+    """Write the page of `records`, which has each benchmark's record, or None, under its name."""
+    found, figures = defaultdict(list), {heading: [] for heading in (*HEADINGS.values(), "Other figures")}
+    for name, record in records.items():
+        for kind, part in record["parts"] if record else ():
+            found[kind].append(part)
+            if kind == "figure":
+                heading = HEADINGS.get(PurePosixPath(name.split("::")[0]).stem, "Other figures")
+                figures[heading].append((*part[:3], verdict(part[3])))
+    comparisons, drawn, named = found["comparison"], found["drawn"], found["named"]
+
+    parts = ["# Benchmarks", introduction(records, size, hardware)]
+    if comparisons:
+        plot(comparisons, picture := path.with_suffix(".png"))
+        header = ("Workload", "gpu-pca on the CPU", "Against scikit-learn", "Against the fastest peer", "Target")
+        parts += ["## Fits beside the peers", table(header, *headline_rows(comparisons))]
+        parts.append(f"![Each contender's time and error on each workload]({picture.name})")
+    if drawn:
+        header = ("Method", "Calls", "Geometric mean", "Range", "Behind by over 1 ms", "Off by over 1e-5: ours; theirs")
+        text = "Our speed as a multiple of scikit-learn's. The targets are 2× for the mean, and no call behind."
+        parts += ["## A random draw of calls", text, table(header, *draw_rows(drawn))]
+    if named:
+        parts += ["## Common calls", call_table(named)]
+    if comparisons or drawn or named:
+        behind = sorted(filter(is_behind, drawn + named), key=ratio)
+        losses = [*loss_lines(comparisons), *([call_table(behind)] if behind else [])]
+        parts += ["## Where we lose", *(losses or ["In none of the fits and calls above."])]
+    for heading, rows in figures.items():
+        parts += [f"## {heading}", table(("What", "Measured", "Target", ""), *rows)] if rows else []
+    if comparisons:
+        parts += ["## Every contender", *map(comparison_section, comparisons)]
     path.write_text("\n\n".join([*parts, "## Method", METHOD]) + "\n", encoding="utf-8")
-
-
-if __name__ == "__main__":
-    write(json.loads(Path(sys.argv[1]).read_text()), Path(sys.argv[2]))

@@ -1,11 +1,12 @@
 """Imputing a tenth of the values, against the fit of the same data when it is complete."""
 
-import time
-
 import numpy as np
 import pytest
+from workloads import seconds
 
 from gpu_pca import PCA
+
+pytestmark = pytest.mark.extra
 
 SHAPES = {"tiny": (3000, 200), "quick": (100_000, 768), "full": (500_000, 768)}
 K, SHARE, TARGET = 20, 0.1, 15
@@ -26,18 +27,12 @@ def table(shape, spectrum):
 
 
 @pytest.mark.parametrize("spectrum", ["low rank and noise", "variances of 1/i"])
-def test_imputing(benchmark, figure, size, spectrum):
+def test_imputing(in_turns, figure, size, spectrum):
     whole, gappy = table(SHAPES[size], spectrum)
 
-    def seconds(pca, X):
-        began = time.perf_counter()
-        pca.fit(X)
-        return time.perf_counter() - began
-
     complete, imputing = PCA(K, device="cpu"), PCA(K, missing="impute", device="cpu")
-    plain = min(seconds(complete, whole) for _ in range(2))
-    benchmark.group = "missing values"
-    taken = benchmark.pedantic(seconds, (imputing, gappy), rounds=1)
+    runs = (lambda: seconds(lambda: complete.fit(whole)), lambda: seconds(lambda: imputing.fit(gappy)))
+    plain, taken = map(min, in_turns(*runs))
     what = f"Imputing {SHARE:.0%} of {len(whole):,} × {whole.shape[1]} float32, k = {K}, {spectrum}"
     measured = f"{taken / plain:.1f}× the complete fit's {plain:.3g} s, in {imputing.report_.passes} passes"
     figure(what, measured, f"≤ {TARGET}×", taken <= TARGET * plain)

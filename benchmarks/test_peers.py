@@ -1,79 +1,61 @@
-"""gpu-pca's backends and solvers beside each peer. Rounds are interleaved: each runs every contender once."""
+"""`gpu-pca bench` on the workloads of the page."""
 
-from functools import cache
-from importlib.util import find_spec
-
-import numpy as np
 import pytest
-from contenders import BY_NAME, OURS
-from isolated import Failed, Isolated
-from workloads import SHAPES, prepare, prepare_own
+from workloads import COMPONENTS, EXTRA, SHAPES, known_variances, prepare
+
+from gpu_pca.backends.cpu.kernels import chosen_kernels
+from gpu_pca.bench.comparison import compare, is_accurate
+from gpu_pca.bench.contenders import OURS, PEERS
+from gpu_pca.bench.isolated import Limits
+from gpu_pca.runtime.progress import Progress
+from gpu_pca.runtime.resources import available_memory
 
 TIME_LIMIT = 600
-# A fit that takes longer is run once: its noise is small beside its length.
-REPEAT_BELOW = 12
-# At the tiny size a process takes longer to start than to fit, so only a few are started.
-TINY = {"tall-floats": None, "wide": (OURS,), "sparse": (OURS,)}
-
-finished = set()
-prepared = cache(prepare)
-prepared_own = cache(prepare_own)
-
-
-def pytest_generate_tests(metafunc):
-    option = metafunc.config.getoption
-    names = ["own"] if option("data") else list(SHAPES)
-    rounds = range(1 if option("size") == "tiny" else option("rounds"))
-    cases = [(name, number, contender) for name in names for number in rounds for contender in BY_NAME]
-    if option("size") == "tiny" and not option("data"):
-        cases = [case for case in cases if case[0] in TINY and case[2] in (TINY[case[0]] or BY_NAME)]
-    metafunc.parametrize(("name", "turn", "contender"), cases)
+# How many times as fast as scikit-learn we should be at the full size, with VNNI and without.
+TARGETS = {
+    "tall-bytes": (2.5, 1.5),
+    "tall-floats": (2, 1.2),
+    "square": (4.5, 2.3),
+    "wide": (7, 4.2),
+    "counts": (4, 4),
+    "sparse": (6, 6),
+}
+# The other peers take a minute or more for one round of this.
+FEWER_PEERS = {"wide": ["scikit-learn", "cuml", "torch"]}
 
 
-@cache
-def has_gpu():
-    from oracle import gpu_is_present
+@pytest.fixture
+def compared(size, data_folder, rounds):
+    def run(name, title, memory_limit):
+        workload = prepare(name, size, data_folder)
+        peers = ["scikit-learn"] if size == "tiny" else FEWER_PEERS.get(name, list(PEERS))
+        limits = Limits(TIME_LIMIT, memory_limit)
+        results = compare(
+            workload, COMPONENTS, known_variances(workload), peers, ["cpu", "cuda"], limits, rounds, Progress()
+        )
+        ours = results[0]
+        assert "skipped" not in ours and is_accurate(ours), ours
+        assert all(is_accurate(one) for one in results if one["name"].startswith(OURS) and "error" in one)
+        about = "{:,} × {:,} {}, {}".format(*workload.shape, workload.dtype, workload.about)
+        return {"title": title, "about": about, "results": results}
 
-    return gpu_is_present()
+    return run
 
 
-def test_fit(benchmark, pytestconfig, size, data_folder, absent, name, turn, contender):
-    k, own = pytestconfig.getoption("components"), pytestconfig.getoption("data")
-    if name == "embeddings" and not (find_spec("torch") and find_spec("transformers")):
-        pytest.skip("making the embeddings needs torch and transformers")
-    workload = prepared_own(tuple(own), data_folder, k) if own else prepared(name, size, data_folder, k)
-    entry = BY_NAME[contender]
-    if reason := entry.unsuited(workload) or ((name, contender) in finished and "run once"):
-        pytest.skip(reason)
-    benchmark.group = name
-    info = benchmark.extra_info
-    info.update(workload=name, about=workload.about, shape=workload.shape, dtype=workload.dtype, k=workload.k)
-    info.update(contender=contender)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.extra] * (name in EXTRA)) for name in SHAPES])
+def test_fit(compared, record_property, size, name):
+    if size == "tiny" and name != "square":
+        pytest.skip("at this size a process takes longer to start than to fit")
+    if name == "embeddings":
+        pytest.importorskip("transformers")
+    found = compared(name, name, int(0.9 * available_memory()))
+    if size == "full" and name in TARGETS:
+        found["target"] = TARGETS[name]["vnni" not in chosen_kernels().description.lower()]
+    record_property("comparison", found)
 
-    if find_spec(entry.module) is None or (entry.needs_gpu and not has_gpu()):
-        finished.add((name, contender))
-        info["absent"] = "missing: no GPU" if entry.needs_gpu and not has_gpu() else "missing: not installed"
-        absent.append(dict(info))
-        pytest.skip(f"{contender} is {info['absent']}")
-    process = Isolated(contender, workload, TIME_LIMIT)
-    try:
-        process.wait()
-        result = benchmark.pedantic(process.run, rounds=1)
-    except Failed as failure:
-        if contender.startswith(OURS):
-            raise
-        finished.add((name, contender))
-        absent.append({**info, "absent": f"failed: {failure}"})
-        pytest.skip(f"{contender} failed: {failure}")
-    finally:
-        process.close()
 
-    info["peak_memory"] = result["peak_memory"]
-    if result["variances"] is not None:
-        resolved = workload.variances > 1e-12 * workload.variances[0]
-        info["error"] = float(np.abs(result["variances"][resolved] / workload.variances[resolved] - 1).max())
-    if report := result["report"]:
-        info.update({field: report[field] for field in ("solver", "device", "passes", "precision", "flops")})
-        assert info["error"] <= 1e-5 or report["warnings"]
-    if benchmark.stats["max"] > REPEAT_BELOW:
-        finished.add((name, contender))
+@pytest.mark.extra
+def test_fit_from_the_file(compared, record_property, size):
+    if size != "full":
+        pytest.skip("the rows fit under any limit that an interpreter does")
+    record_property("comparison", compared("tall-floats", "tall-floats, within 600MB", 600_000_000))

@@ -5,9 +5,13 @@ from functools import cache
 from itertools import product
 
 import numpy as np
+import pytest
 
 from gpu_pca import PCA
 
+pytestmark = pytest.mark.extra
+
+TARGET = 1.3
 SHAPES = {
     "tiny": [(300, 80)],
     "quick": [(20_000, 500), (4000, 2500), (600, 30_000)],
@@ -36,7 +40,7 @@ def true_variances(shape, spectrum):
     return np.linalg.eigvalsh(X.T @ X if shape[0] >= shape[1] else X @ X.T)[::-1] / (len(X) - 1)
 
 
-def test_choice(benchmark, pytestconfig, shape, spectrum, k):
+def test_choice(figure, in_turns, shape, spectrum, k):
     X, (n, d) = data(shape, spectrum), shape
     # The larger of the two direct solvers cannot win. Nor can `full`, which does the smaller's work many times.
     solvers = ["auto", "randomized", "covariance_eigh" if d <= n else "gram_eigh"]
@@ -51,10 +55,10 @@ def test_choice(benchmark, pytestconfig, shape, spectrum, k):
             seconds[solver] = min(seconds[solver], time.perf_counter() - began)
 
     PCA(k, device="cpu").fit(X[:1000, :1000])  # loads the libraries
-    benchmark.group = "planner"
-    benchmark.pedantic(one_round, rounds=min(2, pytestconfig.getoption("rounds")))
-    chosen = fits["auto"].report_.solver
-    benchmark.extra_info["choice"] = {"shape": shape, "spectrum": spectrum, "k": k, "chosen": chosen, **seconds}
+    in_turns(one_round)
+    chosen, ratio = fits["auto"].report_.solver, seconds["auto"] / min(seconds[solver] for solver in solvers[1:])
+    what = f"The planner's choice against our best solver, {n:,} × {d:,}, {spectrum} spectrum, k = {k}"
+    figure(what, f"{ratio:.2f}× as long ({chosen}, {seconds['auto']:.3g} s)", f"{TARGET}×", ratio <= TARGET)
     assert chosen in solvers or (n == d and chosen == "gram_eigh")
     for fit in fits.values():  # a time counts only for the right answer
         np.testing.assert_allclose(fit.explained_variance_, true_variances(shape, spectrum)[:k], rtol=1e-5)

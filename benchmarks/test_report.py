@@ -4,14 +4,16 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 
-import numpy as np
 import pytest
 import skimage.data
 from oracle import ROOT
 from plots.browser import open_chromium, open_firefox
 from plots.strays import windows
 from workloads import PHOTOS
+
+pytestmark = pytest.mark.extra
 
 COUNTS = {"tiny": 60, "quick": 1_000, "full": 10_000}
 STORED_SIZE = (320, 240)
@@ -26,11 +28,11 @@ DRAWN = """new Promise(function look(done) {
 def photos(size, data_folder):
     folder = data_folder / f"report-photos-{size}"
     if not folder.exists():
-        (partial := folder.with_suffix(".partial")).mkdir(exist_ok=True)
+        (unfinished := folder.with_suffix(".partial")).mkdir(exist_ok=True)
         sources = [getattr(skimage.data, name)() for name in PHOTOS]
         for number, window in enumerate(windows(sources, COUNTS[size], STORED_SIZE)):
-            window.save(partial / f"{number:05}.jpg", quality=90)
-        partial.rename(folder)
+            window.save(unfinished / f"{number:05}.jpg", quality=90)
+        unfinished.rename(folder)
     return folder
 
 
@@ -43,15 +45,11 @@ def fit_seconds(photos, resize, folder, *more):
 
 
 @pytest.mark.parametrize("resize", ["64x48", "160x120"])
-def test_what_a_report_adds(benchmark, figure, pytestconfig, size, photos, tmp_path, resize):
-    page, times = tmp_path / "page.html", []
+def test_what_a_report_adds(in_turns, figure, size, photos, tmp_path, resize):
+    page = tmp_path / "page.html"
     fit_seconds(photos, "8x6", tmp_path, "--report", page)  # or the first run alone would read from the disk
-
-    def both():
-        times.append([fit_seconds(photos, resize, tmp_path, *more) for more in ([], ["--report", page])])
-
-    benchmark.pedantic(both, rounds=pytestconfig.getoption("rounds"))
-    without, with_report = np.median(times, axis=0)
+    runs = [partial(fit_seconds, photos, resize, tmp_path, *more) for more in ([], ["--report", page])]
+    without, with_report = map(min, in_turns(*runs))
     added, megabytes = with_report / without - 1, page.stat().st_size / 1e6
     figure(
         f"What `--report` adds to `fit -k 50 --scores --resize {resize}` on {COUNTS[size]:,} JPEGs of 320×240",
@@ -69,17 +67,15 @@ def page(photos, tmp_path_factory):
 
 
 @pytest.mark.parametrize("program", BROWSERS)
-def test_how_soon_a_report_opens(benchmark, figure, pytestconfig, size, page, tmp_path, program):
+def test_how_soon_a_report_opens(in_turns, figure, size, page, tmp_path, program):
     if not shutil.which(program):
         pytest.skip(f"{program} is not on PATH")
-    times = []
     with BROWSERS[program](program, tmp_path) as browser:
 
         def load():
             browser.load(page)
-            times.append(browser.evaluate(DRAWN) / 1000)
+            return browser.evaluate(DRAWN) / 1000
 
-        benchmark.pedantic(load, rounds=pytestconfig.getoption("rounds"))
-    seconds = np.median(times)
+        seconds = min(*in_turns(load))
     what = f"Opening the report of {COUNTS[size]:,} photos in headless {program}, until the explorer is drawn"
     figure(what, f"{seconds:.1f} s", "2 s", seconds <= 2)

@@ -15,6 +15,8 @@ from gpu_pca import PCA
 from gpu_pca.runtime.resources import available_cores
 from gpu_pca.sizes import MIB
 
+pytestmark = pytest.mark.extra
+
 ROWS = {"tiny": 20_000, "quick": 300_000, "full": 1_000_000}
 FEATURES = {"tiny": 64, "quick": 768, "full": 768}
 COMPONENTS = 50

@@ -18,6 +18,8 @@ from workloads import photo_windows
 
 from gpu_pca import PCA, open_data
 
+pytestmark = pytest.mark.extra
+
 LATENCY = 0.03
 SHARDS = 8
 ROWS = {"tiny": 200, "quick": 25_000, "full": 60_000}  # in a shard

@@ -4,17 +4,20 @@ import time
 import warnings
 
 import numpy as np
+import pytest
 from sklearn.decomposition import IncrementalPCA
-from workloads import prepare, read
+from workloads import COMPONENTS, known_variances, prepare
 
 from gpu_pca import PCA, AccuracyWarning
+
+pytestmark = pytest.mark.extra
 
 BATCH_ROWS = {"tiny": 70, "quick": 1000, "full": 1000}
 
 
-def test_update_without_sums(pytestconfig, size, data_folder, in_turns, figure):
-    workload = prepare("square", size, data_folder, pytestconfig.getoption("components"))
-    X, k = read(workload.path), workload.k
+def test_update_without_sums(size, data_folder, in_turns, figure):
+    workload = prepare("square", size, data_folder)
+    X, k, known = workload.read(), COMPONENTS, known_variances(workload)
     first, *later = np.array_split(X, max(2, len(X) // max(BATCH_ROWS[size], k)))
 
     def ours():
@@ -33,7 +36,7 @@ def test_update_without_sums(pytestconfig, size, data_folder, in_turns, figure):
         began = time.perf_counter()
         with warnings.catch_warnings(action="ignore", category=AccuracyWarning):
             variances = run().explained_variance_
-        return time.perf_counter() - began, abs(variances / workload.variances - 1).max()
+        return time.perf_counter() - began, abs(variances / known - 1).max()
 
     (seconds, error), (their_seconds, their_error) = map(min, in_turns(lambda: timed(ours), lambda: timed(theirs)))
     what, ratio = (

@@ -1,15 +1,16 @@
 """The data that is benchmarked, written once to a folder, with its variances in float64."""
 
 import gzip
-import hashlib
-from dataclasses import dataclass
+import time
 from pathlib import Path
 
 import numpy as np
 import scipy.sparse
 from PIL import Image
-from scipy.sparse.linalg import LinearOperator, eigsh
 
+from gpu_pca.bench.workload import Workload, embedding_like, float64_variances
+
+COMPONENTS = 50
 FASHION = [Path(f"/usr/share/datasets/fashion-mnist/{part}-images-idx3-ubyte.gz") for part in ("train", "t10k")]
 PHOTOS = ("astronaut", "chelsea", "coffee", "hubble_deep_field", "immunohistochemistry", "retina", "rocket")
 
@@ -31,28 +32,16 @@ ABOUT = {
     "counts": "sparse log counts, simulated like single-cell data: 30 cell types, 40 programmes and uneven depths",
     "sparse": "5% of the entries uniform in (0, 1), at random places: a flat spectrum",
 }
+EXTRA = ("embeddings", "sparse")
 
 
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    about: str
-    path: Path
-    shape: tuple[int, int]
-    dtype: str
-    k: int
-    variances: np.ndarray
-
-    @property
-    def is_sparse(self):
-        return self.path.suffix == ".npz"
+def seconds(work):
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
 
 
-def read(path):
-    return scipy.sparse.load_npz(path) if path.suffix == ".npz" else np.load(path)
-
-
-def prepare(name, size, folder, k):
+def prepare(name, size, folder):
     shape = SHAPES[name][size]
     path = folder / f"{name}-{size}.{'npz' if name in ('counts', 'sparse') else 'npy'}"
     about = ABOUT[name]
@@ -61,18 +50,14 @@ def prepare(name, size, folder, k):
         path = path.with_stem(f"{path.stem}-photos")
     if not path.exists():
         _save(path, _MAKERS[name](shape))
-    return _described(name, about, path, k)
+    return Workload.of(about, path)
 
 
-def prepare_own(inputs, folder, k):
-    """The user's files as one array, so that every contender is given the same."""
-    from gpu_pca import open_data
-
-    source = open_data(*inputs)
-    path = folder / f"own-{hashlib.sha256(repr(source.fingerprint()).encode()).hexdigest()[:12]}.npy"
-    if not path.exists():
-        _save(path, np.concatenate([block.read().values for block in source.blocks(256)]))
-    return _described("own", source.name, path, k)
+def known_variances(workload):
+    known = workload.path.with_name(f"{workload.path.stem}-variances-{COMPONENTS}.npy")
+    if not known.exists():
+        np.save(known, float64_variances(workload.read(), COMPONENTS))
+    return np.load(known)
 
 
 def _save(path, X):
@@ -82,33 +67,6 @@ def _save(path, X):
     else:
         np.save(partial, X.reshape(len(X), -1))
     partial.replace(path)
-
-
-def _described(name, about, path, k):
-    X = read(path) if path.suffix == ".npz" else np.load(path, mmap_mode="r")
-    k = min(k, min(X.shape) - 1)
-    known = path.with_name(f"{path.stem}-variances-{k}.npy")
-    if not known.exists():
-        np.save(known, float64_variances(X, k))
-    return Workload(name, about, path, X.shape, X.dtype.name, k, np.load(known))
-
-
-def float64_variances(X, k):
-    """The squared singular values of the centred data, by LAPACK or ARPACK, in float64 and without gpu-pca."""
-    n, d = X.shape
-    if scipy.sparse.issparse(X):
-        X = X.astype(float)
-        mean = np.asarray(X.mean(axis=0)).ravel()
-        matrix = LinearOperator((d, d), lambda v: X.T @ (X @ v - mean @ v), dtype=float)
-    else:
-        mean, matrix = X.mean(axis=0, dtype=float), np.zeros((min(n, d),) * 2)
-        for start in range(0, max(n, d), 4096):
-            run = slice(start, start + 4096)
-            part = X[run] - mean if n >= d else (X[:, run] - mean[run]).T
-            matrix += part.T @ part
-        if len(matrix) <= 3000:
-            return np.linalg.eigvalsh(matrix)[::-1][:k] / (n - 1)
-    return np.sort(eigsh(matrix, k, which="LA", tol=1e-10, return_eigenvectors=False))[::-1] / (n - 1)
 
 
 def photo_windows(shape):
@@ -133,15 +91,6 @@ def tall_bytes(shape):
         return photo_windows((shape[0], 28, 28, 3))[..., 1]
     parts = [np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=16) for path in FASHION]
     return np.concatenate(parts).reshape(-1, 784)[: shape[0]]
-
-
-def _tall_floats(shape):
-    rng, (n, d) = np.random.default_rng(0), shape
-    mixing = (np.linalg.qr(rng.standard_normal((d, d)))[0] / np.sqrt(np.arange(1, d + 1))[:, None]).astype("f4")
-    X = rng.standard_normal(shape, dtype="f4")
-    for start in range(0, n, 8192):
-        X[start : start + 8192] = X[start : start + 8192] @ mixing
-    return np.add(X, rng.standard_normal(d, dtype="f4"), out=X)
 
 
 def _embeddings(shape):
@@ -181,7 +130,7 @@ def _sparse(shape):
 
 _MAKERS = {
     "tall-bytes": tall_bytes,
-    "tall-floats": _tall_floats,
+    "tall-floats": embedding_like,
     "square": photo_windows,
     "wide": photo_windows,
     "embeddings": _embeddings,

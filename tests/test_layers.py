@@ -9,6 +9,7 @@ from oracle import ROOT, SOLVERS
 LAYERS = [
     "__main__",
     "cli",
+    "bench",
     "report",
     "plots",
     "__init__",

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from gpu_pca.cli.apply import impute, reconstruct, report, transform
+from gpu_pca.cli.bench import bench
 from gpu_pca.cli.doctor import doctor
 from gpu_pca.cli.fit import fit, merge, show
 from gpu_pca.cli.terminal import exit_on_error
@@ -41,7 +42,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=[fit, merge, transform, reconstruct, impute, show, report, doctor],
+    commands=[fit, merge, transform, reconstruct, impute, show, report, bench, doctor],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(VERSION, prog_name="gpu-pca")

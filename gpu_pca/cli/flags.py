@@ -81,7 +81,8 @@ def count_flag(help: str) -> Callable[[Any], Any]:
     return flag_of(replace(OPTIONS["n_components"], help=help))
 
 
-read_flags = _combined(option_flags("missing"), *map(flag_of, READ_OPTIONS.values()))
+reading_flags = _combined(*map(flag_of, READ_OPTIONS.values()))
+read_flags = _combined(option_flags("missing"), reading_flags)
 score_flags: Any = option_flags("dtype", "normalize")
 machine_flags = _combined(
     option_flags("device", "precision", "memory_limit", "device_memory_limit"),
