@@ -17,7 +17,7 @@ from gpu_pca.io.grids.rows import patches_of
 from gpu_pca.io.opening import as_source
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.recognition import unguarded
-from gpu_pca.io.source import Batch, Block, LoadedBlock, Source, concatenate, first_bad_value, with_origins
+from gpu_pca.io.source import Batch, Block, LoadedBlock, Source, concatenate, refusal_of, with_origins
 from gpu_pca.io.subsets import readable_rows
 from gpu_pca.io.transforms import MappedSource
 from gpu_pca.sizes import MIB
@@ -128,9 +128,9 @@ class RestoredSource(MappedSource):
         is_csv = any(path.suffix.lower() == ".csv" for path in source.access.files)
         for block, origin in with_origins(source, max(1, MIB // source.row_bytes)):
             batch = block.read()
-            if bad := first_bad_value(batch, origin, source.schema, takes_gaps=model.missing != "error"):
-                remedy = advice('If its row was dropped when it was scored, add {missing="drop-rows"}.')
-                raise InputError(f"The scores contain {bad}. " + (remedy if bad.is_nan else "Leave that row out."))
+            remedy = advice('If its row was dropped when it was scored, add {missing="drop-rows"}.')
+            if refusal := refusal_of(batch, origin, source.schema, model.missing != "error", remedy):
+                raise refusal
             values = batch.values.astype(result_dtype(self.dtype))
             if not is_checked and (lengths := (found := np.linalg.norm(values, axis=1))[found > 0]).size:
                 if (abs(lengths - 1) < _UNIT_TOLERANCE).all():

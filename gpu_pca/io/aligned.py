@@ -73,13 +73,16 @@ def aligned(source: Source, wanted: Features, whose: str, may_pick: bool = False
         and not (source.schema.feature_axes and wanted.feature_axes)
     ):
         have, want = (LabelledAxis((), source.schema.feature_names),), (LabelledAxis((), wanted.feature_names),)
-    if source.schema.features_are_files and wanted.feature_names and source.schema.feature_names:
-        have, want = _as_bands(source.schema.feature_names, wanted.feature_names)
+    remedy = "Give it the same labels."
+    given, needed = source.schema.feature_names, wanted.feature_names
+    if source.schema.features_are_files and given and needed and not set(needed) <= set(given):
+        have, want = (LabelledAxis((), _telling_words(given)),), (LabelledAxis((), _telling_words(needed)),)
+        remedy = f"Name its files for their bands, as the others were: {listed(needed)}."
     try:
         order = feature_order(have, source.sample_shape, want, wanted.sample_shape)
     except MismatchError as mismatch:
         raise InputError(
-            f"The features of {source.name} do not match those of {whose}: {mismatch}. Give it the same labels. "
+            f"The features of {source.name} do not match those of {whose}: {mismatch}. {remedy} "
             "If its features are in the right order as they are, pass its values alone, as an array or an .npy file."
         ) from None
     if np.array_equal(order, np.arange(source.n_features)):
@@ -92,18 +95,13 @@ def aligned(source: Source, wanted: Features, whose: str, may_pick: bool = False
     return reordered
 
 
-def _as_bands(given: tuple[str, ...], wanted: tuple[str, ...]) -> tuple[FeatureAxes, FeatureAxes]:
-    """Label files by the words that tell them apart, as B2 in scene7_B2.tif. If none is shared, their order counts."""
-    have, want = (given, wanted) if set(wanted) <= set(given) else (_telling_words(given), _telling_words(wanted))
-    is_by_order = set(have).isdisjoint(want) and len(have) == len(want)
-    return (LabelledAxis((), want if is_by_order else have),), (LabelledAxis((), want),)
-
-
 def _telling_words(files: tuple[str, ...]) -> tuple[str, ...]:
-    words = [re.findall(r"[^\W_]+", re.sub(r"\.\w+(?=#\d+$|$)", "", file).casefold()) for file in files]
+    """Label files by the words and numbers that tell them apart, as the 2 in scene7_B02.tif."""
+    stems = (re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"\.\w+(?=#\d+$|$)", "", file)) for file in files)
+    words = [[word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", stem.casefold())] for stem in stems]
     before = _shared_start(words)
     after = _shared_start([one[before:][::-1] for one in words])
-    return tuple(" ".join(one[before : len(one) - after]) for one in words)
+    return tuple("_".join(one[before : len(one) - after]) for one in words)
 
 
 def _shared_start(lists: list[list[str]]) -> int:

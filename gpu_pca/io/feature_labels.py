@@ -75,7 +75,12 @@ def index_axis(index: Any) -> LabelledAxis:
 
 
 def labelled_axis(names: tuple[str, ...], values: Any) -> LabelledAxis:
-    axis, first = LabelledAxis(names, tuple(map(as_label, values))), next(iter(values), None)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iuf" and np.isfinite(values).all():
+        labels = values.tolist() if values.dtype.kind != "f" else map(float, map(str, values))
+    else:
+        labels = map(as_label, values)
+    axis = LabelledAxis(names, tuple(labels))
+    first = next(iter(values), None)
     if isinstance(first, datetime) and not first.tzinfo and getattr(values, "dtype", None) != np.dtype(object):
         return replace(axis, dtype="datetime64[us]")
     return replace(axis, dtype="float32") if getattr(values, "dtype", None) == np.float32 else axis

@@ -30,7 +30,7 @@ from gpu_pca.io.options import READ_OPTIONS, ListFile, ReadOptions
 from gpu_pca.io.selection import check_named, listed_format, mixture_notes, select, without_strays
 from gpu_pca.io.source import Source
 from gpu_pca.io.stacked import file_versions, stack
-from gpu_pca.io.subsets import matched, spellings, without_rows
+from gpu_pca.io.subsets import Names, matched, spellings, without_rows
 from gpu_pca.io.tables import is_frame, open_frame
 
 
@@ -134,7 +134,7 @@ def _paths(listing: Listing) -> list[str]:
     return [folder + file for file in listing.files]
 
 
-def _without_images(items: list[Any], names: tuple[str, ...]) -> tuple[list[Any], tuple[str, ...]]:
+def _without_images(items: list[Any], names: Names) -> tuple[list[Any], Names]:
     """Take image files of these names out of the listings, since they may be damaged. Returns the other names too."""
     if len(folders := _folders(items)) != 1:
         return items, names
@@ -144,7 +144,7 @@ def _without_images(items: list[Any], names: tuple[str, ...]) -> tuple[list[Any]
         if isinstance(item, Listing) and listed_format(item) is IMAGES
     }
     present = set(chain(*labels.values()))
-    excluded, others = matched(names, present, folders)
+    excluded, others = matched(list(map(str, names)), present, folders)
     if not excluded:
         return items, names
     items = list(items)

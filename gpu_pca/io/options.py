@@ -74,8 +74,12 @@ def _names_in_flag(given: str) -> list[str]:
     return [name.strip() for row in csv.reader([given], skipinitialspace=True) for name in row]
 
 
-def _row_names(value: Any) -> tuple[str, ...]:
-    return _names(ListFile(value) if isinstance(value, os.PathLike) else value)
+def _row_names(value: Any) -> tuple[str | int, ...]:
+    """Keep integers, which are as the index of the scores has them. A tuple of labels is one name."""
+    value = ListFile(value) if isinstance(value, os.PathLike) else value
+    heading = ["line"] if getattr(value, "name", None) == "line" else []  # the column of a file of diagnostics
+    names = [*heading, *value] if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    return tuple(int(name) if is_integer(name) else ", ".join(_names(name)) for name in names)
 
 
 _SIZE = ValueType("a size: a width and a height in pixels, such as (640, 480) or 640x480", _size, "WxH")
@@ -118,7 +122,7 @@ class ReadOptions(StablePickle):
         replace(_NAMES, convert=accepting(_names, _names)), None, "Use only the features of these names, in this order."
     )
     exclude: tuple[str, ...] | None = option(_NAMES, None, "Leave out the features of these names.")
-    exclude_rows: tuple[str, ...] | None = option(
+    exclude_rows: tuple[str | int, ...] | None = option(
         _ROW_NAMES, None, "Leave out the rows of these names. A file has one on each line.", stored=False
     )
     files_from: str | None = option(

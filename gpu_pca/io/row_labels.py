@@ -31,30 +31,21 @@ class Origin(NamedTuple):
     def has_lines(self) -> bool:
         return self.kind in ("line", "row")
 
-    def place(self, row: int, labels: Mapping[str, Sequence[str]]) -> str:
-        if self.kind == "image":
-            return f"the image {labels['file'][row]} in {self.name}"
-        if self.kind == "position":
-            position = ", ".join(f"{name} {texts[row]}" for name, texts in labels.items() if name != "folder")
-            return f"the row at {position} in {self.name}"
-        return (
-            row_name(self.lines[row] - 1, self.name) if self.kind == "row" else f"line {self.lines[row]} of {self.name}"
-        )
+    def place(self, row: int, labels: Mapping[str, Sequence[str]] | None = None) -> str:
+        """Return the words for one of the rows, in a message."""
+        if self.kind == "line":
+            return f"line {self.lines[row]} of {self.name}"
+        if self.kind == "row" or not labels:
+            return f"row {self.lines[row] - 1} (counting from 0) of {self.name}"
+        what = f"image {labels['file'][row]}" if self.kind == "image" else f"row at {position_name(labels, row)}"
+        return f"the {what} in {self.name}"
 
 
-def row_name(row: int, source_name: str) -> str:
-    return f"row {row} (counting from 0) of {source_name}"
-
-
-class BadValue(NamedTuple):
-    """A value that is not finite."""
-
-    is_nan: bool
-    place: str  # of its row
-    column: str
-
-    def __str__(self) -> str:
-        return f"{'NaN' if self.is_nan else 'infinity'}: {self.place}, column {self.column}"
+def position_name(labels: Mapping[str, Sequence[str]], row: int) -> str:
+    """Name a row that was cut from a sample, as in "a.png, y 2, x 5"."""
+    return ", ".join(
+        texts[row] if name == "file" else f"{name} {texts[row]}" for name, texts in labels.items() if name != "folder"
+    )
 
 
 @dataclass(frozen=True)

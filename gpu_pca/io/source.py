@@ -14,14 +14,14 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from gpu_pca.arrays import Array, DType, gpu_of, is_sparse, module_of, to_host
-from gpu_pca.errors import InputError
+from gpu_pca.errors import InputError, MissingValueError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.feature_labels import FeatureAxes, LabelledAxis
 from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.listing import version_of
 from gpu_pca.io.fetch.urls import Location, Url
 from gpu_pca.io.options import AS_STORED, ReadOptions
-from gpu_pca.io.row_labels import BadValue, LabelTypes, Origin, RowKind, joined_labels
+from gpu_pca.io.row_labels import LabelTypes, Origin, RowKind, joined_labels
 from gpu_pca.sizes import MIB
 
 
@@ -80,7 +80,8 @@ class SingleRead:
     """The state of rows that cannot be read again."""
 
     is_spent: bool = False
-    bad_value: BadValue | None = None  # it could not be looked for afterwards
+    # What `refusal_of` found first, by `takes_gaps`, since it cannot be looked for afterwards.
+    refusals: dict[bool, InputError] = field(default_factory=dict)
 
 
 class Placement(NamedTuple):
@@ -292,7 +293,8 @@ class Source(ABC):
 
 def origin_of(source: Source, positions: Sequence[int]) -> Origin:
     """Say where the rows at these positions are, in a source that is one input."""
-    kind: RowKind = "position" if source.schema.grid else "image" if source.schema.is_image else "row"
+    is_named_image = source.schema.is_image and "file" in source.schema.label_names
+    kind: RowKind = "position" if source.schema.grid else "image" if is_named_image else "row"
     is_range = isinstance(positions, range)
     lines = range(positions[0] + 1, positions[-1] + 2) if is_range and positions else [at + 1 for at in positions]
     return Origin(source.name, lines, kind)
@@ -305,19 +307,24 @@ def with_origins(source: Source, max_rows: int) -> Iterator[tuple[Block, Origin]
         start += block.size
 
 
-def first_bad_value(batch: Batch, origin: Origin, schema: Schema, takes_gaps: bool = False) -> BadValue | None:
-    """Find the first infinity in a batch or, unless gaps are taken, the first NaN."""
+def refusal_of(
+    batch: Batch, origin: Origin, schema: Schema, takes_gaps: bool = False, remedy: str = MissingValueError.REMEDY
+) -> InputError | None:
+    """Return an error that names the first infinity in a batch or, unless gaps are taken, the first NaN."""
     values = batch.values
-    if module_of(values).isfinite(values.data if is_sparse(values) else values).all():
-        return None
-    values = to_host(values).tocoo() if is_sparse(values) else to_host(values)
-    numbers = values.data if is_sparse(values) else values.ravel()
-    if not (is_bad := np.isinf(numbers) if takes_gaps else ~np.isfinite(numbers)).any():
+    xp, numbers = module_of(values), values.data if is_sparse(values) else values
+    if not (is_bad := xp.isinf(numbers) if takes_gaps else ~xp.isfinite(numbers)).any():
         return None
     at = int(is_bad.argmax())
-    row, column = (values.row[at], values.col[at]) if is_sparse(values) else divmod(at, values.shape[1])
+    if is_sparse(values):
+        row, column = int(to_host(values.indptr).searchsorted(at, "right")) - 1, int(values.indices[at])
+    else:
+        row, column = divmod(at, values.shape[1])
     name = repr(schema.feature_names[column]) if schema.feature_names else str(column)
-    return BadValue(bool(np.isnan(numbers[at])), origin.place(int(row), batch.labels), name)
+    place = f"{origin.place(row, batch.labels)}, column {name}"
+    if xp.isnan(numbers.ravel()[at]):
+        return MissingValueError(f"Input contains NaN: {place}. " + remedy)
+    return InputError(f"Input contains infinity: {place}. PCA needs finite values; drop such rows or correct them.")
 
 
 def fingerprint_of_values(source: Source) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Several sources, one below the other."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -103,10 +104,13 @@ class StackedSource(Source):
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
         samples = 0
-        for part in self.parts:
+        names = Counter(part.name for part in self.parts)
+        for number, part in enumerate(self.parts, 1):
             for block, origin in with_origins(part, max_rows):
                 conformed = self._conformed(block, samples)
-                conformed.origin = origin
+                conformed.origin = (
+                    origin._replace(name=f"{part.name} (input {number})") if names[origin.name] > 1 else origin
+                )
                 yield conformed
             samples += part.schema.grid[0] if part.schema.grid else 0
 

@@ -3,13 +3,14 @@
 import csv
 import hashlib
 import os
+import pickle
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from itertools import chain, combinations
+from itertools import chain, combinations, islice
 from typing import Any, Self
 
 import numpy as np
@@ -18,23 +19,27 @@ from gpu_pca.arrays import Array, beside, from_host, lazy_spans
 from gpu_pca.errors import InputError
 from gpu_pca.io.feature_labels import LabelledAxis, listed
 from gpu_pca.io.fetch.ahead import ByteRange
-from gpu_pca.io.row_labels import Origin
+from gpu_pca.io.row_labels import Origin, position_name
 from gpu_pca.io.source import Batch, Block, LoadedBlock, Source, concatenate, origin_of, with_origins
 from gpu_pca.io.transforms import MappedSource
+from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB
 
-# What may be read for the sake of one row, where rows are taken out of order.
+# What may be read for the sake of one row, where the rows lie far apart.
 _PIECE_BYTES = MIB // 16
+# Rows that are out of order are sorted this many bytes at a time.
+_SORTED_BYTES = 8 * MIB
 # Decoding more would keep progress and cancellation waiting.
 _IMAGES_IN_A_BLOCK = 32
 
 _PAIRED_LABELS = 8
-_PLACE = re.compile(r"(?:Row|(.+), (?:row|line)) ([0-9][0-9,]*)")
+_PLACE = re.compile(r"(?:(Row)|line|(.+), (?:row|line)) ([0-9][0-9,]*)")
 # macOS spells accents in file names in the second way.
 _FORMS: tuple[Any, ...] = ("NFC", "NFD")
 
 # A block, after the position of its first row.
 _Placed = tuple[int, Block]
+Names = tuple[str | int, ...]
 
 
 class Subset(MappedSource):
@@ -52,58 +57,81 @@ class Subset(MappedSource):
             source,
             n_rows=None if may_skip else len(positions),
             grid=source.schema.grid and (len(positions),),
-            costly=source.access.costly or not self.is_ascending,
             row_axis=source.schema.row_axis and partial(_axis_at, source.schema.row_axis, positions),
             has_panels=False,
             in_memory=False,
             dask_array=None,
             own_placement=None,
         )
+        if not self.is_ascending and (source.access.sequential or not _is_whole_images(source)):
+            held = 3 * min(_SORTED_BYTES, source.estimated_rows * _stored_row_bytes(source))
+            self.amend(sequential=True, costly=True, read_overhead=source.access.read_overhead + held)
 
     @property
     def estimated_rows(self) -> int:
         return len(self.positions)
 
     def blocks(self, max_rows: int) -> Iterator[Block]:
+        max_rows = max(1, max_rows // 2)  # the rows that are read, and those that are taken from them, are both held
+        if _is_whole_images(self.source):
+            max_rows = min(max_rows, _IMAGES_IN_A_BLOCK)
+        if self.is_ascending:
+            return self._in_order(max_rows)
+        return self._through_scratch(max_rows) if self.access.sequential else self._shuffled_images(max_rows)
+
+    def _piece_rows(self, max_rows: int) -> int:
+        """Return how many rows to read at a time: few, where reading the rows between would take longer."""
         source = self.source
-        # The rows that are read, and those that are taken from them, are held together.
-        max_rows = piece_rows = max(1, max_rows // 2)
         if _is_whole_images(source):
-            max_rows, piece_rows = min(max_rows, _IMAGES_IN_A_BLOCK), 1
-        elif not (self.is_ascending or source.access.costly or source.access.sequential):
-            piece_rows = max(1, min(max_rows, _PIECE_BYTES // source.row_bytes))
-        return (self._in_order if self.is_ascending else self._shuffled)(max_rows, piece_rows)
+            return 1
+        are_far_apart = source.estimated_rows * source.row_bytes > 4 * _PIECE_BYTES * len(self.positions)
+        if are_far_apart and not (source.access.costly or source.access.sequential or self.is_ascending):
+            return max(1, min(max_rows, _PIECE_BYTES // source.row_bytes))
+        return max_rows
 
-    def _in_order(self, max_rows: int, piece_rows: int) -> Iterator[Block]:
-        """Give each piece a block of its own, unless the pieces are single rows."""
-        group: list[_Placed] = []
-        for placed in _holding(self.source.blocks(piece_rows), self.positions):
-            group.append(placed)
-            if len(group) * piece_rows >= max_rows:
-                yield self._block_of(group)
-                group = []
-        if group:
-            yield self._block_of(group)
+    def _in_order(self, max_rows: int) -> Iterator[Block]:
+        piece_rows = self._piece_rows(max_rows)
+        pieces = _holding(self.source.blocks(piece_rows), self.positions)
+        while group := list(islice(pieces, max_rows // piece_rows)):
+            (first, _), (last, block) = group[0], group[-1]
+            yield self._taken(
+                group, self.positions[slice(*np.searchsorted(self.positions, [first, last + block.size]))]
+            )
 
-    def _block_of(self, pieces: list[_Placed]) -> Block:
-        (first, block), (last, last_block) = pieces[0], pieces[-1]
-        rows = self.positions[slice(*np.searchsorted(self.positions, [first, last + last_block.size]))]
-        origin = block.origin if len(pieces) == 1 else None
-        if origin:
+    def _shuffled_images(self, max_rows: int) -> Iterator[Block]:
+        images = dict(_holding(self.source.blocks(1), np.sort(self.positions)))
+        for part in lazy_spans(len(self.positions), max_rows):
+            rows = self.positions[part]
+            yield self._taken([(row, images[row]) for row in np.unique(rows).tolist()], rows)
+
+    def _taken(self, pieces: list[_Placed], rows: Array) -> Block:
+        first, origin = pieces[0][0], pieces[0][1].origin
+        if origin and len(pieces) == 1:
             return _Taken(pieces, rows, origin._replace(lines=np.asarray(origin.lines)[rows - first].tolist()))
         return _Taken(pieces, rows, origin_of(self.source, rows.tolist()))
 
-    def _shuffled(self, max_rows: int, piece_rows: int) -> Iterator[Block]:
-        is_sequential = self.source.access.sequential
-        pieces = [] if is_sequential else list(_holding(self.source.blocks(piece_rows), np.sort(self.positions)))
-        starts = np.array([start for start, _ in pieces], int)
-        for part in lazy_spans(len(self.positions), max_rows):
-            rows = self.positions[part]
-            if is_sequential:  # its blocks hold their rows, so it is gone through again for each of ours
-                yield LoadedBlock(_gathered(_holding(self.source.blocks(piece_rows), np.sort(rows)), rows))
-            else:
-                needed = np.unique(np.searchsorted(starts, rows, "right") - 1)
-                yield _Taken([pieces[number] for number in needed], rows, origin_of(self.source, rows.tolist()))
+    def _through_scratch(self, max_rows: int) -> Iterator[Block]:
+        """Read the source once, and put each row aside with those that are to be its neighbours."""
+        run_rows = max(1, _SORTED_BYTES // _stored_row_bytes(self.source))
+        order = np.argsort(self.positions, kind="stable")
+        ascending = self.positions[order]
+        runs: list[list[slice]] = [[] for _ in range(0, len(order), run_rows)]
+        with closing(ScratchArray(np.dtype(np.uint8))) as scratch:
+            for start, block in _holding(self.source.blocks(self._piece_rows(run_rows)), ascending):
+                batch = block.read()
+                batch = replace(batch, labels={name: list(texts) for name, texts in batch.labels.items()})
+                places = np.sort(order[slice(*np.searchsorted(ascending, [start, start + batch.values.shape[0]]))])
+                for own in filter(len, np.split(places, np.flatnonzero(np.diff(places // run_rows)) + 1)):
+                    piece = own, _rows_of(batch, self.positions[own] - start)
+                    runs[own[0] // run_rows].append(scratch.append(pickle.dumps(piece, pickle.HIGHEST_PROTOCOL)))
+            for run in filter(None, runs):
+                each, batches = zip(*(pickle.loads(scratch[part].data) for part in run), strict=True)
+                places, batch = np.concatenate(each), concatenate(batches)
+                del batches
+                for rows in np.array_split(np.argsort(places), -(-len(places) // max_rows)):
+                    block = LoadedBlock(_rows_of(batch, rows))
+                    block.origin = origin_of(self.source, self.positions[places[rows]].tolist())
+                    yield block
 
     def row_labels(self) -> dict[str, list[str]]:
         positions = self.positions.tolist()
@@ -121,6 +149,10 @@ class Subset(MappedSource):
 def _axis_at(axis_of: Callable[[], LabelledAxis], positions: Array) -> LabelledAxis:
     axis = axis_of()
     return replace(axis, labels=axis.labels and tuple(axis.labels[at] for at in positions.tolist()))
+
+
+def _stored_row_bytes(source: Source) -> int:
+    return source.row_bytes if source.schema.density is None else int(3 * source.row_bytes * source.schema.density) + 8
 
 
 def _is_whole_images(source: Source) -> bool:
@@ -146,32 +178,29 @@ class _Taken(Block):
         self.holds_rows = any(block.holds_rows for _, block in pieces)
 
     def read(self) -> Batch:
-        return _gathered(self.pieces, self.rows)
+        order = np.argsort(self.rows, kind="stable")
+        ascending = self.rows[order]
+        batches, places = [], []
+        for start, block in self.pieces:
+            batch = block.read()  # it has no rows if it is an image that was skipped
+            part = slice(*np.searchsorted(ascending, [start, start + batch.values.shape[0]]))
+            batches.append(_rows_of(batch, ascending[part] - start))
+            places.append(order[part])
+        return _rows_of(concatenate(batches), np.argsort(np.concatenate(places)))
 
     def remote_ranges(self) -> Sequence[ByteRange]:
         return [one for _, block in self.pieces for one in block.remote_ranges()]
 
 
-def _gathered(pieces: Iterable[_Placed], rows: Array) -> Batch:
-    order = np.argsort(rows, kind="stable")
-    ascending = rows[order]
-    batches, places = [], []
-    for start, block in pieces:
-        batch = block.read()  # it has no rows if it is an image that was skipped
-        part = slice(*np.searchsorted(ascending, [start, start + batch.values.shape[0]]))
-        batches.append(_taken(batch, ascending[part] - start))
-        places.append(order[part])
-    return _taken(concatenate(batches), np.argsort(np.concatenate(places)))
-
-
-def _taken(batch: Batch, rows: Array) -> Batch:
-    if np.array_equal(rows, np.arange(batch.values.shape[0])):
+def _rows_of(batch: Batch, rows: Array) -> Batch:
+    if len(rows) == batch.values.shape[0] and np.array_equal(rows, np.arange(len(rows))):
         return batch
-    positions = rows.tolist()
-    columns = {name: list(texts) for name, texts in batch.labels.items()}
+    columns = {name: texts if isinstance(texts, list) else list(texts) for name, texts in batch.labels.items()}
     with beside(batch.values) as xp:
         values = batch.values[from_host(xp, rows)]
-    return replace(batch, values=values, labels={name: [one[at] for at in positions] for name, one in columns.items()})
+    return replace(
+        batch, values=values, labels={name: [one[at] for at in rows.tolist()] for name, one in columns.items()}
+    )
 
 
 def readable_rows(source: Source) -> Any:
@@ -228,20 +257,42 @@ def matched(
     return {one for one in found.values() if one is not None}, others
 
 
-def without_rows(source: Source, names: Sequence[str], folders: Sequence[str]) -> Source:
-    """Leave out the rows that have these names, as the scores or the report give them."""
+def without_rows(source: Source, given: Names, folders: Sequence[str]) -> Source:
+    """Leave out the rows that have these names, as the scores, the diagnostics or the report give them."""
     if source.access.once:
         raise InputError(f"{source.name} can be read only once, so its rows cannot be chosen. Leave out exclude_rows=.")
-    labels = source.row_labels() or {"number from 0": list(map(str, range(_count(source))))}
+    names = list(map(str, given))
+    own = source.row_labels()
+    labels = own or {"index": list(map(str, range(_count(source))))}
+    heading = next((one for one in spellings(names[0]) if one in labels or one == "line"), None)
+    if heading == "line" and heading not in labels and all(name.strip().isdecimal() for name in names[1:]):
+        names = [f"line {name.strip()}" for name in names[1:]]
     placed = _by_place(source, names, len(next(iter(labels.values()))))
+    found: dict[str, Array] = {}
     failures = []
-    for title, texts in _namings(labels):
+    for title, texts in _namings(labels, heading, is_cut=bool(source.schema.grid)):
+        if found and (title not in labels or not _tells_apart(texts)):
+            break
         excluded, others = matched(names, set(texts), folders, title)
-        if not (unknown := [name for name in others if name not in placed]):
-            is_kept = np.array([text not in excluded for text in texts])
-            is_kept[[placed[name] for name in others if name in placed]] = False
+        if unknown := [name for name in others if name not in placed]:
+            failures.append((unknown, title, texts[:3]))
+            continue
+        found[title] = is_kept = np.array([text not in excluded for text in texts])
+        is_kept[[placed[name] for name in others]] = False
+        if not excluded or title == heading or all(isinstance(name, int) for name in given):
             return _with_only(source, is_kept, title if excluded else "place")
-        failures.append((unknown, title, texts[:3]))
+        if not own:
+            raise InputError(
+                f"The rows of {source.name} have no names, and the numbers in --exclude-rows may count from 0 or from "
+                "1. Put a heading above them: `line` for those of a file of diagnostics, or `index` to count from 0."
+            )
+    if len({one.tobytes() for one in found.values()}) > 1:
+        raise InputError(
+            f"The names in --exclude-rows stand for different rows of {source.name} under the labels "
+            f"{listed(list(found))}. Put the label that is meant above them, as a heading."
+        )
+    if found:
+        return _with_only(source, found[title := next(iter(found))], title)
     unknown, title, examples = min(failures, key=lambda failure: len(failure[0]))
     raise InputError(
         f"No row of {source.name} is named {listed(unknown)}. Its rows are named by their {title}, as in "
@@ -249,30 +300,47 @@ def without_rows(source: Source, names: Sequence[str], folders: Sequence[str]) -
     )
 
 
-def _namings(labels: dict[str, list[str]]) -> Iterator[tuple[str, list[str]]]:
-    """Yield each label, with those that tell most rows apart first, and then pairs such as "Ohio, 1990"."""
-    yield from sorted(labels.items(), key=lambda label: 2 * len(set(label[1])) <= len(label[1]))
-    for pair in combinations(list(labels)[:_PAIRED_LABELS], 2):
-        yield (
-            " and ".join(pair),
-            [", ".join(filter(str.strip, texts)) for texts in zip(*map(labels.__getitem__, pair), strict=True)],
-        )
+def _tells_apart(texts: list[str]) -> bool:
+    return 2 * len(set(texts)) > len(texts)
+
+
+def _namings(labels: dict[str, list[str]], heading: str | None, is_cut: bool) -> Iterator[tuple[str, list[str]]]:
+    """Yield each label, the likeliest first, then pairs such as "Ohio, 1990", and then whole positions."""
+    yield from sorted(labels.items(), key=lambda label: (label[0] != heading, not _tells_apart(label[1])))
+    for titles in [*combinations(list(labels)[:_PAIRED_LABELS], 2), *[tuple(labels)] * is_cut]:
+        rows = zip(*map(labels.__getitem__, titles), strict=True)
+        yield " and ".join(titles), [", ".join(filter(str.strip, texts)) for texts in rows]
+    if is_cut:
+        yield "position", [position_name(labels, row) for row in range(len(next(iter(labels.values()))))]
 
 
 def _by_place(source: Source, names: Sequence[str], n_rows: int) -> dict[str, int]:
     """Find the rows that the report calls "Row 7" or "a.csv, line 7", for want of a name."""
-    matches = {name: _PLACE.fullmatch(name.strip(' \t",')) for name in names}
-    places = {name: (match[1], int(match[2].replace(",", ""))) for name, match in matches.items() if match}
-    found = {name: number - 1 for name, (file, number) in places.items() if not file and 0 < number <= n_rows}
+    found: dict[str, int] = {}
     lines: dict[str, dict[int, list[str]]] = {}
-    for name, (file, number) in places.items():
-        if file:
-            lines.setdefault(f"/{file}", {}).setdefault(number, []).append(name)
+    for name in names:
+        if match := _PLACE.fullmatch(name.strip(' \t"').rstrip('",')):
+            number = int(match[3].replace(",", ""))
+            if not match[1]:
+                lines.setdefault(f"/{match[2]}" if match[2] else "", {}).setdefault(number, []).append(name)
+            elif 0 < number <= n_rows:
+                found[name] = number - 1
+    # The report leaves out the folder that the inputs share, so of x.npy and a/x.npy, "x.npy" is the former.
+    candidates: dict[str, list[tuple[int, int]]] = {}
     start = 0
     for block, origin in with_origins(source, max(1, 4 * MIB // source.row_bytes)) if lines else ():
-        for wanted in (lines[file] for file in lines if f"/{origin.name}".endswith(file)):
-            found |= {name: at for at, line in enumerate(origin.lines, start) for name in wanted.get(line, ())}
+        for file in (file for file in lines if f"/{origin.name}".endswith(file)):
+            for at, line in enumerate(origin.lines, start):
+                for name in lines[file].get(line, ()):
+                    candidates.setdefault(name, []).append((origin.name.count("/") if file else 0, at))
         start += block.size
+    for name, rows in candidates.items():
+        (depth, found[name]), *others = sorted(rows)
+        if others and others[0][0] == depth:
+            raise InputError(
+                f"Several inputs of {source.name} have a {name}. In --exclude-rows, name such a row "
+                "with its input's whole path, as in: data/a.csv, line 7."
+            )
     return found
 
 

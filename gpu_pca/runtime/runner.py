@@ -8,9 +8,8 @@ from typing import Any, cast
 
 from gpu_pca.arrays import Array
 from gpu_pca.backends.base import Backend
-from gpu_pca.errors import InputError, MissingValueError, NonFiniteError, TooLargeError
-from gpu_pca.io.row_labels import BadValue
-from gpu_pca.io.source import Block, Source, first_bad_value, with_origins
+from gpu_pca.errors import InputError, NonFiniteError, TooLargeError
+from gpu_pca.io.source import Block, Source, refusal_of, with_origins
 from gpu_pca.io.stacked import changed_file, leaves
 from gpu_pca.reductions.base import Pass, Reduction, Result, Stored, Summed, map_arrays
 from gpu_pca.reductions.gaps import FilledPass, Filling
@@ -201,30 +200,20 @@ class FilledRunner:
 
 def explain_non_finite(source: Source, clean_rows: int, takes_gaps: bool = False) -> InputError:
     """Return an error that names the first infinity past `clean_rows` or, unless gaps are taken, the first NaN."""
-    if source.access.once:
-        found = (
-            part.access.once.bad_value if part.access.once else _first_bad_value(part, 0, takes_gaps)
-            for part in leaves(source.original)
-        )
-        bad_value = next(filter(None, found), None)
-    else:
-        bad_value = _first_bad_value(source, clean_rows, takes_gaps)
-    if bad_value and bad_value.is_nan and not takes_gaps:
-        return MissingValueError(f"Input contains {bad_value}. {MissingValueError.REMEDY}")
-    if bad_value:
-        # A stream notes only its first value that is not finite.
-        what = f"infinity: somewhere in {source.name}" if bad_value.is_nan else bad_value
-        return InputError(f"Input contains {what}. PCA needs finite values; drop such rows or correct them.")
-    return TooLargeError(
+    parts = leaves(source.original) if source.access.once else [source]
+    found = (_first_refusal(part, 0 if source.access.once else clean_rows, takes_gaps) for part in parts)
+    return next(filter(None, found), None) or TooLargeError(
         f"The values of {source.name} are so large that sums of them overflow. Divide the data by a constant."
     )
 
 
-def _first_bad_value(source: Source, clean_rows: int, takes_gaps: bool) -> BadValue | None:
+def _first_refusal(source: Source, clean_rows: int, takes_gaps: bool) -> InputError | None:
+    if source.access.once:
+        return source.access.once.refusals.get(takes_gaps)
     start = 0
     for block, origin in with_origins(source, max(1, 4 * MIB // source.row_bytes)):
         start += block.size
         is_clean = source.n_rows is not None and start <= clean_rows
-        if not is_clean and (found := first_bad_value(block.read(), origin, source.schema, takes_gaps)):
+        if not is_clean and (found := refusal_of(block.read(), origin, source.schema, takes_gaps)):
             return found
     return None

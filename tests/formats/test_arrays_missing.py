@@ -98,6 +98,28 @@ def test_a_graph_that_computes_with_a_marked_array_gets_a_note(tmp_path):
     assert "missing if it holds -9999" in source.notes[0]
 
 
+@pytest.mark.parametrize("compute", [lambda a: (a - a.mean(0)) / a.std(0), lambda a: np.log1p(a**2) * 2 + 1])
+def test_arithmetic_on_a_marked_value_is_refused(tmp_path, compute):
+    whole = da.from_zarr(write_zarr(tmp_path / "whole.zarr", WHOLE, fill_value=-9999))
+    assert_matches(PCA(2).fit(compute(whole)), compute(whole).compute())
+    with pytest.raises(InputError, match="computed from one with missing values"):
+        PCA(2).fit(compute(da.from_zarr(write_zarr(tmp_path / "a.zarr", holding(-9999), fill_value=-9999))))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "i2"])
+def test_a_packed_value_at_the_end_of_its_valid_range_is_data(tmp_path, dtype):
+    rng = np.random.default_rng(0)
+    for number in range(10):
+        stored = (rng.standard_normal((12, 5)) * 100).astype(dtype)
+        scale, offset = rng.uniform([0.001, 0], [0.1, 300]).astype("f8" if dtype == "f8" else "f4")
+        attributes = {"scale_factor": scale, "add_offset": offset, "valid_min": stored.min(), "valid_max": stored.max()}
+        xr.DataArray(stored, attrs=attributes).to_netcdf(path := tmp_path / f"{number}.nc")
+        values = xr.load_dataarray(path)
+        assert_holds(open_data(values), values.values)
+        with pytest.raises(InputError, match="valid range"):
+            PCA(2).fit(values.assign_attrs(valid_min=stored.min() + 1))
+
+
 @pytest.mark.parametrize("chunks", [None, (5, 2)])
 @pytest.mark.parametrize(
     ("marker", "attributes"),

@@ -113,6 +113,41 @@ def test_rows_are_left_out_by_the_names_that_the_report_gives(kind):
     assert_matches(PCA(2).fit(open_data(*inputs, exclude_rows=names)), VALUES[KEPT])
 
 
+@pytest.mark.parametrize("inputs", ["x.npy", "x.csv", "x.npy more/x.npy", "x.npy x.npy"])
+def test_the_lines_of_the_diagnostics_name_their_rows(inputs):
+    np.savetxt("x.csv", VALUES, delimiter=",", header="a,b,c,d,e", comments="")
+    os.mkdir("more")
+    np.save("more/x.npy", VALUES)
+    run(f"fit {inputs} -k 2 --diagnostics d.csv")
+    found, paths = pd.read_csv("d.csv").iloc[DROPPED], inputs.split()
+    found.line.to_csv("lines.txt", index=False)
+    if len(paths) == 1:
+        for names in (found.line, Path("lines.txt")):
+            assert_matches(PCA(2).fit(open_data(*paths, exclude_rows=names)), VALUES[KEPT])
+    else:
+        with pytest.raises(InputError, match="Several inputs"):
+            open_data(*paths, exclude_rows=Path("lines.txt"))
+    data = open_data(*paths, exclude_rows=found.input + ", line " + found.line.astype(str))
+    np.testing.assert_array_equal(rows_of(data), np.vstack([VALUES[KEPT], *[VALUES] * (len(paths) - 1)]))
+
+
+def test_names_that_could_mean_other_rows_need_a_heading():
+    pd.DataFrame(VALUES, columns=list("abcde")).assign(id=np.arange(1, 25)).to_csv("x.csv")
+    for path, heading, names in [("x.npy", "index", "3\n14"), ("x.npy", "line", "4\n15"), ("x.csv", "id", "4\n15")]:
+        Path("drop.txt").write_text(names)
+        with pytest.raises(InputError, match="heading"):
+            open_data(path, exclude_rows=Path("drop.txt"))
+        Path("drop.txt").write_text(f"{heading}\n{names}")
+        assert_matches(PCA(2).fit(open_data(path, exclude_rows=Path("drop.txt"))), VALUES[KEPT])
+
+
+def test_rows_on_a_grid_are_left_out_by_their_positions():
+    np.save("grid.npy", VALUES.reshape(2, 3, 4, 5))
+    scores = PCA(2).fit(data := open_data("grid.npy", feature_axis=-1)).scores(data)
+    for names in (scores.index[DROPPED], ["axis0 0, axis1 0, axis2 3", "axis0 1, axis1 0, axis2 2"]):
+        assert_matches(PCA(2).fit(open_data("grid.npy", feature_axis=-1, exclude_rows=names)), VALUES[KEPT])
+
+
 def test_a_gap_counts_only_in_a_row_that_is_kept():
     frame = pd.DataFrame(VALUES.copy(), [f"s{row}" for row in range(24)], list("abcde"))
     frame.iloc[DROPPED, 2] = np.nan
@@ -181,6 +216,14 @@ def test_subsets_hold_the_rows_that_an_array_s_would(kind):
     nested = pickle.loads(pickle.dumps(data[shuffled][5:]))
     assert_matches(PCA(2).fit(nested), rows[shuffled][5:])
     assert len(data[[]]) == 0
+
+
+@pytest.mark.parametrize("count", [20, 60_000])
+def test_a_shuffled_subset_of_a_long_file(count):
+    rng = np.random.default_rng(0)
+    np.save("long.npy", rows := rng.random((40_000, 64)))
+    chosen = rng.integers(0, len(rows), count)
+    np.testing.assert_array_equal(rows_of(open_data("long.npy")[chosen], 5000), rows[chosen])
 
 
 def test_no_other_image_is_decoded():

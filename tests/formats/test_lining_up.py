@@ -199,7 +199,7 @@ def test_a_user_s_word_on_what_a_row_is_overrides_the_model_s(options):
     ("names", "order"),
     [
         (["s2_blue", "s2_green", "s2_red"], [0, 1, 2]),
-        (["1", "2", "3"], [0, 1, 2]),
+        (["sceneTwoRed", "sceneTwoBlue", "sceneTwoGreen"], [2, 0, 1]),
         (["b_red", "b_Blue", "b_green"], [2, 0, 1]),
     ],
 )
@@ -214,6 +214,26 @@ def test_the_band_files_of_a_second_scene(names, order):
     os.rename("one/s1_red.png", "one/s1_infrared.png")
     with pytest.raises(InputError, match="lacks 'red'"):
         pca.transform("one")
+
+
+def test_band_files_are_not_matched_by_their_order():
+    pixels = planted_bytes(48, 3)
+    scenes = {
+        "one": "s1b2 s1b3 s1b4",
+        "two": "s2_B02 s2_B03 s2_B04",
+        "other": "b5 b6 b7",
+        "bare": "0 1 2",
+        "words": "r g b",
+    }
+    for scene, files in scenes.items():
+        os.mkdir(scene)
+        for band, file in enumerate(files.split()):
+            Image.fromarray(pixels[:, band].reshape(6, 8)).save(f"{scene}/{file}.png")
+    pca = PCA(2).fit(open_data("one", feature_axis=0))
+    np.testing.assert_allclose(pca.transform("two").reshape(48, 2), (pixels - pca.mean_) @ pca.components_.T, atol=1e-3)
+    for scene in ("other", "bare", "words"):
+        with pytest.raises(InputError, match=r"Name its files for their bands.*s1b2"):
+            pca.transform(scene)
 
 
 def save_image(path, rows):

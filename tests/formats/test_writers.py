@@ -5,6 +5,7 @@ import pickle
 import struct
 import zlib
 
+import dask
 import dask.array as da
 import h5py
 import netCDF4
@@ -313,12 +314,13 @@ def test_packing_that_cannot_be_told_is_refused(tmp_path):
         ).to_netcdf(tmp_path / f"{number}.nc")
     with h5py.File(tmp_path / "octave.mat", "w") as file:
         file.create_dataset("X/value", data=stored.T).parent.attrs["OCTAVE_NEW_FORMAT"] = 1
-    with pytest.warns(UserWarning, match="computed from packed numbers"):
-        PCA(1).fit(da.from_zarr(half) - 1)
+    assert_read_as(dask.optimize(da.from_zarr(half) * 0.5)[0], stored / 2)
     for data, message in [
         (xr.open_mfdataset(sorted(tmp_path.glob("*.nc")), mask_and_scale=False).v, "only the first one's"),
         (tmp_path / "octave.mat", "axes reversed"),
         (da.concatenate([da.from_zarr(half), da.from_zarr(twice)]), "packed in different ways"),
+        (da.from_zarr(half) - da.from_zarr(half).mean(0), "computed from packed numbers"),
+        (xr.DataArray(da.from_zarr(half)) - 1, "computed from packed numbers"),
         (both, "Make it one number"),
         (xr.DataArray(stored / 2, attrs={"scale_factor": 0.5}), "may be unpacked already"),
     ]:

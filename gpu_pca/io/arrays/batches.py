@@ -19,7 +19,7 @@ from gpu_pca.io.aligned import aligned, axes_of
 from gpu_pca.io.arrays.objects import NotNumbersError, as_array, is_array, is_scalar, type_name, values_of
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.row_labels import NUMBERS, Origin
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, SingleRead, Source, first_bad_value
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Schema, SingleRead, Source, refusal_of
 from gpu_pca.io.tables import is_frame
 from gpu_pca.sizes import MIB
 
@@ -183,9 +183,12 @@ class BatchSource(Source):
         """Copy a batch, since the stream may fill the same buffer again."""
         with beside(batch.values) as xp:
             values = batch.values.astype(self.dtype, copy=True)
-            if self.access.once and self._state.bad_value is None and self.dtype.kind == "f":
+            if self.access.once and self.dtype.kind == "f":
                 origin = Origin(self.name, range(self._rows + 1, self._rows + values.shape[0] + 1), "row")
-                self._state.bad_value = first_bad_value(Batch(values), origin, self.schema)
+                for takes_gaps in sorted({False, True} - self._state.refusals.keys()):
+                    if not (refusal := refusal_of(Batch(values), origin, self.schema, takes_gaps)):
+                        break
+                    self._state.refusals[takes_gaps] = refusal
             if xp is not np:
                 xp.cuda.get_current_stream().synchronize()
         rows = values.shape[0]

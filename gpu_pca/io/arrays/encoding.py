@@ -19,7 +19,7 @@ from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, spans, to_host
 from gpu_pca.errors import InputError, MissingValueError
 from gpu_pca.io.feature_labels import LabelledAxis, labelled_axis
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.row_labels import row_name
+from gpu_pca.io.row_labels import Origin
 from gpu_pca.io.source import Batch, Source
 from gpu_pca.io.transforms import MappedSource, Window
 from gpu_pca.sizes import MIB
@@ -30,7 +30,7 @@ Attributes = Mapping[str, Any]
 _FILL_ATTRIBUTES = frozenset({"fillvalue", "missingvalue", "nodata", "nodatavalue", "nodatavals"})
 RANGE_ATTRIBUTES = ("valid_range", "valid_min", "valid_max")
 PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_Unsigned")
-_OF_COORDINATES = (*PACKING_ATTRIBUTES, "units", "calendar")
+_MEANINGFUL = frozenset({*RANGE_ATTRIBUTES, *PACKING_ATTRIBUTES, "units", "calendar"})
 # What netCDF puts in a cell that was never written. It tells readers to assume no such value for bytes.
 _NETCDF_FILLS = {
     "i2": -32767,
@@ -113,8 +113,9 @@ class Encoding:
         """Return the values as a plain array. To refuse one, `stored` must be a 2-D window of the array `name`."""
         if not self.gaps and (found := self.find(stored)):
             row, column, reason = found
+            place = Origin(name, [first_row + row + 1], "row").place(0)
             raise MissingValueError(
-                f"A value is missing: {row_name(first_row + row, name)}, column {first_column + column}, {reason}. "
+                f"A value is missing: {place}, column {first_column + column}, {reason}. "
                 f"{MissingValueError.REMEDY} If the value is data after all, pass the numbers as a plain NumPy array "
                 "or .npy file."
             )
@@ -150,16 +151,34 @@ class Encoding:
         if np.ma.is_masked(stored):
             yield np.ma.getmaskarray(stored), "is masked"
         numbers = np.asarray(to_host(stored))
-        if self.packing and self.unpacked_from is not None:
-            numbers = (numbers.astype(DOUBLE) - self.packing.offset) / self.packing.scale
-            numbers = numbers.astype(self.unpacked_from) if self.unpacked_from.kind == "f" else np.rint(numbers)
-        elif self.packing:
+        if self.packing and self.unpacked_from is None:
             numbers = self.packing.as_meant(numbers)
         for marker in self.markers:
             # A Python number is rounded to the array's precision, as it was when the writer stored it.
-            with np.errstate(over="ignore", under="ignore"):
-                mask = marker.compare(numbers, marker.number)
+            with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+                mask = marker.compare(self._as_stored(numbers, marker), marker.number)
             yield mask, marker.reason
+
+    def _as_stored(self, values: Array, marker: Marker) -> Array:
+        """Undo a library's unpacking. Of the numbers that may round to a value, take that nearest the marker."""
+        if not self.packing or self.unpacked_from is None:
+            return values
+        numbers = (values.astype(DOUBLE) - self.packing.offset) / self.packing.scale
+        is_whole = self.unpacked_from.kind != "f"
+        if values.dtype.kind == "f" and not (is_whole and marker.compare is np.equal):
+            epsilon = max(np.finfo(one).eps for one in (values.dtype, self.unpacked_from) if one.kind == "f")
+            doubt = 2 * epsilon * np.nan_to_num(abs(numbers) + abs(self.packing.offset / self.packing.scale))
+            numbers = np.clip(marker.number, numbers - doubt, numbers + doubt)
+        return np.rint(numbers) if is_whole else numbers
+
+
+def meaningful(attributes: Attributes) -> dict[str, Any]:
+    """Copy the attributes that say what the numbers mean. HDF5 is slow to look one up, and above all an absent one."""
+    return {key: attributes[key] for key in attributes if key in _MEANINGFUL or _gives_a_fill(key)}
+
+
+def _gives_a_fill(key: object) -> bool:
+    return str(key).lower().replace("_", "") in _FILL_ATTRIBUTES
 
 
 def dtype_with_gaps(stored: DType) -> DType:
@@ -266,16 +285,17 @@ def storage_fills(fill_value: Any, stored: DType) -> tuple[Marker, ...]:
 
 def _declared_fills(attributes: Attributes, stored: DType) -> tuple[Marker, ...]:
     markers: tuple[Marker, ...] = ()
-    for key in attributes:
-        if str(key).lower().replace("_", "") in _FILL_ATTRIBUTES:
-            value = attributes[key]
-            markers += fill_markers(value, f"the array's {key}")
-            if stored == DOUBLE and np.asarray(value).dtype == SINGLE:  # 1e20 is another number in each precision
-                markers += fill_markers(np.asarray(value).astype(str), f"the array's {key}")
+    for key in filter(_gives_a_fill, attributes):
+        value = attributes[key]
+        markers += fill_markers(value, f"the array's {key}")
+        if stored == DOUBLE and np.asarray(value).dtype == SINGLE:  # 1e20 is another number in each precision
+            markers += fill_markers(np.asarray(value).astype(str), f"the array's {key}")
     return markers
 
 
 def _packing(attributes: Attributes, stored: DType) -> Packing | None:
+    if not any(key in attributes for key in PACKING_ATTRIBUTES):
+        return None
     numbers = []
     for key, unset in (("scale_factor", 1.0), ("add_offset", 0.0)):
         number, *others = set(_numbers(attributes.get(key, unset))) or [math.nan]
@@ -341,7 +361,7 @@ def with_coordinates(source: Source, dimensions: Sequence[tuple[str | None, Any]
         attributes = {}
         if getattr(stored, "shape", None) == (length,):
             values = stored[...]
-            attributes = {key: stored.attrs.get(key) for key in _OF_COORDINATES if key in stored.attrs}
+            attributes = meaningful(stored.attrs)
         axes.append(partial(_labelled_axis, name or f"dim_{number}", values, attributes))
     feature_axes = tuple(axis() for axis in axes[1:]) if any(name for name, _ in dimensions[1:]) else None
     return source.amend(row_axis=axes[0], feature_axes=feature_axes)

@@ -19,6 +19,7 @@ from gpu_pca.io.arrays.containers import absence_notes, choose, without_auxiliar
 from gpu_pca.io.arrays.encoding import (
     Encoding,
     joint_encoding,
+    meaningful,
     netcdf_fills,
     storage_fills,
     with_coordinates,
@@ -91,14 +92,15 @@ def from_h5py(item: Any, dataset: str | None) -> Source:
 
 
 def hdf5_encoding(item: Any) -> Encoding:
-    is_netcdf = "_NCProperties" in item.file.attrs or "_Netcdf4Coordinates" in item.attrs
-    fills = netcdf_fills(item.attrs, item.dtype) if is_netcdf else ()
-    return Encoding.declared(item.attrs, item.dtype, fills + storage_fills(item.fillvalue, item.dtype))
+    attributes = meaningful(item.attrs)
+    is_netcdf = "_Netcdf4Coordinates" in item.attrs or "_NCProperties" in item.file.attrs
+    fills = netcdf_fills(attributes, item.dtype) if is_netcdf else ()
+    return Encoding.declared(attributes, item.dtype, fills + storage_fills(item.fillvalue, item.dtype))
 
 
 def _open_member(group: Any, path: Path | None, wanted: str | None, name: str, held: bool = False) -> Source:
     annotated = anndata.matrix_key(group, wanted, name)
-    key = annotated or choose_dataset(group, wanted, name)
+    key = annotated or _choose_plain(group, wanted, name)
     open_dense = partial(_open_dataset, group[key], path, posixpath.join(group.name, key), f"{name}:{key}", held)
     if not annotated:
         return open_dense()
@@ -213,17 +215,20 @@ def _is_being_written(path: Path) -> bool:
 
 def path_of(item: Any) -> Path | None:
     """Return the file that holds a dataset, unless it is not on disk or its name has come to mean another."""
-    path = Path(item.file.filename).absolute()
-    if item.file.driver != "sec2" or not path.is_file():
+    file = item.file
+    path = Path(file.filename).absolute()
+    if file.driver != "sec2" or not path.is_file():
         return None
-    return path if os.path.samestat(path.stat(), os.fstat(item.file.id.get_vfd_handle())) else None
+    return path if os.path.samestat(path.stat(), os.fstat(file.id.get_vfd_handle())) else None
 
 
 def choose_dataset(group: Any, wanted: str | None, name: str) -> str:
+    return anndata.matrix_key(group, wanted, name) or _choose_plain(group, wanted, name)
+
+
+def _choose_plain(group: Any, wanted: str | None, name: str) -> str:
     if wanted and isinstance(group.get(wanted), h5py().Dataset):
         return wanted
-    if matrix := anndata.matrix_key(group, wanted, name):
-        return matrix
     arrays = {}
     attributes = []
     for key, item in _members(group, "", {group}):

@@ -1,5 +1,6 @@
 """Arrays that the caller holds, of whichever library. No library is imported that the caller has not."""
 
+import re
 import sys
 from collections import UserList, deque
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -45,7 +46,10 @@ _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__", "__cuda_ar
 # It puts an array that it wraps in a layer of this prefix, beside the layer that cuts it into chunks.
 _WRAPPED = "original-"
 # Dask's names for the operations that move values without changing them.
-_MOVES = ("getitem-", "rechunk-", "reshape-", "transpose-", "concatenate-", "stack-", "astype-")
+_MOVES = re.compile(r"(getitem|rechunk|reshape|transpose|concatenate|stack|astype)-")
+# Those for arithmetic, which cannot tell a mark of a missing value from a number.
+_ARITHMETIC = re.compile(r"(add|sub|mul|truediv|pow|neg|abs|_?sqrt|log(1p|2|10)?|exp|sum|var|mean(_\w+)?)-")
+_AS_COMPUTED = "If the computation sees to that itself, pass dask.optimize(array)[0], which is taken as it is."
 
 
 def is_container(data: object) -> bool:
@@ -259,7 +263,7 @@ def encoding_of(data: Any) -> Encoding:
     if is_instance(data, "zarr", "Array"):
         return zarr_encoding(data)
     if is_instance(data, "dask.array", "Array"):
-        return joint_encoding(_stored_encodings(data), "The Dask array") if _only_moves(data) else Encoding()
+        return joint_encoding(_stored_encodings(data), "The Dask array") if _only_has(data, _MOVES) else Encoding()
     if is_xarray(data):
         own = _xarray_encoding(data)
         inner = encoding_of(data.data)
@@ -284,24 +288,35 @@ def _netcdf4_values(variable: Any) -> Array:
 
 
 def _unchecked_notes(data: Any) -> tuple[str, ...]:
-    """Say what is not applied because the caller has computed with the array, so that it may no longer hold."""
+    """Say what is not applied because the caller has computed with the array. Refuse a result that this spoils."""
     if is_xarray(data) and not data.encoding and any(key in data.attrs for key in RANGE_ATTRIBUTES):
         return (
             "The array's valid range is not applied, because it was not read straight from a file and arithmetic "
             "leaves such attributes out of date. To apply it, use the array's `where` method.",
         )
-    if not is_instance(data, "dask.array", "Array") or _only_moves(data):
+    array = data.data if is_xarray(data) and not data.encoding else data
+    if not is_instance(array, "dask.array", "Array") or _only_has(array, _MOVES):
         return ()
-    stored = _stored_encodings(data)
-    notes = [
-        f"The Dask array is computed from one in which a value is missing if it {marker.reason}. The result is not "
-        "checked for such values, so make sure that the computation fills them in or leaves them out."
-        for one in stored
-        for marker in one.markers
-    ][:1]
-    if any(one.unpacks for one in stored):
-        notes.append("The Dask array is computed from packed numbers, so make sure that the computation unpacks them.")
-    return tuple(notes)
+    stored = [(one, encoding_of(one)) for one in _stored_arrays(array).values()]
+    if any(encoding.unpacks for _, encoding in stored):
+        raise InputError(
+            "The Dask array is computed from packed numbers (they have a scale_factor, add_offset or _Unsigned), and "
+            f"not from their values. Open the file with xarray, which unpacks them, and use that. {_AS_COMPUTED}"
+        )
+    marked = [(one, encoding.markers[0]) for one, encoding in stored if encoding.markers and not encoding.packing]
+    if marked and not _only_has(array, _MOVES, _ARITHMETIC):
+        return (
+            f"The Dask array is computed from one in which a value is missing if it {marked[0][1].reason}. The "
+            "result is not checked for such values, so make sure that the computation fills them in or omits them.",
+        )
+    for one, marker in marked:
+        lazy = sys.modules["dask.array"].from_array(one, "4MiB", name=False, lock=True, meta=np.ndarray)
+        if lazy.map_blocks(encoding_of(one).mask, dtype=bool).any().compute(scheduler="synchronous"):
+            raise InputError(
+                f"The Dask array is computed from one with missing values: a value is missing if it {marker.reason}. "
+                f"Open the file with xarray, which reads them as NaN, or fill them in first. {_AS_COMPUTED}"
+            )
+    return ()
 
 
 def _netcdf_encoding(attributes: Any, stored: Any) -> Encoding:
@@ -351,10 +366,11 @@ def _stored_encodings(array: Any) -> list[Encoding]:
     return [Encoding() if one.packing and not one.unpacks else one for one in found]
 
 
-def _only_moves(array: Any) -> bool:
-    """Tell whether a Dask graph leaves the stored values as they are. If it computes, it may have filled them in."""
+def _only_has(array: Any, *operations: re.Pattern[str]) -> bool:
+    """Tell whether a Dask graph does nothing but these operations to the arrays that it reads."""
     reads = _stored_arrays(array)
-    return all(key in reads or str(key).startswith((_WRAPPED, *_MOVES)) for key in array.__dask_graph__().layers)
+    others = (str(key) for key in array.__dask_graph__().layers if key not in reads)
+    return all(key.startswith(_WRAPPED) or any(one.match(key) for one in operations) for key in others)
 
 
 def _stored_arrays(array: Any) -> dict[str, Any]:
