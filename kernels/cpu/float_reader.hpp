@@ -15,35 +15,44 @@ struct Half {
 template <class Stored, class Real>
 using ShiftType = std::conditional_t<sizeof(Stored) <= 2 || std::is_same_v<Stored, float>, Real, double>;
 
-// One number for each item of a run (step 1), or the same for all of them (step 0).
-struct Coefficients {
-    const void* values;
-    Index first, step;
-
-    template <class T>
-    const T* start() const {
-        static constexpr T zero = 0;
-        return values ? static_cast<const T*>(values) + first : &zero;
+// Calls `work` for each index below `count`, in groups that the compiler vectorises. The last group overlaps the one
+// before it, since a short line would spend most of its time on a remainder.
+template <class Work>
+__attribute__((always_inline)) inline void in_groups(Index count, Work work) {
+    constexpr Index group = 8;
+    const auto from = [&](Index first) __attribute__((always_inline)) {
+#pragma GCC unroll 1
+        for (Index i = 0; i < group; ++i) work(first + i);
+    };
+    if (count < group) {
+#pragma GCC unroll 1
+        for (Index i = 0; i < count; ++i) work(i);
+        return;
     }
-};
+    for (Index first = 0; first < count - group; first += group) from(first);
+    from(count - group);
+}
 
-// The first two loops are special cases of the third, written out so that the compiler vectorises them.
+// There is a shift for each item (`step` 1), or the same for all of them (`step` 0).
 template <class Stored, class Real>
-void convert(const char* __restrict from, Index stride, Coefficients shifts, Index count, Real* __restrict to) {
+void convert(const char* __restrict from, Index stride, const void* __restrict shifts, Index step, Index count,
+             Real* __restrict to) {
     using Exact = ShiftType<Stored, Real>;
-    const Exact* __restrict shift = shifts.start<Exact>();
+    const Exact* shift = static_cast<const Exact*>(shifts);
     constexpr Index size = sizeof(Stored);
-    if (stride == size && shifts.step == 1) {
+    if (stride != size) {
+        for (Index i = 0; i < count; ++i) to[i] = Real(Exact(load<Stored>(from + i * stride)) - shift[i * step]);
+    } else if (size < 4 && step) {  // a group would fill too little of a register
         for (Index i = 0; i < count; ++i) to[i] = Real(Exact(load<Stored>(from + i * size)) - shift[i]);
-    } else if (stride == size) {
-        for (Index i = 0; i < count; ++i) to[i] = Real(Exact(load<Stored>(from + i * size)) - shift[0]);
+    } else if (step) {
+        in_groups(count, [&](Index i) { to[i] = Real(Exact(load<Stored>(from + i * size)) - shift[i]); });
     } else {
-        for (Index i = 0; i < count; ++i) to[i] = Real(Exact(load<Stored>(from + i * stride)) - shift[i * shifts.step]);
+        for (Index i = 0; i < count; ++i) to[i] = Real(Exact(load<Stored>(from + i * size)) - shift[0]);
     }
 }
 
 template <class Real>
-void convert_halves(const char* from, Index stride, Coefficients shifts, Index count, Real* to) {
+void convert_halves(const char* from, Index stride, const void* shifts, Index step, Index count, Real* to) {
     constexpr Index run = 256;
     alignas(cache_line) float singles[run];
     for (Index first = 0; first < count; first += run) {
@@ -60,8 +69,8 @@ void convert_halves(const char* from, Index stride, Coefficients shifts, Index c
             for (Index i = 0; i < length; ++i) halves[i] = load<Half>(start + i * stride);
             for (Index i = 0; i < length; i += 8) widen(halves + i, i);
         }
-        const Coefficients own = {shifts.values, shifts.first + first * shifts.step, shifts.step};
-        convert<float, Real>(reinterpret_cast<const char*>(singles), sizeof(float), own, length, to + first);
+        const Real* own = static_cast<const Real*>(shifts) + first * step;
+        convert<float, Real>(reinterpret_cast<const char*>(singles), sizeof(float), own, step, length, to + first);
     }
 }
 
@@ -72,31 +81,35 @@ public:
     static constexpr int terms = 1;
     const Lines lines;
 
-    explicit FloatReader(const Operand& operand) : lines(operand), operand_(operand), convert_(converter(operand)) {}
+    explicit FloatReader(const Operand& operand)
+        : lines(operand), operand_(operand), convert_(converter(operand)),
+          shift_(static_cast<const char*>(operand.shift ? operand.shift : &zero)),
+          shift_bytes_(!operand.shift ? 0 : operand.item_bytes > (operand.kind == 'f' ? 4 : 2) ? 8 : sizeof(Real)) {}
 
-    void read(Index line, Index first, Index count, Real* to) const {
+    __attribute__((always_inline)) void read(Index line, Index first, Index count, Real* to) const {
         const bool across = lines.are_rows;
-        convert_(lines.at(line, first), lines.item_stride, select(operand_.shift, across, line, first), count, to);
-        if (operand_.scale) apply(select(operand_.scale, across, line, first), count, to, std::divides<Real>());
-        if (operand_.factor) apply(select(operand_.factor, !across, line, first), count, to, std::multiplies<Real>());
+        const char* shift = shift_ + (across ? first : line) * shift_bytes_;
+        convert_(lines.at(line, first), lines.item_stride, shift, across && shift_bytes_, count, to);
+        if (operand_.scale) apply(operand_.scale, across, line, first, count, to, std::divides<Real>());
+        if (operand_.factor) apply(operand_.factor, !across, line, first, count, to, std::multiplies<Real>());
     }
 
 private:
-    using Converter = void (*)(const char*, Index, Coefficients, Index, Real*);
+    using Converter = void (*)(const char*, Index, const void*, Index, Index, Real*);
+    static constexpr double zero = 0;
     const Operand& operand_;
     const Converter convert_;
-
-    static Coefficients select(const void* values, bool varies_along_line, Index line, Index first) {
-        return values && varies_along_line ? Coefficients{values, first, 1} : Coefficients{values, line, 0};
-    }
+    const char* const shift_;
+    const Index shift_bytes_;  // of a `ShiftType`, or 0 where one zero stands for all the shifts
 
     template <class Operation>
-    static void apply(Coefficients coefficients, Index count, Real* __restrict to, Operation operation) {
-        const Real* __restrict by = coefficients.start<Real>();
-        if (coefficients.step == 1) {
-            for (Index i = 0; i < count; ++i) to[i] = operation(to[i], by[i]);
+    __attribute__((noinline)) static void apply(const void* values, bool varies_along_line, Index line, Index first,
+                                                Index count, Real* __restrict to, Operation operation) {
+        const Real* __restrict by = static_cast<const Real*>(values);
+        if (varies_along_line) {
+            for (Index i = 0; i < count; ++i) to[i] = operation(to[i], by[first + i]);
         } else {
-            for (Index i = 0; i < count; ++i) to[i] = operation(to[i], by[0]);
+            for (Index i = 0; i < count; ++i) to[i] = operation(to[i], by[line]);
         }
     }
 

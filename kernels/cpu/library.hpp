@@ -3,6 +3,7 @@
 
 #include "byte_reader.hpp"
 #include "column_sums.hpp"
+#include "dots.hpp"
 #include "export.hpp"
 #include "float_reader.hpp"
 #include "product.hpp"
@@ -11,12 +12,13 @@
 
 template <class Real>
 static void add_float_product(const Operand& left, const Operand& right, const Result& result) {
+    if (&left != &right && suits_dots(left, right)) return Dots<Real>(left, right, result).add();
     using Sums = Tile<Real>;
     const FloatReader<Real> a(left), b(right);
     const Index lanes = left.lanes();
     // Where packing takes much of the time, an operand that is multiplied by itself is packed only once.
     if (&left != &right || lanes * sizeof(Real) > 2048) return Product(a, b, result).add(lanes, right.lanes(), left.depth());
-    Real* panels = reinterpret_cast<Real*>(round_up(reinterpret_cast<Index>(result.scratch), cache_line));
+    Real* panels = result.aligned_scratch<Real>();
     for (Index first = 0; first < left.depth(); first += result.run) {
         const Index depth = std::min(result.run, left.depth() - first);
         pack_any_panels<Sums::columns>(a, {0, lanes, first, depth}, panels);

@@ -42,13 +42,21 @@ void transpose(const Word (&lines)[4][block_depth], Index depth, Word* to) {
 // Panels of [depth][Width], from lines that run across the lanes. The last panel is filled up with zeros.
 template <int Width, class Reader, class Word>
 void pack_panels(const Reader& reader, Block block, Word* to) {
-    alignas(cache_line) Word line[block_lanes + Width];
+    // Several lines are read before any is copied, since a load that spans two recent stores has to wait for both.
+    constexpr Index at_once = 4;
+    alignas(cache_line) Word lines[at_once][round_up(block_lanes + Width, cache_line / sizeof(Word))];
     const Index panels = divide_up(block.lanes, Width), stride = panel_stride<Word>(Width, block.depth);
-    std::fill_n(line + block.lanes, Width, Word());
-    for (Index p = 0; p < block.depth; ++p) {
-        reader.read(block.word + p, block.lane, block.lanes, line);
+    for (Word* line : lines) std::fill_n(line + block.lanes, Width, Word());
+    for (Index p = 0; p < block.depth; p += at_once) {
+        const Index count = std::min(at_once, block.depth - p);
+        for (Index i = 0; i < count; ++i) reader.read(block.word + p + i, block.lane, block.lanes, lines[i]);
         for (Index panel = 0; panel < panels; ++panel) {
-            std::memcpy(to + panel * stride + p * Width, line + panel * Width, Width * sizeof(Word));
+            Word* own = to + panel * stride + p * Width;
+            if (count == at_once) {
+                for (Index i = 0; i < at_once; ++i) std::memcpy(own + i * Width, lines[i] + panel * Width, sizeof(Word[Width]));
+            } else {
+                for (Index i = 0; i < count; ++i) std::memcpy(own + i * Width, lines[i] + panel * Width, sizeof(Word[Width]));
+            }
         }
     }
 }

@@ -16,6 +16,34 @@ struct Result {
     // If not null, the left operand holds `digits` lanes for each row of the result, and these replace `sign`.
     const double* units;
     Index run;  // the most words that are summed in registers, up to `block_depth`
+    // If not null, the result is overwritten: each of its rows starts from this one. It may then be of float32.
+    const void* start;
+    Index item_bytes;
+
+    template <class Word>
+    Word* aligned_scratch() const {
+        return reinterpret_cast<Word*>(round_up(reinterpret_cast<Index>(scratch), cache_line));
+    }
+
+    char* at(Index row, Index column) const { return reinterpret_cast<char*>(values) + (row * stride + column) * item_bytes; }
+
+    // Adds sums to a row, from `column` on. `is_first` tells that nothing has been added to those entries yet.
+    template <class Word>
+    __attribute__((always_inline)) void add(Index row, Index column, const Word* sums, Index count, bool is_first) const {
+        const auto add_as = [&](auto factor) __attribute__((always_inline)) {
+            using Item = decltype(factor);
+            Item* __restrict to = reinterpret_cast<Item*>(values) + row * stride + column;
+            if (start && is_first) {
+                const Item* __restrict from = static_cast<const Item*>(start) + column;
+#pragma GCC unroll 1
+                for (Index j = 0; j < count; ++j) to[j] = from[j] + factor * sums[j];
+            } else {
+#pragma GCC unroll 1
+                for (Index j = 0; j < count; ++j) to[j] += factor * sums[j];
+            }
+        };
+        item_bytes == sizeof(float) ? add_as(float(sign)) : add_as(sign);
+    }
 };
 
 constexpr Index left_block_bytes = 192 << 10;
@@ -50,6 +78,22 @@ void multiply_panels(const Word* left, Index rows, const Word* right, Index colu
     }
 }
 
+// The step, a multiple of `unit`, that covers `length` in as few steps as `most` does, without a short last one.
+inline Index even_step(Index length, Index most, Index unit) {
+    return round_up(divide_up(length, divide_up(length, most)), unit);
+}
+
+template <class Reader>
+Prefetcher prefetcher(const Reader& reader, Block block) {
+    const Lines& lines = reader.lines;
+    const Index term = block.word * Reader::terms, terms = block.depth * Reader::terms;
+    const Index line = lines.along_depth ? block.lane : term, item = lines.along_depth ? term : block.lane;
+    const Index count = std::min(lines.along_depth ? block.lanes : terms, lines.count - line);
+    const Index items = std::min(lines.along_depth ? terms : block.lanes, lines.length - item);
+    if (count <= 0 || items <= 0 || lines.item_stride <= 0 || lines.item_stride > 8) return {};
+    return {lines.at(line, item), lines.line_stride, items * lines.item_stride, count};
+}
+
 template <class Reader>
 class Product {
     using Word = typename Reader::Word;
@@ -65,7 +109,7 @@ public:
         const Index row_step = even_step(rows, most_rows, Sums::rows);
         const Index column_step = even_step(columns, rows > most_rows ? block_lanes : thin_block_lanes, Sums::columns);
         const Index depth_step = even_step(depth, result_.run, cache_line / sizeof(Word));
-        Word* packed_left = reinterpret_cast<Word*>(round_up(reinterpret_cast<Index>(result_.scratch), cache_line));
+        Word* packed_left = result_.aligned_scratch<Word>();
         Word* packed_right = packed_left + row_step * line_stride;
 
         for (Index word = 0; word < depth; word += depth_step) {
@@ -100,21 +144,6 @@ private:
     const Result& result_;
     // What the sums of each column of the right block start from.
     alignas(cache_line) Word start_[block_lanes] = {};
-
-    // The step, a multiple of `unit`, that covers `length` in as few steps as `most` does, without a short last one.
-    static Index even_step(Index length, Index most, Index unit) {
-        return round_up(divide_up(length, divide_up(length, most)), unit);
-    }
-
-    static Prefetcher prefetcher(const Reader& reader, Block block) {
-        const Lines& lines = reader.lines;
-        const Index term = block.word * Reader::terms, terms = block.depth * Reader::terms;
-        const Index line = lines.along_depth ? block.lane : term, item = lines.along_depth ? term : block.lane;
-        const Index count = std::min(lines.along_depth ? block.lanes : terms, lines.count - line);
-        const Index items = std::min(lines.along_depth ? terms : block.lanes, lines.length - item);
-        if (count <= 0 || items <= 0 || lines.item_stride <= 0 || lines.item_stride > 8) return {};
-        return {lines.at(line, item), lines.line_stride, items * lines.item_stride, count};
-    }
 
     void pack_left(Block block, Word* to) const {
         if (left_.lines.along_depth) {
@@ -151,8 +180,9 @@ private:
                 const Index row = left.lane + i, height = std::min<Index>(Sums::rows, left.lanes - i);
                 if (column >= row + height + result_.diagonal) continue;
                 const Index top = result_.units ? row / digits : row;
-                double* corner = result_.values + top * result_.stride + column;
-                tile.destination = {corner, result_.stride * 8, width * 8, result_.units ? height / digits : height};
+                double* corner = reinterpret_cast<double*>(result_.at(top, column));
+                const Index bytes = result_.item_bytes;
+                tile.destination = {corner, result_.stride * bytes, width * bytes, result_.units ? height / digits : height};
                 if (left_.lines.along_depth) {
                     const Word* a = packed_left + i * line_stride;
                     tile.template compute<line_stride, 1>(a, b, start_ + j, depth, height, width);
@@ -162,8 +192,12 @@ private:
                 }
                 if (result_.units) {
                     tile.add_digits_to(corner, result_.stride, result_.units + top, height, width);
-                } else {
+                } else if (!result_.start) {
                     tile.add_to(corner, result_.stride, result_.sign, height, width);
+                } else if (width == Sums::columns) {  // which the compiler then knows
+                    for (Index k = 0; k < height; ++k) result_.add(row + k, column, tile.sums[k], Sums::columns, !left.word);
+                } else {
+                    for (Index k = 0; k < height; ++k) result_.add(row + k, column, tile.sums[k], width, !left.word);
                 }
             }
         }

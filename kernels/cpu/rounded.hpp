@@ -102,7 +102,7 @@ static_assert(2 * RoundedBlock::bytes + RoundedBlock::strip_bytes + cache_line <
 // Each operand has at most `block_lanes`. Without a right one it is the left one, which is then rounded only once.
 // `steps` is raised to the largest unit of each lane, the left operand's first.
 inline void add_rounded(const Operand& left, const Operand* right, const Result& result, std::uint64_t seed, double* steps) {
-    char* memory = reinterpret_cast<char*>(round_up(reinterpret_cast<Index>(result.scratch), cache_line));
+    char* memory = result.aligned_scratch<char>();
     float* strip = reinterpret_cast<float*>(memory + 2 * RoundedBlock::bytes);
     RoundedBlock a(left, memory, seed), b(right ? *right : left, memory + RoundedBlock::bytes, ~seed);
     const Index rows = left.lanes(), columns = right ? right->lanes() : rows;

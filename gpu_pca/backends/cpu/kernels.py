@@ -108,6 +108,8 @@ class _Result(ctypes.Structure):
         ("scratch", ctypes.c_void_p),
         ("units", ctypes.c_void_p),
         ("run", ctypes.c_int64),
+        ("start", ctypes.c_void_p),
+        ("item_bytes", ctypes.c_int64),
     )
 
 
@@ -173,8 +175,17 @@ class Kernels:
             units = _vector(sign * left.units, len(total), DOUBLE)
             left = Operand(left.digits, summed_axis=1)
         run, described = BLOCK_DEPTH >> short_runs, _described(left, dtype)
-        result = _Result(total.ctypes.data, total.strides[0] // 8, sign, reach, self._scratch(), _address(units), run)
-        self._products[dtype](described, described if right is left else _described(right, dtype), ctypes.byref(result))
+        result = self._result(total, reach, sign, units, run)
+        self._products[dtype](described, described if right is left else _described(right, dtype), result)
+
+    def set_product(self, out: Array, left: Operand, right: Operand, dtype: DType, start: Array) -> None:
+        """Set each row of `out` to `start` plus that of leftᵀ·right. `out` is of float64, or of `dtype`."""
+        if not _has_product(out, left, right, out.dtype if out.dtype == dtype else DOUBLE):
+            out[...] = start
+            return
+        start = _vector(start, right.lanes, out.dtype)
+        result = self._result(out, right.lanes, start=start)
+        self._products[dtype](_described(left, dtype), _described(right, dtype), result)
 
     def add_rounded_product(self, total: Array, left: Operand, right: Operand | None, seed: int) -> Array:
         """Add leftᵀ·right, or else the lower triangle of leftᵀ·left, from values rounded at random to 16 bits.
@@ -185,10 +196,9 @@ class Kernels:
             raise ValueError(f"a rounded product has at most {BLOCK_LANES} rows and columns")
         steps = np.zeros(sum(total.shape))
         if _has_product(total, left, right or left):
-            reach = right.lanes if right else 0
-            result = _Result(total.ctypes.data, total.strides[0] // 8, 1.0, reach, self._scratch(), None, BLOCK_DEPTH)
+            result = self._result(total, right.lanes if right else 0)
             operands = _described(left, SINGLE), right and _described(right, SINGLE)
-            others = ctypes.byref(result), ctypes.c_uint64(seed), ctypes.c_void_p(steps.ctypes.data)
+            others = result, ctypes.c_uint64(seed), ctypes.c_void_p(steps.ctypes.data)
             self._library.add_rounded_product(*operands, *others)
         return steps
 
@@ -231,6 +241,20 @@ class Kernels:
         sizes = map(ctypes.c_int64, (*total.shape, sums.itemsize))
         self._library.move_sparse_sums(*(ctypes.c_void_p(_address(array)) for array in arrays), *sizes)
 
+    def _result(
+        self,
+        values: Array,
+        reach: int,
+        sign: float = 1.0,
+        units: Array | None = None,
+        run: int = BLOCK_DEPTH,
+        start: Array | None = None,
+    ) -> Any:
+        """Return a pointer to the result's C structure. The caller keeps the arrays alive."""
+        size, scratch = values.itemsize, self._scratch()
+        layout = values.ctypes.data, values.strides[0] // size
+        return ctypes.byref(_Result(*layout, sign, reach, scratch, _address(units), run, _address(start), size))
+
     def _scratch(self) -> int:
         """The address of this thread's memory for packed blocks, which is freed when the thread ends."""
         if not hasattr(self._local, "scratch"):
@@ -260,15 +284,15 @@ class Kernels:
         self._library.mirror(ctypes.c_void_p(matrix.ctypes.data), ctypes.c_int64(len(matrix)))
 
 
-def _has_product(total: Array, left: Operand | FixedPoint, right: Operand) -> bool:
+def _has_product(total: Array, left: Operand | FixedPoint, right: Operand, dtype: DType = DOUBLE) -> bool:
     """Tell whether there is anything to add to `total`, and refuse one that does not suit the operands."""
     if total.shape != (left.lanes, right.lanes) or left.depth != right.depth:
         shapes = f"{left.depth, left.lanes} and {right.depth, right.lanes}"
         raise ValueError(f"{shapes} give no product of shape {total.shape}")
     if not total.size or not left.depth:
         return False
-    if total.dtype != DOUBLE or not total.flags.behaved or (total.shape[1] > 1 and total.strides[1] != 8):
-        raise ValueError("the total must be a writable float64 array with contiguous rows")
+    if total.dtype != dtype or not total.flags.behaved or (total.shape[1] > 1 and total.strides[1] != total.itemsize):
+        raise ValueError(f"the total must be a writable {dtype} array with contiguous rows")
     return True
 
 
@@ -328,7 +352,7 @@ def _vector(vector: Array | None, length: int, dtype: DType) -> Array | None:
         return None
     if vector.shape != (length,):
         raise ValueError(f"{length} coefficients are needed, not {vector.shape}")
-    return np.require(vector, dtype, ("C", "A"))
+    return vector if vector.dtype == dtype and vector.flags.carray else np.array(vector, dtype, order="C")
 
 
 class Choice(NamedTuple):
