@@ -1,4 +1,4 @@
-"""Data on which a plain implementation is silently wrong. docs/accuracy.md gives the safeguard for each."""
+"""Data on which a plain implementation is silently wrong. docs/reference/accuracy.md has the safeguards."""
 
 import numpy as np
 import pytest

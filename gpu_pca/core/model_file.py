@@ -1,4 +1,4 @@
-"""Model files: .npz archives that hold no pickle. docs/model-files.md describes the format."""
+"""Model files: .npz archives that hold no pickle. docs/reference/model-files.md describes the format."""
 
 import json
 import math

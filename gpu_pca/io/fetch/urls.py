@@ -137,7 +137,7 @@ def _lone_page(url: Url, start: int, stop: int) -> bytes:
 class _RemoteFile(io.RawIOBase):
     """Reads from what was fetched for the block in hand (`ahead.py`), and else by pages.
 
-    fsspec's own files, with their "adaptive" cache, are slower by the figures in docs/stores.md.
+    fsspec's own files, with their "adaptive" cache, are slower by the figures in CONTRIBUTING.md.
     """
 
     def __init__(self, url: Url) -> None:
