@@ -13,13 +13,12 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit(f"{sys.executable} is older than Python 3.11, which gpu-pca needs. Name another with PYTHON=.")
 
-from setting import ROOT, advice, record, unmet, useful
+from setting import ROOT, advice, install_lacking, record, unmet
 
 HERE = Path(__file__).resolve().parent
 TOTAL_SECONDS = 590
@@ -45,14 +44,14 @@ def main():
         os.execve(emulate, [emulate, sys.executable, *sys.argv], {**os.environ, "PYTHON": sys.executable})
 
     with tempfile.TemporaryDirectory() as site:
-        wheels = sorted((options.wheels or ROOT / "wheels").glob("*.whl"))
-        if options.wheels and not wheels:
-            parser.error(f"there is no wheel in {options.wheels}")
+        wheels = options.wheels or ROOT / "wheels"
+        has_wheels = any(wheels.glob("*.whl"))
+        if options.wheels and not has_wheels:
+            parser.error(f"there is no wheel in {wheels}")
         with_tests = "tests" in (options.only or ["tests"])
-        if wheels := useful(wheels, unmet(with_tests)):
-            offline = ["--quiet", "--no-index", "--no-deps", "--no-compile", "--disable-pip-version-check"]
-            if subprocess.run([sys.executable, "-m", "pip", "install", *offline, "--target", site, *wheels]).returncode:
-                parser.error("the wheels could not be installed")
+        if has_wheels and (lacking := unmet(with_tests)):
+            with suppress(subprocess.CalledProcessError):  # pip has said why, and the advice follows
+                install_lacking(lacking, wheels, site)
         paths = [str(ROOT), site]
         sys.path[:0] = paths
         importlib.invalidate_caches()
@@ -95,7 +94,7 @@ def check(steps, results, rehearsal, deadline):
     if "tests" in steps:
         # Most of the time goes into CuPy's first compilation of each operation, which processes can share.
         workers = min(8, (os.cpu_count() or 1) // 2)
-        parallel = ["-n", str(workers), "--dist", "loadgroup"] if workers > 1 and find_spec("xdist") else []
+        parallel = ["-n", str(workers), "--dist", "loadgroup"] if workers > 1 else []
         options = ["-q", "--tb=short", "-p", "on_card", "-p", "no:cacheprovider", "--continue-on-collection-errors"]
         seconds = deadline - time.monotonic() if steps == ["tests"] else TEST_SECONDS
         threads = {"OPENBLAS_NUM_THREADS": "2", "OMP_NUM_THREADS": "2"} if parallel else {}

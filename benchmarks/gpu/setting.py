@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import shlex
+import subprocess
 import sys
 import tomllib
 from importlib import metadata
@@ -14,6 +15,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 CUPY_BUILDS = ("cupy-cuda13x", "cupy-cuda12x", "cupy")
+# On one process, the tests would not end in their share of the time.
+FOR_TESTS = ("pytest>=8", "pytest-xdist", "hypothesis")
 
 
 def name_of(requirement):
@@ -31,7 +34,7 @@ def installed(name):
 
 def unmet(with_tests):
     """Return the requirements that this interpreter does not meet, each with the version that it has, or None."""
-    needed = [*PROJECT["dependencies"], *(["pytest>=8", "hypothesis"] if with_tests else [])]
+    needed = [*PROJECT["dependencies"], *(FOR_TESTS if with_tests else [])]
     found = {requirement: installed(name_of(requirement)) for requirement in needed}
     (cupy,) = PROJECT["optional-dependencies"][f"cuda{_cuda_release()}"]
     found[cupy] = next(filter(None, map(installed, CUPY_BUILDS)), None)
@@ -42,10 +45,15 @@ def unmet(with_tests):
     }
 
 
+def to_resolve(lacking):
+    """Return what to ask pip for. What is met is named too, since an old SciPy may not work with a new NumPy."""
+    return list(dict.fromkeys([*PROJECT["dependencies"], *lacking]))
+
+
 def advice(lacking):
     """Say what is lacking, and give the commands that fetch it."""
     lines = [f"  {requirement} ({f'it has {has}' if has else 'missing'})" for requirement, has in lacking.items()]
-    wanted, release = shlex.join(lacking), "{}.{}".format(*sys.version_info)
+    wanted, release = shlex.join(to_resolve(lacking)), "{}.{}".format(*sys.version_info)
     return "\n".join(
         [
             f"{sys.executable} needs:",
@@ -58,11 +66,12 @@ def advice(lacking):
     )
 
 
-def useful(wheels, lacking):
-    """Leave out the wheels of packages that the interpreter has and that will do, such as the NumPy of its PyTorch."""
-    replaced = set(map(name_of, lacking))
-    names = {wheel: name_of(wheel.name.split("-")[0]) for wheel in wheels}
-    return [wheel for wheel, name in names.items() if name in replaced or not installed(name)]
+def install_lacking(lacking, wheels, site):
+    """Put into `site` what pip would install from a folder. Packages that will do stay, such as PyTorch's NumPy."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--disable-pip-version-check"]
+    report = subprocess.check_output([*pip, "--find-links", wheels, "--dry-run", "--report=-", *to_resolve(lacking)])
+    chosen = [package["download_info"]["url"] for package in json.loads(report)["install"]]
+    subprocess.check_call([*pip, "--no-deps", "--no-compile", "--target", site, *chosen])
 
 
 def is_optional(module):

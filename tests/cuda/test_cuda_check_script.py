@@ -76,7 +76,8 @@ def test_an_old_package_is_named_with_its_remedy_before_anything_runs(tmp_path):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 2 and not done.stdout and "(it has 3.5.0)" in done.stderr
     (download,) = (line for line in done.stderr.splitlines() if "pip download" in line)
-    assert "threadpoolctl>=" in download and "numpy" not in download
+    assert "threadpoolctl>=" in download and "scipy>=" in download  # so that pip chooses versions that go together
+    assert "  numpy" not in done.stderr
 
 
 def test_the_benchmarks_error_sees_a_wrong_variance_and_a_wrong_component(emulator, monkeypatch):
