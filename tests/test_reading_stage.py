@@ -97,9 +97,15 @@ def decoded(monkeypatch):
 @pytest.mark.any_card
 @pytest.mark.parametrize("solver", ["covariance_eigh", "gram_eigh", "randomized"])
 def test_four_threads_decode_at_once_into_one_array(folder, decoded, monkeypatch, device, solver):
-    meeting, read_into = threading.Barrier(4, timeout=60), ImageBlock.read_into
+    meeting, read_into, turns = threading.Barrier(4, timeout=60), ImageBlock.read_into, itertools.count()
+
+    def read_together(block, rows):
+        if next(turns) < 4:
+            meeting.wait()
+        return read_into(block, rows)
+
     monkeypatch.setattr(job, "available_threads", lambda: 4)
-    monkeypatch.setattr(ImageBlock, "read_into", lambda block, rows: (meeting.wait(), read_into(block, rows))[1])
+    monkeypatch.setattr(ImageBlock, "read_into", read_together)
     scores = PCA(3, svd_solver=solver, device=device).fit_transform(folder)
     np.testing.assert_allclose(scores, svd_pca(X, 3).scores, atol=1e-3)
     assert sum(map(len, decoded)) == len(X)

@@ -10,8 +10,7 @@ import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, eigsh
 
 from gpu_pca.arrays import Array, DType, spans, to_host
-from gpu_pca.errors import InputError
-from gpu_pca.io.source import Source, first_bad_value, with_origins
+from gpu_pca.io.source import Source, refusal_of, with_origins
 from gpu_pca.scratch import writing_scratch
 from gpu_pca.sizes import MIB
 
@@ -54,8 +53,8 @@ def save_rows(source: Source, folder: Path) -> Path:
     def parts() -> Iterator[Array]:
         for block, origin in with_origins(source, max(1, 16 * MIB // source.row_bytes)):
             batch = block.read()
-            if bad := first_bad_value(batch, origin, source.schema):
-                raise InputError(f"The data holds {bad}. The peers take finite values only: fill or drop the others.")
+            if refusal := refusal_of(batch, origin, source.schema, remedy="The peers take no gaps: fill or drop them."):
+                raise refusal
             yield to_host(batch.values)
 
     if source.schema.density is not None:
