@@ -14,6 +14,7 @@ HEADINGS = {
     "test_photo_job": "The photo job, from files to scores",
     "test_tables": "Tables to scores",
     "test_shards": "Scores for shards",
+    "test_dry_run": "Estimates of a dry run",
 }
 # A call that is behind by less is not counted as a loss.
 NOTICEABLE_SECONDS = 1e-3

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from oracle import ROOT
+from oracle import ROOT, run_measured
 from PIL import Image
 from workloads import SHAPES, float64_variances, known_variances, photo_windows, prepare, seconds
 
@@ -18,14 +18,6 @@ from gpu_pca.sizes import MIB, parse_size
 
 EXTRA = pytest.mark.extra
 CLI = [sys.executable, "-m", "gpu_pca"]
-MEASURED_CLI = """
-import re, sys
-from gpu_pca.cli import main
-main(sys.argv[1:], standalone_mode=False)
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-"""
-
-
 MEASURED_DATA_SET = """
 import re, sys, numpy as np
 from gpu_pca import PCA
@@ -86,10 +78,8 @@ def test_peak_memory(figure, request, size, data_folder, tmp_path, kind, limit):
         what = "{:,} JPEGs of {width}×{height}".format(
             (shape := SHAPES["wide"][size])[0], width=shape[2], height=shape[1]
         )
-    outputs = ["-o", tmp_path / "m.npz", "--scores", tmp_path / "z.npy"]
-    command = [sys.executable, "-c", MEASURED_CLI, "fit", path, "-k50", "-q", "--device=cpu", "--memory-limit", limit]
-    output = subprocess.check_output([*command, *outputs], cwd=ROOT)
-    peak, allowed = 1024 * int(output.split()[-1]), parse_size(limit) + 200 * MIB
+    *_, peak = run_measured(tmp_path, f"fit {path} -k 50 --memory-limit {limit} -o m.npz --scores z.npy")
+    allowed = parse_size(limit) + 200 * MIB
     error = np.abs(load(tmp_path / "m.npz").explained_variance_ / truth - 1).max()
     assert error <= 1e-5
     figure(

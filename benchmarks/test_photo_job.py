@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tarfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +16,7 @@ import skimage.data
 from oracle import ROOT
 from PIL import Image
 from pyarrow import parquet
-from workloads import PHOTOS
+from workloads import PHOTOS, seconds
 
 from gpu_pca import PCA, open_data
 from gpu_pca.arrays import spans
@@ -116,12 +115,6 @@ def decode_barely(photos):
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(decode_part, spans(len(X), min(400, len(X) // (8 * threads)))))
     return X
-
-
-def seconds(work):
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
 
 
 def scores_of(data, resize=None):

@@ -1,13 +1,18 @@
 """The float64 SVD that results are judged by, and data with known spectra."""
 
+import json
+import os
 import re
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 
 SOLVERS = ["covariance_eigh", "gram_eigh", "randomized", "full"]
 ROOT = Path(__file__).resolve().parents[1]
@@ -91,6 +96,29 @@ def run_cli(*arguments, **settings):
     """`gpu-pca` in a process of its own."""
     command = [sys.executable, "-m", "gpu_pca", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, **{"cwd": ROOT, "timeout": 240, **settings})
+
+
+MEASURED_CLI = """
+import re
+from gpu_pca.cli import main
+main(standalone_mode=False)
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def run_measured(folder, line):
+    """Run `gpu-pca` on the CPU. Return its record, its seconds, and the most memory that its processes held together."""
+    command = [sys.executable, "-c", MEASURED_CLI, *line.split(), "--json", "--quiet", "--device=cpu"]
+    began, together, environment = time.perf_counter(), 0, {**os.environ, "PYTHONPATH": str(ROOT)}
+    with psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True, env=environment) as process:
+        while "--workers" in line and process.poll() is None:
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                together = max(together, sum(one.memory_info().rss for one in family))
+            time.sleep(0.05)
+        record, _, kilobytes = process.stdout.read().rstrip().rpartition("\n")
+    assert process.returncode == 0
+    return json.loads(record), time.perf_counter() - began, max(together, 1024 * int(kilobytes))
 
 
 def has_plots():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -18,6 +19,7 @@ from gpu_pca.cli.flags import (
     colour_flag,
     count_flag,
     diagnostics_flags,
+    dry_run_flag,
     list_column_flag,
     machine_flags,
     option_flags,
@@ -26,12 +28,14 @@ from gpu_pca.cli.flags import (
     split_flags,
     zca_flags,
 )
-from gpu_pca.cli.terminal import Outcome, say, say_warning, supervised
+from gpu_pca.cli.terminal import Outcome, say, say_warning, supervised, with_flags
 from gpu_pca.core.options import OPTIONS
 
 if TYPE_CHECKING:
+    from gpu_pca.core.estimate import Estimate, Estimator, Outputs
     from gpu_pca.core.job import Job
     from gpu_pca.core.model import Model
+    from gpu_pca.core.shards import Shard, ShardJob
     from gpu_pca.io.fetch.urls import Location
 
 _ROW_SUFFIXES = (".npy", ".csv", ".parquet")
@@ -66,6 +70,7 @@ def _share(context: click.Context, flag: click.Parameter, text: str | None) -> s
 @score_flags
 @list_column_flag
 @diagnostics_flags
+@dry_run_flag
 @read_flags
 @machine_flags
 @cluster_flags
@@ -79,19 +84,24 @@ def transform(
     list_column: str | None,
     diagnostics: "Location | None",
     alpha: float,
+    dry_run: bool,
     **flags: Any,
 ) -> Outcome:
     """Write the scores of new data, in input order. It is read as the fit read its own."""
+    began = time.perf_counter()
+    from gpu_pca.core.estimate import Outputs
     from gpu_pca.core.transform import write_scores
     from gpu_pca.io.outputs.atomic import check_outputs
     from gpu_pca.io.outputs.rows import check_list_column, check_rows_path
 
-    flagged = split_flags(flags)
+    flagged = split_flags(flags, dry_run)
     output = FILE.convert(named, None, None) if named else None
     if named and output and (named.endswith(("/", os.sep)) or (isinstance(output, Path) and output.is_dir())):
         if diagnostics:
             raise click.UsageError("--diagnostics writes one file for all inputs. Run it without -o FOLDER/.")
-        return _score_files(model_path, inputs, output, format, share or slice(None), list_column, flagged)
+        work, shards, notes = _shard_job(model_path, inputs, output, format, list_column, flagged)
+        shards = shards[share or slice(None)]
+        return _size_files(work, shards, began) if dry_run else _score_files(work, shards, notes, output, flagged)
     if format or share:
         raise click.UsageError("--format and --share are for a folder of outputs. End its name in a slash: -o FOLDER/.")
     if not output and not diagnostics:
@@ -102,6 +112,9 @@ def transform(
     model = _load(model_path, flagged)
     with _scoring(model, inputs, flagged, located=bool(diagnostics)) as job:
         check_outputs([output, diagnostics], [model_path, *flagged.lists, *job.source.access.files])
+        if dry_run:
+            estimator = _estimator(job, model, Outputs(output, list_column, diagnostics), began)
+            return dry_outcome(job, estimator.estimate(), {"debug": estimator.debug})
         if diagnostics:
             diagnose_rows(job, model, alpha, diagnostics, output, list_column)
         elif output:
@@ -109,36 +122,61 @@ def transform(
     return _outcome(job, model, output, diagnostics)
 
 
-def _score_files(
+def _shard_job(
     model_path: "Location",
     inputs: tuple[str, ...],
     folder: "Location",
     format: str | None,
-    share: slice,
     list_column: str | None,
     flagged: Flagged,
-) -> Outcome:
-    """Write a file of scores for each input file that has none, or one that is out of date."""
+) -> "tuple[ShardJob, list[Shard], list[str]]":
+    """Return the job that scores files into a folder, those files, and notes on any that were passed over."""
     from gpu_pca.core.shards import ShardJob, check_names, job_identity, list_shards
     from gpu_pca.io.outputs.rows import check_list_column
 
-    model, reading = _load(model_path, flagged), flagged.reading
-    shards, notes = list_shards(flagged.inputs(inputs), reading, format)
+    model = _load(model_path, flagged)
+    shards, notes = list_shards(flagged.inputs(inputs), flagged.reading, format)
     check_names(shards, folder, model_path)
     for shard in shards:
         check_list_column(list_column, folder / shard.name)
-    # A change in any of these makes the outputs stale.
+    reading = {name: value for name, value in flagged.reading.items() if name not in ("files_from", "exclude_rows")}
     settings = {name: value for name, value in flagged.stated.items() if OPTIONS[name].stored}
-    settings |= {name: value for name, value in reading.items() if name not in ("files_from", "exclude_rows")}
-    identity = job_identity(model_path, {**settings, "list_column": list_column})
-    work = ShardJob(model, reading, flagged.options, list_column, folder.absolute(), identity)
-    tally = work.run(shards[share], flagged.progress)
+    identity = job_identity(model_path, {**settings, **reading, "list_column": list_column})
+    return ShardJob(model, reading, flagged.options, list_column, folder.absolute(), identity), shards, notes
+
+
+def _size_files(work: "ShardJob", shards: "list[Shard]", began: float) -> Outcome:
+    """Estimate the scoring of the files that are due, from the largest of them."""
+    from gpu_pca.core.estimate import Estimate, Outputs
+
+    due = list(work.due(shards))
+    record = {"due": len(due), "up_to_date": len(shards) - len(due)}
+    count = f"{len(due):,} of {len(shards):,} files are to be scored."
+    if not due:
+        return Outcome(record | {"estimate": Estimate.of_start_up(began)._asdict()}, count)
+    sizes = [shard.size for shard in due]
+    largest = due[sizes.index(max(sizes))]
+    with work.open(largest) as job:
+        estimator = _estimator(job, work.model, Outputs(work.folder / largest.name, work.list_column), began)
+        return dry_outcome(
+            job,
+            estimator.estimate(files=len(due), scale=sum(sizes) / max(sizes)),
+            record | {"debug": estimator.debug},
+            count,
+        )
+
+
+def _score_files(
+    work: "ShardJob", shards: "list[Shard]", notes: list[str], folder: "Location", flagged: Flagged
+) -> Outcome:
+    """Write a file of scores for each input file that has none, or one that is out of date."""
+    tally = work.run(shards, flagged.progress)
     left_out = _left_out([*notes, *tally.notes], tally.skipped, tally.filled, tally.dropped)
     flagged.progress.say(f"Wrote {tally.written:,} of the files in {folder}; {tally.current:,} were up to date")
     record = {"outputs": [str(folder)], "written": tally.written, "up_to_date": tally.current, **left_out}
     if not tally.failures:
         return Outcome(record)
-    count = f"{len(tally.failures):,} of {len(shards[share]):,} files could not be scored, and a rerun tries them:"
+    count = f"{len(tally.failures):,} of {len(shards):,} files could not be scored, and a rerun tries them:"
     return Outcome(record | {"failures": tally.failures}, error="\n".join([count, *tally.failures]), status=2)
 
 
@@ -282,6 +320,23 @@ def diagnose_rows(
     say(write_diagnostics(job, model, limits, path, scores, list_column))
     if limits.warning:
         say_warning(limits.warning)
+
+
+def dry_outcome(job: "Job", estimate: "Estimate", record: dict[str, Any], remark: str = "") -> Outcome:
+    source = job.given_source
+    lines = [source.describe(), *source.schema.notes, *job.backend.notes, record.get("plan"), estimate, remark]
+    text = "\n".join(map(with_flags, filter(None, lines)))
+    return Outcome({"input": source.describe(), **record, "estimate": estimate._asdict()}, text)
+
+
+def _estimator(job: "Job", model: "Model", outputs: "Outputs", began: float) -> "Estimator":
+    from gpu_pca.core.estimate import Estimator, Result
+
+    dtype = job.source.dtype
+    has_gaps = model.missing != "error" and dtype.kind == "f"
+    return Estimator(
+        job, Result(model.n_components, model.n_outputs, model.output_dtype(dtype), has_gaps), outputs, began
+    )
 
 
 def _load(path: "Location", flagged: Flagged) -> "Model":

@@ -1,5 +1,6 @@
 """The commands that make a model or show one: fit, merge and show."""
 
+import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -7,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpu_pca.cli.apply import diagnose_rows
+from gpu_pca.cli.apply import diagnose_rows, dry_outcome
 from gpu_pca.cli.flags import (
     FILE,
     cluster_flags,
     colour_flag,
     count_flag,
     diagnostics_flags,
+    dry_run_flag,
     list_column_flag,
     machine_flags,
     option_flags,
@@ -22,7 +24,7 @@ from gpu_pca.cli.flags import (
     split_flags,
     zca_flags,
 )
-from gpu_pca.cli.terminal import Outcome, say, say_warning, supervised, with_flags
+from gpu_pca.cli.terminal import Outcome, say, say_warning, supervised
 from gpu_pca.core.options import AtMost
 from gpu_pca.errors import printable
 
@@ -44,7 +46,7 @@ _output_flag = click.option("-o", "--output", type=FILE, metavar="MODEL.npz", he
 @list_column_flag
 @click.option("--report", type=FILE, metavar="FILE.html", help="Write one page of plots and tables.")
 @colour_flag
-@click.option("--dry-run", is_flag=True, help="Print the plan and stop.")
+@dry_run_flag
 @click.option("--update", type=FILE, metavar="MODEL", help="Add the inputs to this model's rows, with its options.")
 @option_flags("scale", "feature_weights", "center", "whiten")
 @zca_flags
@@ -70,8 +72,10 @@ def fit(
     **flags: Any,
 ) -> Outcome:
     """Find the principal components of files and folders, stacked in the order given."""
+    began = time.perf_counter()
     from gpu_pca.cli.printing import axis_hint, model_record, model_text, scale_hint, sizes_line, sizes_of
     from gpu_pca.core.accumulator import Accumulator, options_for_update, with_bound_stated
+    from gpu_pca.core.estimate import Estimator, Outputs, Result
     from gpu_pca.core.fit import Fit
     from gpu_pca.core.model_file import load_model, save_model
     from gpu_pca.core.transform import write_scores
@@ -81,7 +85,7 @@ def fit(
     from gpu_pca.report import check_report
     from gpu_pca.runtime.journal import check_apart
 
-    flagged = split_flags(flags | {"quiet": flags["quiet"] or dry_run})
+    flagged = split_flags(flags, dry_run)
     options, progress, given = flagged.options, flagged.progress, flagged.inputs(inputs)
     for path in filter(None, (scores, diagnostics)):
         check_rows_path(path)
@@ -100,8 +104,8 @@ def fit(
         options, earlier = options_for_update(model, options, flagged.stated), Accumulator.of(model)
     if options.n_components is None:
         options = replace(options, n_components=AtMost(DEFAULT_COMPONENTS))
-    later_reads = bool(scores or diagnostics) + bool(report and (diagnostics or not scores))
-    work = Fit(given, options, progress, later_reads=later_reads, earlier=earlier, reading=flagged.reading)
+    outputs = Outputs(scores, list_column, diagnostics, report)
+    work = Fit(given, options, progress, later_reads=outputs.passes, earlier=earlier, reading=flagged.reading)
     source = work.source
     weights = flags["feature_weights"] and locate(flags["feature_weights"])
     check_outputs(
@@ -117,11 +121,14 @@ def fit(
 
     with work:
         job = work.job
+        estimator = Estimator(job, Result.planned(work.planner, bool(output)), outputs, began)
         if dry_run:
             plan = work.planner.choose()
-            lines = [source.describe(), *source.schema.notes, *job.backend.notes, plan.describe()]
-            return Outcome({"input": source.describe(), **plan.to_json()}, "\n".join(map(with_flags, lines)))
-        model = with_bound_stated(work.run())
+            estimate = estimator.estimate(plan)
+            guess = f"It is for {estimator.result.n_components} components, since only the fit can tell their number."
+            record = plan.to_json(estimate.peak_memory)
+            return dry_outcome(job, estimate, record | {"debug": estimator.debug}, guess if options.share else "")
+        model = with_bound_stated(work.run(estimator.peak_memory))
         # The model first: it is the costly part, and must not be lost to a failure in what follows.
         if output:
             save_model(model, output)

@@ -108,6 +108,9 @@ zca_flags = _combined(
     click.option("--zca", is_flag=True, help="Whiten, and turn the rows back to the features' axes."),
     option_flags("whiten_epsilon"),
 )
+dry_run_flag = click.option(
+    "--dry-run", is_flag=True, help="Time a sample, estimate the whole command's time, memory and output, and stop."
+)
 list_column_flag = click.option(
     "--list-column", metavar="NAME", help="In Parquet, write the scores as one column of lists, with this name."
 )
@@ -144,12 +147,12 @@ class Flagged(NamedTuple):
         return list(given)
 
 
-def split_flags(flags: dict[str, Any]) -> Flagged:
+def split_flags(flags: dict[str, Any], is_silent: bool = False) -> Flagged:
     from gpu_pca.runtime.cluster.clients import LocalWorkers
 
     given = {name: value for name, value in flags.items() if value is not None}
     reading = {name: given.pop(name) for name in READ_OPTIONS if name in given}
-    progress = make_progress(not given.pop("quiet"))
+    progress = make_progress(not (given.pop("quiet") or is_silent))
     if given.pop("zca", False):
         given["whiten"] = "zca"
     if "whiten_epsilon" in given and not given.get("whiten"):

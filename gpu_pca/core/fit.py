@@ -2,6 +2,7 @@
 
 import operator
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
@@ -100,14 +101,15 @@ class Fit:
             self._planner = facts, planner
         return self._planner[1]
 
-    def run(self) -> Model:
+    def run(self, peak_memory: Callable[[Plan], int] | None = None) -> Model:
+        """Find the model. `peak_memory` gives the memory of the caller's whole command, to be logged with each plan."""
         began, job = time.perf_counter(), self.job
         if finished := recover(job, self.sample_weight, self.earlier.identity if self.earlier else None):
             return finished
         self._count_rows()
         plan = resumed_plan(job, self.planner) or self.planner.choose()
         while True:
-            job.progress.say(plan.describe())
+            job.progress.say(plan.describe(peak_memory(plan) if peak_memory else 0))
             warnings: list[str] = []
             try:
                 result = self._attempt(plan, warnings)

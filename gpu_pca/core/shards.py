@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from gpu_pca.backends.threads import blas_limit
 from gpu_pca.cleanup import scratch_path
 from gpu_pca.core.features import open_like
-from gpu_pca.core.job import MEMORY_SHARE
+from gpu_pca.core.job import MEMORY_SHARE, Job
 from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
 from gpu_pca.core.transform import open_scoring, write_scores
@@ -57,6 +57,20 @@ class Shard(NamedTuple):
     @property
     def input(self) -> Location:
         return as_location(joined(self.listing.root, self.listing.files[0]))
+
+    @property
+    def files(self) -> list[str | Url]:
+        """The input's files, of which a zarr store has many."""
+        path = self.input
+        if not self.listing.files[0].endswith("/"):
+            return [path if isinstance(path, Url) else str(path)]
+        if isinstance(path, Url):
+            return [Url(path.store, key) for key in sorted(path.store.under(path.key))]
+        return sorted(map(str, path.rglob("*")))
+
+    @property
+    def size(self) -> int:
+        return sum(as_location(file).stat().st_size for file in self.files)
 
 
 @dataclass
@@ -109,6 +123,8 @@ def _stem(file: str) -> str:
 
 def check_names(shards: Sequence[Shard], folder: Location, model_path: Location) -> None:
     """Refuse outputs that would be the same file, or that would replace an input."""
+    if isinstance(folder, Url) and isinstance(folder.store, WebStore):
+        raise InputError(f"A folder cannot be written to the web address {folder}. Use s3://, gs:// or a disk.")
     first: dict[str, Shard] = {}
     for shard in shards:
         if (other := first.setdefault(shard.name, shard)) is not shard:
@@ -137,7 +153,8 @@ class ShardJob:
 
     def run(self, shards: Sequence[Shard], progress: Progress) -> Tally:
         """Score the shards that are not up to date. One that cannot be read does not hold up the others."""
-        due = list(self._due(shards))
+        _prepare(self.folder)
+        due = list(self.due(shards))
         tally = Tally(current=len(shards) - len(due))
         progress.say(f"{len(due):,} of {len(shards):,} files are to be scored into {self.folder}")
         if due and self.options.client:
@@ -151,15 +168,15 @@ class ShardJob:
             tally.notes[f"Passed over {tally.empty:,} of {len(shards):,} files, which have no rows."] = None
         return tally
 
-    def _due(self, shards: Sequence[Shard]) -> Iterator[Shard]:
+    def due(self, shards: Sequence[Shard]) -> Iterator[Shard]:
         """Yield each shard whose output is missing or stale."""
         stamps: dict[str, list[str]] = {}
-        for stamp in _prepared(self.folder):
+        for stamp in _stamps(self.folder):
             stamps.setdefault(stamp.partition("-")[0], []).append(stamp)
         for shard in shards:
             output = self.folder / shard.name
             own = stamps.get(_digest(shard.name), [])
-            found = shard._replace(version=_input_version(shard), outdated=own)
+            found = shard._replace(version=digest_of_files(shard.files), outdated=own)
             exists = output.key in output.store.statuses if isinstance(output, Url) else output.exists()
             stamp = self.stamp(found, output) if exists else ""
             if stamp in own:
@@ -171,6 +188,9 @@ class ShardJob:
             if exists and not own and not _is_ours(output):
                 raise InputError(f"{output} exists, and gpu-pca did not write it. Move it away, or use another folder.")
             yield found
+
+    def open(self, shard: Shard) -> Job:
+        return open_scoring(self.model, open_like(self.model, shard.listing, **self.reading), self.options, Progress())
 
     def stamp(self, shard: Shard, output: Location) -> str:
         place = _digest(str(shard.input.parent.resolve()), shard.input.name)
@@ -203,9 +223,7 @@ def _score_on_one_thread(shard: Shard, job: ShardJob) -> Tally:
 def _score(shard: Shard, job: ShardJob) -> Tally:
     """Write one output and its stamp. Doing that twice, even at the same time, does no harm."""
     try:
-        reading = {name: value for name, value in job.reading.items() if name not in ("files_from", "exclude_rows")}
-        source = open_like(job.model, shard.listing, **reading)
-        with open_scoring(job.model, source, job.options, Progress()) as scoring:
+        with job.open(shard) as scoring:
             _write_stamped(shard, job, partial(write_scores, scoring, job.model, list_column=job.list_column))
     except EmptyTableError:  # Spark and Dask leave such parts
         if shard.outdated:
@@ -215,7 +233,7 @@ def _score(shard: Shard, job: ShardJob) -> Tally:
         is_named = shard.listing.files[0].rstrip("/") in str(error)
         return Tally(failures=[Message("" if is_named else f"{shard.input}: ", *error.args)])
     log = scoring.log
-    notes = dict.fromkeys(source.schema.notes)
+    notes = dict.fromkeys(scoring.given_source.schema.notes)
     return Tally(written=1, notes=notes, skipped=log.skipped, filled=log.filled, dropped=log.dropped)
 
 
@@ -239,34 +257,26 @@ def _write_stamped(shard: Shard, job: ShardJob, write: Callable[[Location], None
         (job.folder / STAMPS / outdated).unlink(missing_ok=True)
 
 
-def _prepared(folder: Location) -> list[str]:
-    """Make a folder ready for outputs, and return the names of its stamps."""
+def _prepare(folder: Location) -> None:
+    """Make a folder ready for outputs."""
     if isinstance(folder, Url):
-        if isinstance(folder.store, WebStore):
-            raise InputError(f"A folder cannot be written to the web address {folder}. Use s3://, gs:// or a disk.")
-        folder.store.check_writable((folder / STAMPS).key)
-        return [key.rpartition("/")[2] for key in folder.store.under(folder.key) if f"{STAMPS}/" in key]
+        return folder.store.check_writable((folder / STAMPS).key)
     try:
         (folder / STAMPS / "writing").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write in {folder}: {error.strerror}. Name a folder that you can write to.") from error
-    return os.listdir(folder / STAMPS)
+
+
+def _stamps(folder: Location) -> list[str]:
+    if isinstance(folder, Url):
+        return [key.rpartition("/")[2] for key in folder.store.under(folder.key) if f"{STAMPS}/" in key]
+    return os.listdir(folder / STAMPS) if (folder / STAMPS).is_dir() else []
 
 
 def _is_ours(output: Location) -> bool:
     root = output.parent if isinstance(output, Url) else str(output.parent)
     format = format_of(root, output.name) if output.is_file() else None
     return bool(format and own_output(format, root, output.name))
-
-
-def _input_version(shard: Shard) -> str:
-    """Return a digest that changes with the input, which may be a zarr store of many files."""
-    path = shard.input
-    if not shard.listing.files[0].endswith("/"):
-        return digest_of_files([path if isinstance(path, Url) else str(path)])
-    if isinstance(path, Url):
-        return digest_of_files(Url(path.store, key) for key in sorted(path.store.under(path.key)))
-    return digest_of_files(sorted(map(str, path.rglob("*"))))
 
 
 def job_identity(model_path: Location, settings: dict[str, Any]) -> str:

@@ -107,7 +107,7 @@ class Plan:
     def passes_text(self, done: int = 0) -> str:
         return f"{'about ' if self.solver.iterative or self.solver.rough else ''}{done + self.cost.passes}"
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, peak_memory: int = 0) -> dict[str, Any]:
         return {
             "solver": self.solver.name,
             "device": self.device,
@@ -115,10 +115,11 @@ class Plan:
             "memory": self.host_bytes,
             "device_memory": self.device_bytes,
             "workers": self.workers or self.own_workers,
-            "plan": self.describe(),
+            "plan": self.describe(peak_memory),
         }
 
-    def describe(self) -> str:
+    def describe(self, peak_memory: int = 0) -> str:
+        """Word the plan. `peak_memory` is that of the whole command, where it is known."""
         cost, block, allowance = self.cost, self.schedule.block, self.schedule.allowance
         passes = f"{self.passes_text()} {'pass' if cost.passes == 1 else 'passes'}"
         arithmetic = "exact integer sums" if cost.exact else "double precision" if self.double else "single precision"
@@ -135,6 +136,8 @@ class Plan:
         if self.workers:
             threads += f" in each of {_counted(self.workers, 'worker')}"
             memory += f" in each worker, and {format_size(self.driver_bytes)} in the driver"
+        if peak_memory:
+            memory = f"{format_size(peak_memory)} for the whole command; the fit's passes take {memory}"
         kernels = f"\n  kernels: {self.kernels}" if self.kernels else ""
         return (
             f"Plan: {self.solver.name} on {self.device}, {arithmetic}, {passes}\n"
