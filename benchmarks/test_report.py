@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 import skimage.data
 from oracle import ROOT
-from plots.browser import open_chromium, open_firefox
-from plots.strays import windows
+from report.browser import open_chromium, open_firefox
+from report.strays import windows
 from workloads import PHOTOS
 
 pytestmark = pytest.mark.extra

@@ -107,7 +107,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 
 def run_measured(folder, line):
-    """Run `gpu-pca` on the CPU. Return its record, its seconds, and the most memory that its processes held together."""
+    """Run `gpu-pca` on the CPU. Return its record, its seconds, and the peak memory of its processes together."""
     command = [sys.executable, "-c", MEASURED_CLI, *line.split(), "--json", "--quiet", "--device=cpu"]
     began, together, environment = time.perf_counter(), 0, {**os.environ, "PYTHONPATH": str(ROOT)}
     with psutil.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True, env=environment) as process:

@@ -29,7 +29,7 @@ PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.rglob("*.md"))]
 SLOW = {"slow", "s3", "slurm"}
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 
-# First on PATH. The stand-ins for Slurm run each task here, in turn, on loopback; tests/cluster has the real one.
+# First on PATH. The stand-ins for Slurm run each task here, in turn, on loopback. test_slurm.py has the real one.
 PROGRAMS = {
     "python": f'exec "{sys.executable}" "$@"',
     "gpu-pca": 'exec python -m gpu_pca "$@"',

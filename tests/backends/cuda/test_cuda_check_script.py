@@ -5,12 +5,10 @@ import os
 import subprocess
 import sys
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
-
-ROOT = Path(__file__).parents[2]
+from oracle import ROOT
 
 
 def test_a_rehearsal_writes_one_file_with_every_step(emulator, tmp_path):

@@ -3,7 +3,7 @@
 It runs only when asked for, as root, with Debian's packages:
 
     apt-get install slurmctld slurmd slurm-client munge
-    GPU_PCA_TEST_SLURM=1 scripts/test tests/cluster/test_slurm.py
+    GPU_PCA_TEST_SLURM=1 scripts/test tests/runtime/cluster/test_slurm.py
 
 The node has two make-believe GPUs, and jobs that use them run under scripts/emulate-gpu.
 """

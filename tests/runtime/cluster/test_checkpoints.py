@@ -10,13 +10,12 @@ import signal
 import time
 import zipfile
 from dataclasses import replace
-from pathlib import Path
 
 import dask.array as da
 import numpy as np
 import pytest
 from cluster_helpers import Said, Watched, assert_right, assert_same, fit, photos, rows_for, saved
-from oracle import SOLVERS, planted
+from oracle import ROOT, SOLVERS, planted
 
 from gpu_pca import PCA, AccuracyWarning, InputError, open_data
 from gpu_pca.backends.cpu import backend as cpu
@@ -26,7 +25,7 @@ from gpu_pca.runtime import checkpoints
 from gpu_pca.runtime.checkpoints import Folder
 from gpu_pca.solvers import covariance
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = ROOT / "tests" / "fixtures"
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import gzip
 import pickle
 import struct
-from pathlib import Path
 
 import h5py
 import netCDF4
@@ -15,7 +14,7 @@ import scipy.sparse
 import zarr
 from format_checks import assert_holds, noise, read_all
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import svd_pca
+from oracle import ROOT, svd_pca
 
 from gpu_pca import PCA, InputError, load, open_data
 
@@ -95,7 +94,7 @@ def test_packed_values_are_unpacked_for_any_model_that_can_be_told(tmp_path, sto
 
 
 def test_a_model_of_the_first_release_may_be_of_packed_numbers(tmp_path):
-    pca = load(Path(__file__).parents[1] / "fixtures" / "model-v1.npz")  # of float64, so integers can be told
+    pca = load(ROOT / "tests" / "fixtures" / "model-v1.npz")  # of float64, so integers can be told
     numbers = noise(9, pca.n_features_in_).astype("i2")
     for stored in ("i2", "f8"):
         with h5py.File(tmp_path / f"{stored}.h5", "w") as file:

@@ -4,12 +4,12 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
+from oracle import ROOT
 
 from gpu_pca import PCA, InputError
 
@@ -197,6 +197,6 @@ def test_cupy_tf32_changes_no_bit(cupy, tmp_path):
         "np.save(sys.argv[1] + '/scores.npy', [pca.fit_transform(data) for pca in pcas])"
     )
     environment = {**os.environ, "CUPY_TF32": "1"}
-    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, env=environment, cwd=Path(__file__).parents[2])
+    subprocess.run([sys.executable, "-c", script, tmp_path], check=True, env=environment, cwd=ROOT)
     for solver, scores in zip(SOLVERS, np.load(tmp_path / "scores.npy"), strict=True):
         assert_array_equal(scores, PCA(5, svd_solver=solver, device="cuda", precision="single").fit_transform(data))

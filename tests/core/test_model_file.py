@@ -2,17 +2,16 @@
 
 import json
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from oracle import assert_matches, assert_within_bound, planted, svd_pca
+from oracle import ROOT, assert_matches, assert_within_bound, planted, svd_pca
 
 from gpu_pca import PCA, AccuracyWarning, InputError, load
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = ROOT / "tests" / "fixtures"
 
 
 def fixture_data():

@@ -3,14 +3,13 @@
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.sparse
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
-from oracle import assert_matches, planted
+from oracle import ROOT, assert_matches, planted
 
 from gpu_pca import PCA, InputError
 from gpu_pca.backends import selection
@@ -44,7 +43,7 @@ def test_a_small_job_loads_neither_cupy_nor_the_driver():
         "assert select_backend('auto', 1, None, None, 0.5).hardware.device == 'cpu'\n"
         "assert 'cupy' not in sys.modules and not driver.driver_library.cache_info().misses"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT)
 
 
 def test_without_a_driver(machine):

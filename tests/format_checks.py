@@ -7,15 +7,15 @@ import tarfile
 import zipfile
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
+from oracle import ROOT
 from PIL import Image
 
 from gpu_pca.io.source import concatenate
 
-PUBLIC_DATA = Path(__file__).parents[3] / "shared" / "data"
+PUBLIC_DATA = ROOT.parent / "shared" / "data"
 needs_public_data = pytest.mark.skipif(not PUBLIC_DATA.is_dir(), reason="the public sample files are absent")
 
 
