@@ -2,6 +2,7 @@
 
 import json
 import math
+import zipfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from gpu_pca.arrays import DOUBLE, Array, result_dtype
 from gpu_pca.core.model import FitReport, Model
 from gpu_pca.core.options import OPTIONS, Options
 from gpu_pca.errors import InputError
-from gpu_pca.io.checked_npz import DamagedError, as_damage, read_arrays, typed, typed_fields
+from gpu_pca.io.checked_npz import DamagedError, add_array, as_damage, read_arrays, typed, typed_fields
 from gpu_pca.io.feature_labels import Label, LabelledAxis
 from gpu_pca.io.feature_weights import FeatureWeights
 from gpu_pca.io.fetch.urls import Location
@@ -68,21 +69,21 @@ def stored_bytes(model: Model) -> int:
 
 
 def write_model(model: Model, path: Path) -> None:
-    with path.open("wb") as file:
-        np.savez(
-            file,
-            components=model.narrowed().components,
-            mean=model.mean,
-            scale=np.broadcast_to(1.0, model.n_features) if model.scale is None else model.scale,
-            explained_variance=model.variances,
-            explained_variance_ratio=model.ratios,
-            meta=np.array(json.dumps(describe_model(model))),
-            **_stored_sums(model),
-            **({"feature_weights": model.feature_weights.values} if model.feature_weights else {}),
-            **({} if model.dropped_columns is None else {"dropped_columns": model.dropped_columns}),
-            **{name: array for name in _OPTIONAL_ARRAYS if (array := getattr(model, name)) is not None},
-            **({} if model.uncentred is None else {"uncentred": model.uncentred}),
-        )
+    arrays = {
+        "components": model.narrowed().components,
+        "mean": model.mean,
+        "scale": np.broadcast_to(1.0, model.n_features) if model.scale is None else model.scale,
+        "explained_variance": model.variances,
+        "explained_variance_ratio": model.ratios,
+        "meta": np.array(json.dumps(describe_model(model))),
+        **_stored_sums(model),
+        "feature_weights": model.feature_weights.values if model.feature_weights else None,
+        **{name: getattr(model, name) for name in ("dropped_columns", *_OPTIONAL_ARRAYS, "uncentred")},
+    }
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            if array is not None:
+                add_array(archive, name, np.asarray(array))
 
 
 def save_model(model: Model, path: Location) -> None:

@@ -1,4 +1,4 @@
-"""Reading the .npz archives that this package writes, models and checkpoints, without trusting what they declare."""
+"""The .npz archives of models and checkpoints: writing them, and reading them without trusting what they declare."""
 
 import errno
 import math
@@ -10,13 +10,14 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
-from gpu_pca.arrays import Array
+from gpu_pca.arrays import Array, spans, to_host
 from gpu_pca.io.fetch.stores import StoreError
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.sizes import MIB, format_size
 
 # We store arrays as they are. A copy that was compressed later may unpack to this, or to that multiple of its size.
 _UNPACKED_BYTES, _UNPACKED_RATIO = 32 * MIB, 20
+_SLAB_BYTES = 4 * MIB
 
 
 class DamagedError(Exception):
@@ -37,6 +38,16 @@ def as_damage() -> Iterator[None]:
         if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
             raise
         raise DamagedError(str(error)[:200] or type(error).__name__) from error
+
+
+def add_array(archive: zipfile.ZipFile, name: str, array: Array) -> None:
+    """Write an array in slabs, so that it is never copied whole, even from a GPU."""
+    header = {"descr": np.lib.format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
+    array = array if array.ndim else array[None]
+    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        np.lib.format.write_array_header_1_0(member, header)
+        for rows in spans(len(array), _SLAB_BYTES * len(array) // array.nbytes) if array.size else []:
+            member.write(np.ascontiguousarray(to_host(array[rows])).reshape(-1).view(np.uint8).data)
 
 
 def read_arrays(path: Location, wanted: Callable[[str], bool] = lambda name: True) -> dict[str, Array]:

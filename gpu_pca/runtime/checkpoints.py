@@ -14,14 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import Array, spans, to_host
 from gpu_pca.compat import upgraded_checkpoint
 from gpu_pca.errors import InputError
-from gpu_pca.io.checked_npz import DamagedError, as_damage, read_arrays, typed, typed_fields
+from gpu_pca.io.checked_npz import DamagedError, add_array, as_damage, read_arrays, typed, typed_fields
 from gpu_pca.io.outputs.atomic import atomic_path
 from gpu_pca.reductions.base import Stored
 from gpu_pca.runtime.segments import PassState, Position
-from gpu_pca.sizes import MIB
 
 
 @dataclass(frozen=True)
@@ -96,7 +94,6 @@ LOCK_WAIT_SECONDS = 2.0
 # What flock answers where a file system has no locks: Lustre mounted without them, or NFS without its lock service.
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 _NAME = re.compile(r"checkpoint-(\d+)\.npz")
-_SLAB_BYTES = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -158,13 +155,13 @@ class Folder:
             for group, sums in snapshot.sums.items():
                 for name, value in sums.items():
                     if getattr(value, "ndim", 0):
-                        _add(archive, f"{group}.{name}", value)
+                        add_array(archive, f"{group}.{name}", value)
                     else:
                         numbers[group][name] = value.item() if hasattr(value, "item") else value
             members = [name.removesuffix(".npy") for name in archive.namelist()]
             record = {"format_version": FORMAT_VERSION, **snapshot.record, "numbers": numbers, "members": members}
             record["seal"] = _seal(record, archive)
-            _add(archive, "record", np.frombuffer(json.dumps(record).encode(), np.uint8))
+            add_array(archive, "record", np.frombuffer(json.dumps(record).encode(), np.uint8))
         for path in earlier[keep - 1 :]:
             path.unlink()
 
@@ -202,12 +199,3 @@ def _seal(record: dict[str, Any], archive: zipfile.ZipFile) -> int:
     """Tie the record to its arrays, since sums that were changed and saved again would pass their own CRCs."""
     checksums = [archive.getinfo(f"{member}.npy").CRC for member in record["members"]]
     return zlib.crc32(json.dumps([record, checksums]).encode())
-
-
-def _add(archive: zipfile.ZipFile, name: str, array: Array) -> None:
-    """Write an array in slabs, so that one on a GPU needs no room on the host."""
-    header = {"descr": np.lib.format.dtype_to_descr(array.dtype), "fortran_order": False, "shape": array.shape}
-    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-        np.lib.format.write_array_header_1_0(member, header)
-        for rows in spans(len(array), _SLAB_BYTES * len(array) // array.nbytes) if array.size else []:
-            member.write(np.ascontiguousarray(to_host(array[rows])).reshape(-1).view(np.uint8).data)

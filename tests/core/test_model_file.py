@@ -161,14 +161,14 @@ def test_a_compressed_copy_and_rotated_components_open(tmp_path):
 
 
 def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
-    def full_disk(file, **arrays):
+    def full_disk(file, header):
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
     pca = PCA(2).fit(fixture_data())
     pca.save(tmp_path / "m.npz")
     before = (tmp_path / "m.npz").read_bytes()
-    monkeypatch.setattr(np, "savez", full_disk)
+    monkeypatch.setattr(np.lib.format, "write_array_header_1_0", full_disk)
     with pytest.raises(OSError, match=r"No space left.*m\.npz"):
         pca.save(tmp_path / "m.npz")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
