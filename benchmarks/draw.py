@@ -24,6 +24,7 @@ from scipy import fft
 from sklearn import decomposition
 
 from gpu_pca import PCA
+from gpu_pca.bench.contenders import sklearn_solvers
 
 METHODS = {"fit": 0.45, "fit_transform": 0.15, "transform": 0.2, "inverse_transform": 0.1, "partial_fit": 0.1}
 DTYPES = {"float32": 0.45, "float64": 0.2, "float16": 0.1, "uint8": 0.2, "int16": 0.05}
@@ -134,16 +135,12 @@ def as_single(data):
 
 
 def peers(call):
-    """Return makers of scikit-learn's estimators, without those whose count of operations is far above the least."""
-    n, d, k, side = call.n, call.d, call.k, min(call.n, call.d)
+    """Return makers of those of scikit-learn's estimators that may be the fastest."""
+    k = call.k
     if call.method == "partial_fit":
         return {"IncrementalPCA": partial(decomposition.IncrementalPCA, k)}
-    counts = {"covariance_eigh": n * d * d + 20 * d**3, "full": 8 * n * d * side + 20 * side**3}
-    if isinstance(k, int):
-        counts |= {"randomized": 32 * n * d * (k + 30), "arpack": 60 * n * d * (k + 10)}
-    names = [name for name, count in counts.items() if count < max(2.5 * min(counts.values()), 1e8)]
-    if call.method in APPLYING:  # the solver makes no difference
-        names = [min(names, key=counts.get)]
+    # The solver makes no difference to applying a model.
+    names = sklearn_solvers(call.n, call.d, k)[: 1 if call.method in APPLYING else None]
     return {name: partial(decomposition.PCA, k, svd_solver=name, random_state=0) for name in names}
 
 

@@ -46,8 +46,9 @@ def embeddings(rows):
     return pa.table({"name": [f"row{i}" for i in range(rows)], "embedding": lists})
 
 
+UNQUOTED = csv.WriteOptions(quoting_style="none", quoting_header="none")
 WRITERS = {
-    "columns.csv": lambda rows, path: csv.write_csv(plain_table(rows), path, csv.WriteOptions(quoting_style="none", quoting_header="none")),
+    "columns.csv": lambda rows, path: csv.write_csv(plain_table(rows), path, UNQUOTED),
     "columns.parquet": lambda rows, path: parquet.write_table(plain_table(rows), path),
     "embeddings.parquet": lambda rows, path: parquet.write_table(embeddings(rows // 2), path),
 }
@@ -75,7 +76,7 @@ def test_the_command_from_a_table_to_scores(figure, in_turns, path, tmp_path):
     ours = [sys.executable, "-m", "gpu_pca", "fit", path, f"-k{COMPONENTS}", "-q", "--device=cpu", "--scores", output]
     calls = (f"job({str(path)!r}, {str(output)!r}, {COMPONENTS}, {dtype!r})" for dtype in ("float32", "float64"))
     theirs = [partial(run, [sys.executable, "-c", PEER + call]) for call in calls]
-    what = f"`gpu-pca fit --scores` of {path.name} ({path.stat().st_size / 1e6:.0f} MB), against polars with scikit-learn"
+    what = f"`fit --scores` of {path.name} ({path.stat().st_size / 1e6:.0f} MB), against polars with scikit-learn"
     compare(figure, in_turns, what, 1.5, partial(run, ours), *theirs)
 
 
@@ -92,4 +93,6 @@ def test_the_scores_of_a_data_frame(figure, in_turns, size, width):
     frame = pd.DataFrame(numbers(ROWS[size] * 100 // max(width, 100), width)).add_prefix("v")
     k = min(COMPONENTS, width // 2)
     steps = (partial(pca.fit_transform, frame) for pca in (PCA(k, device="cpu"), decomposition.PCA(k)))
-    compare(figure, in_turns, f"`fit_transform` of a frame of {len(frame):,} × {width:,}, against scikit-learn", 1, *steps)
+    compare(
+        figure, in_turns, f"`fit_transform` of a frame of {len(frame):,} × {width:,}, against scikit-learn", 1, *steps
+    )

@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
 
     record: dict[str, Any]  # with --json
     text: str = ""  # without it
-    remarks: tuple[str, ...] = ()  # follow on standard error
+    hint: str = ""  # follows on standard error
     error: str = ""  # where it has failed in part
     status: int = 0
 
@@ -102,7 +102,7 @@ def _finish(outcome: Outcome, as_json: bool) -> None:
         click.echo(json.dumps({**outcome.record, **failure, "status": outcome.status}, indent=2))
     elif outcome.text:
         click.echo(printable(outcome.text))
-    for line in filter(None, [outcome.error and f"Error: {outcome.error}", *outcome.remarks]):
+    for line in filter(None, [outcome.error and f"Error: {outcome.error}", outcome.hint]):
         say(line)
     if outcome.status:
         sys.exit(outcome.status)

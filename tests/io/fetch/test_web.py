@@ -205,7 +205,8 @@ def test_credentials_reach_no_output(server, tmp_path):
     for name, flags in [("csv", "--keep-sums"), ("tar", "--skip-bad --report out/page.html")]:
         outputs = f"-o out/{name}.npz --scores out/{name}.csv --diagnostics out/{name}-d.csv"
         invoke(f"fit @x.{name} -k 2 {flags} {outputs} --checkpoint out/{name}.checkpoint --json")
-    invoke("fit @x.csv --update @out/csv.npz -o out/updated.npz --json")
+    table(X[100:200]).assign(kind="b").to_csv("y.csv", index=False)
+    invoke("fit @y.csv --update @out/csv.npz -o out/updated.npz --json")
     invoke("merge @out/csv.npz -o out/merged.npz --json")
     invoke("reconstruct @out/tar.npz @x.tar -o out/images")
     invoke("fit @x.npy --dry-run")
