@@ -39,10 +39,11 @@ def doctor() -> Outcome:
     fault.
     """
     findings = [*_host(), *_gpus(), *_extras()]
-    faults = [f"{name.strip()}: {text}" for name, text, in_order in findings if not in_order]
+    faults = list(dict.fromkeys(name.strip() for name, _, in_order in findings if not in_order))
     record = {"findings": [{"name": name.strip(), "text": text, "ok": in_order} for name, text, in_order in findings]}
     lines = [f"{name:<13}{text}" for name, text, _ in findings]
-    return Outcome(record, "\n".join(lines), error=" ".join(faults), status=int(bool(faults)))
+    error = f"These findings are not in order: {', '.join(faults)}." if faults else ""
+    return Outcome(record, "\n".join(lines), error=error, status=int(bool(faults)))
 
 
 def _host() -> Iterator[Finding]:

@@ -76,7 +76,7 @@ def option_flags(*names: str) -> Callable[[Command], Command]:
     return _combined(*(flag_of(OPTIONS[name]) for name in names))
 
 
-def count_flag(help: str) -> Callable[[Any], Any]:
+def count_flag(help: str) -> Callable[[Command], Command]:
     """Make -k, with what it means to one command."""
     return flag_of(replace(OPTIONS["n_components"], help=help))
 

@@ -98,8 +98,8 @@ def flushed(total: Accumulator, options: Options) -> Accumulator:
         return total
     rows, weights = (np.concatenate(arrays) for arrays in zip(*total.waiting, strict=True))
     source = ArraySource(rows)
-    weights = None if (weights == 1).all() else weights
-    sums, _ = scatter_of(source, here(options, source), Progress(), weights, _REMEDY, _purpose(total).held_bytes)
+    unequal = None if (weights == 1).all() else weights
+    sums, _ = scatter_of(source, here(options, source), Progress(), unequal, _REMEDY, _purpose(total).held_bytes)
     return replace(total.with_sums(sums), waiting=(), waiting_rows=0, waiting_weight=0.0)
 
 

@@ -226,6 +226,7 @@ class Ranker:
         chosen = np.random.default_rng(0).choice(total, min(total, reference_count(total)), replace=False)
         ordered = np.sort(chosen)
         for size, (scored, _) in zip(self._sizes, self._parts(), strict=True):
+            assert scored.errors is not None
             own = ordered[(start <= ordered) & (ordered < start + size)] - start
             found.append(self._traits(scored, np.flatnonzero(~np.isnan(scored.errors))[own]))
             start += size

@@ -222,7 +222,8 @@ def _write_sample(
     """Write random numbers beside the labels. Return the seconds and the bytes: for a file, and for each row."""
     count = max(1, min([source.estimated_rows, SAMPLE_VALUES // result.width, *map(len, labels.values())]))
     names, types = [f"PC{number}" for number in range(1, result.width + 1)], source.schema.label_types
-    values, measures = np.random.default_rng(0).standard_normal((count, result.width)), []
+    values = np.random.default_rng(0).standard_normal((count, result.width))
+    measures: list[Array] = []
     with temporary(scratch_path()) as folder:
         folder.mkdir(mode=0o700)
         for rows in (1, 1, count):  # the first only loads the writer

@@ -59,7 +59,7 @@ class Shard(NamedTuple):
         return as_location(joined(self.listing.root, self.listing.files[0]))
 
     @property
-    def files(self) -> list[str | Url]:
+    def files(self) -> Sequence[str | Url]:
         """The input's files, of which a zarr store has many."""
         path = self.input
         if not self.listing.files[0].endswith("/"):

@@ -139,8 +139,8 @@ class RestoredSource(MappedSource):
                         + advice("restored from such scores. Score and restore them with {normalize=False}.")
                     )
                 is_checked = True
-            labels = {name: list(map(unguarded, texts)) for name, texts in batch.labels.items()} if is_csv else None
-            yield Batch(model.scores_of(values), labels or batch.labels)
+            labels = {name: list(map(unguarded, texts)) if is_csv else texts for name, texts in batch.labels.items()}
+            yield Batch(model.scores_of(values), labels)
 
 
 def _leading(model: Model, scores: Source) -> Model:

@@ -92,7 +92,8 @@ class RowCache:
     def get(self, number: int, columns: slice | None = None) -> Batch:
         if batch := self._held.get(number):
             return batch if columns is None else replace(batch, values=batch.values[:, columns])
-        count, batch = pickle.loads(self._path(number, "rest").read_bytes())
+        stored: tuple[int, Batch] = pickle.loads(self._path(number, "rest").read_bytes())
+        count, batch = stored
         if batch.values is not None:
             return batch if columns is None else replace(batch, values=batch.values[:, columns])
         layout = Layout(self._path(number, "bin"), 0, (count, self.width), self.dtype)

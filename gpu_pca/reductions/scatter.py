@@ -183,7 +183,7 @@ class RoughScatterPass(Reduction[RoughStatistics]):
                 continue
             block = Standardised(batch.values, shift, SINGLE, weights=batch.weights)
             latest = backend.add_rounded(scatter, block, seed=start)
-            steps = latest if steps is None else np.maximum(steps, latest)
+            steps = latest if steps is None or latest is None else np.maximum(steps, latest)
             start += own.rows
         if centring.moments is not None:
             centring.flush()

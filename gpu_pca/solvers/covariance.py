@@ -1,5 +1,6 @@
 """Eigenvectors of the d×d scatter matrix. One pass; the choice when d×d fits and d is not far above k."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -81,7 +82,7 @@ def _foreseen_weakness(attempt: Attempt) -> Need | None:
 
 def random_error(rows: int) -> float:
     """Return the relative error that rounding at random leaves in a sum of squares in single precision."""
-    return RUN_ERROR * max(RUN_TERMS / max(rows, RUN_TERMS), 1e-3) ** 0.5
+    return RUN_ERROR * math.sqrt(max(RUN_TERMS / max(rows, RUN_TERMS), 1e-3))
 
 
 def _host_copy(array: Array) -> Array:

@@ -123,6 +123,7 @@ def _unrefined(attempt: Attempt, columns: ColumnSummary, rough: Refinement, step
 
     A value's error has a variance of at most step² / 4. So with N = Σⱼ vⱼ²·stepⱼ², that of λ is at most λ·N.
     """
+    assert columns.diagonal is not None
     wanted, unit = slice(rough.count), rough.values[0]
     steps = np.where(columns.diagonal, steps, 0) / (1 if columns.scale is None else columns.scale) / np.sqrt(unit)
     values, (noises,) = rough.values / unit, covariance.along(rough.vectors, steps**2)

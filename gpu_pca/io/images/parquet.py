@@ -11,9 +11,10 @@ from gpu_pca.io.images import formats
 from gpu_pca.io.images.files import FileSet, ImageFile, Peek
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.row_labels import kept_type
-from gpu_pca.io.tables.arrow import kind_of_type, texts_of
+from gpu_pca.io.tables.arrow import kind_of_type
 from gpu_pca.io.tables.cells import Kind, listed, quoted
 from gpu_pca.io.tables.columns import ROWS_WEIGHED, positions_of
+from gpu_pca.io.tables.converter import texts_of
 from gpu_pca.io.tables.parquet import open_parquet
 from gpu_pca.sizes import MIB, format_size
 

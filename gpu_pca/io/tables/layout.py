@@ -383,7 +383,7 @@ class Summaries:
             self.runs[-1] += [counts, values.sum(axis=0), np.einsum("ij,ij->j", values, values)]
 
     @np.errstate(all="ignore")
-    def found(self, left_out: Collection[str]) -> list[tuple[int, str]]:
+    def found(self, left_out: Collection[str | int]) -> list[tuple[int, str]]:
         """Return the line and the name of each summary, but for those whose name is left out anyway."""
         table = np.sum(self.runs, axis=0)
         if not self.ends or table[0].max() < 2:
