@@ -32,7 +32,9 @@ CONTAINERS = {"rows first": 0.6, "columns first": 0.15, "strided": 0.05, "frame"
 COMPONENTS = {"2": 0.2, "10": 0.15, "50": 0.25, "hundreds": 0.1, "share": 0.15, "all": 0.15}
 # A draw is kept if its smaller square matrix, and that matrix's eigenvectors, take fewer multiplications than this.
 MOST_WORK = 4e10
-BATCHES, ROUND_SECONDS, MOST_ROUNDS = 4, 0.15, 20
+BATCHES = 4
+# Rounds go on for this long, and the first few for up to ten times as long: page faults slow those on new memory.
+ROUND_SECONDS, FEW_ROUNDS, MOST_ROUNDS = 0.4, 3, 30
 # OpenBLAS's threads spin for about this long after a call, on the cores that the next contender needs.
 PAUSE = 0.12
 PROMISE = 1e-5
@@ -180,7 +182,8 @@ def as_function(call, name, path):
 def best_round(function):
     time.sleep(PAUSE)
     rounds = []
-    while len(rounds) < MOST_ROUNDS and sum(rounds) < ROUND_SECONDS * (4 if len(rounds) < 2 else 1):
+    while len(rounds) < MOST_ROUNDS and sum(rounds) < ROUND_SECONDS * (10 if len(rounds) < FEW_ROUNDS else 1):
+        result = None
         began = time.perf_counter()
         result = function()
         rounds.append(time.perf_counter() - began)

@@ -37,6 +37,8 @@ def is_sparse(value: object) -> bool:
 
 
 def is_on_gpu(value: object) -> bool:
+    if type(value) is np.ndarray:
+        return False
     return is_instance(value, "cupy", "ndarray") or _is_sparse_in("cupyx.scipy.sparse", value)
 
 

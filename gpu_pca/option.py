@@ -40,8 +40,8 @@ class Option:
 
     def checked(self, value: Any) -> Any:
         """Return the value as it is stored, or refuse it."""
-        if value is None and self.default is None:
-            return None
+        if value is self.default:
+            return value
         try:
             return self.type.convert(value)
         except InputError:

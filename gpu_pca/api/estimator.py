@@ -326,7 +326,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
     def _model_with_sums(self) -> Model:
         """With those of `partial_fit` too, which the model itself holds only on request."""
         model, batches = self._model, self._batches and self._batches[0]
-        if model.sums or not batches or not batches.sums or batches.treatment:
+        if model.sums or not batches or not (batches.sums or batches.waiting) or batches.treatment:
             return model
         return replace(model, sums=flushed(batches, self._scoring_options()).sums)
 

@@ -6,17 +6,17 @@ the CPU, handing on each block's results in order would add a third to it.
 
 import sys
 import weakref
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, Array, DType, even_spans, gpu_of, is_instance, to_host
 from gpu_pca.backends.base import Backend
-from gpu_pca.backends.cpu.backend import CpuBackend, cpu_hardware
-from gpu_pca.backends.cpu.native import NativeBackend
+from gpu_pca.backends.cpu.backend import SHARED_SIZE, CpuBackend, cpu_hardware
+from gpu_pca.backends.cpu.kernels import chosen_kernels
+from gpu_pca.backends.cpu.native import READING_COST, NativeBackend
 from gpu_pca.backends.selection import select_backend
 from gpu_pca.backends.threads import blas_limit
 from gpu_pca.core.model import Model
@@ -31,6 +31,8 @@ from gpu_pca.runtime.resources import available_threads
 MOST_VALUES = 1 << 20
 MOST_COMPONENT_VALUES = 1 << 20
 MOST_PRODUCTS = 1 << 27
+# Up to this many values, a call of BLAS is over before one of the native kernels has been prepared.
+MOST_BLAS_VALUES = 1 << 16
 # For rows that are on a GPU, the limits on the values and the products are this many times as high.
 GPU_FACTOR = 64
 LEAST_BLOCK_ROWS = 64  # in fewer, packing the components anew for each block costs too much
@@ -58,12 +60,12 @@ class _Scorer:
     def __init__(self, recipe: _Recipe, backend: Backend) -> None:
         self.recipe, self.backend = recipe, backend
         with backend.activate():
-            self._project = map_arrays(recipe.projection, backend.to_device).dense_scorer(backend, recipe.stored)
-            self._finishing = map_arrays(recipe.finishing, backend.to_device)
+            own = map_arrays(recipe, backend.to_device) if backend.hardware.is_gpu else recipe
+            self._project, self._finishing = own.projection.dense_scorer(backend, recipe.stored), own.finishing
 
-    def __call__(self, rows: Array) -> Array:
+    def __call__(self, rows: Array, out: Array | None = None) -> Array:
         with self.backend.activate():
-            scores = self._finishing.apply(self._project(self.backend.to_device(rows)))
+            scores = self._finishing.apply(self._project(self.backend.to_device(rows), out))
             self.backend.check_finite(scores)
             return to_host(scores) if gpu_of(rows) is None else scores
 
@@ -80,31 +82,45 @@ def few_scores(model: Model, rows: Any, options: Options) -> Array | None:
     finishing = model.finishing(rows.dtype, final=True)
     is_exact = finishing.dtype == DOUBLE and options.precision == "auto" and rows.size <= MOST_VALUES
     working = DOUBLE if is_exact else model.least_precision(rows.dtype, finishing.dtype, options.precision)
-    recipe = _Recipe(Projection(model.components, model.mean, model.scale, working), finishing, rows.dtype, device)
+    projection = Projection(model.components, model.mean, model.scale, working, finishing.takes(working))
+    recipe = _Recipe(projection, finishing, rows.dtype, device)
     size = rows.size / (1 if gpu_of(rows) is None else GPU_FACTOR)
+    is_few = size <= MOST_VALUES and size * model.n_components <= MOST_PRODUCTS
     with suppress(NonFiniteError, MemoryError):
-        if size > MOST_VALUES:
-            return _in_bulk(recipe, rows, options) if device == "cpu" else None
-        if size * model.n_components <= MOST_PRODUCTS:
-            return (_Scorer(recipe, CpuBackend(1)) if device == "cpu" else _kept_on_card(recipe))(rows)
+        if device != "cpu":
+            return _kept_on_card(recipe)(rows) if is_few else None
+        if is_few and (size <= MOST_BLAS_VALUES or not chosen_kernels().kernels):
+            return _Scorer(recipe, CpuBackend(1))(rows)
+        if is_few or size > MOST_VALUES:
+            return _in_bulk(recipe, rows, replace(options, device="cpu", client=False) if is_few else options)
     return None
 
 
 def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
     """Let each thread score blocks straight into the result, unless a GPU or a cluster may be the better place."""
-    threads = available_threads()
     components = recipe.projection.components
+    products = rows.size * (len(components) + READING_COST)
+    threads = min(available_threads(), max(1, products // SHARED_SIZE))
     blocks = even_spans(len(rows), min(MOST_VALUES // max(components.shape), -(-len(rows) // threads)))
-    if blocks[0].stop < LEAST_BLOCK_ROWS or (options.client is None and "distributed" in sys.modules):
+    if blocks[0].stop < LEAST_BLOCK_ROWS:
+        blocks = even_spans(len(rows), LEAST_BLOCK_ROWS)
+    if options.client is None and "distributed" in sys.modules:
         return None
-    seconds = 0.5 * len(rows) * components.size / cpu_hardware(threads).single_rate
+    seconds = 0.5 * products / cpu_hardware(threads).single_rate
     if not isinstance(backend := select_backend(options.device, threads, None, None, seconds), NativeBackend):
         return None
-    with blas_limit(1):  # or BLAS's threads would wake, and spin on the cores
-        scorer = _Scorer(recipe, backend)
+    with blas_limit(1) if components.size > MOST_BLAS_VALUES else nullcontext():  # or its threads spin on the cores
+        scorer = _Scorer(recipe, backend.slot())
     scores = np.empty((len(rows), len(components)), recipe.finishing.dtype)
-    with ThreadPoolExecutor(threads, "gpu-pca-scores") as pool:
-        list(pool.map(lambda block: np.copyto(scores[block], scorer(rows[block])), blocks))
+
+    def score(block: slice) -> None:
+        if scores.dtype == recipe.projection.result:
+            scorer(rows[block], scores[block])
+        else:
+            scores[block] = scorer(rows[block])
+
+    with backend.job(replace(backend.allowance, threads=threads)):
+        backend.share(score, blocks)
     return scores
 
 

@@ -218,6 +218,10 @@ class Backend(ABC):
             scores = part if scores is None else self.xp.add(scores, part, dtype=DOUBLE)
         return scores
 
+    def project_into(self, out: Array, block: Standardised, vectors: Array, start: Array) -> None:
+        """Set each row of `out`, which is of float64 or of the block's dtype, to `start` plus its projection."""
+        self.xp.add(self.project(block, vectors), start, out=out, casting="same_kind")
+
     def combine(self, left: Array, block: Standardised) -> Iterator[tuple[slice, Array]]:
         """Yield left · block, for a few rows of the block's dtype, in strips of columns."""
         return ((columns, self.matmul(left, strip)) for columns, strip in column_strips(self, block))
@@ -228,6 +232,10 @@ class Backend(ABC):
 
     def iterating(self, step_flops: float) -> AbstractContextManager[None]:
         """Prepare for a solver that takes turns with its passes, and does this much float64 work between them."""
+        return nullcontext()
+
+    def without_blas_threads(self) -> AbstractContextManager[None]:
+        """Keep BLAS to one thread, unless this backend's passes need its threads."""
         return nullcontext()
 
     def dot(self, left: Array, right: Array, out: Array) -> None:

@@ -22,6 +22,7 @@ from gpu_pca.reductions.base import dense
 from gpu_pca.reductions.scatter import ScatterStatistics
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.sizes import MIB
+from gpu_pca.solvers.base import MAX_KEPT_ORDER
 from gpu_pca.solvers.columns import check_count
 
 # Short batches wait until they make a block, since each update rewrites the whole d×d matrix.
@@ -54,7 +55,7 @@ def batches_behind(model: Model, options: Options) -> Accumulator:
 
 def takes_sums(total: Accumulator, options: Options) -> bool:
     """Tell whether batches are summed. A matrix that cannot fit is found before the first batch, not after the last."""
-    if total.statistics:
+    if total.statistics or total.waiting:
         return total.low_rank is None
     try:
         total.check_room(options, _purpose(total))
@@ -96,15 +97,29 @@ def flushed(total: Accumulator, options: Options) -> Accumulator:
     """Add the batches that are waiting to the sums."""
     if not total.waiting:
         return total
-    rows, weights = (np.concatenate(arrays) for arrays in zip(*total.waiting, strict=True))
+    rows, weights = _waiting_rows(total)
     source = ArraySource(rows)
-    unequal = None if (weights == 1).all() else weights
-    sums, _ = scatter_of(source, here(options, source), Progress(), unequal, _REMEDY, _purpose(total).held_bytes)
+    sums, _ = scatter_of(source, here(options, source), Progress(), weights, _REMEDY, _purpose(total).held_bytes)
     return replace(total.with_sums(sums), waiting=(), waiting_rows=0, waiting_weight=0.0)
 
 
 def solve_batches(total: Accumulator, options: Options, progress: Progress) -> Model:
-    return total.result or flushed(total, options).solve(options, _purpose(total), progress)
+    if total.result or total.sums or options.keep_sums:
+        return total.result or flushed(total, options).solve(options, _purpose(total), progress)
+    # Every row is still waiting, and there are far fewer of them than features.
+    outline, (rows, weights) = total.outline, _waiting_rows(total)
+    source = ArraySource(rows.astype(outline.stored_dtype, copy=False).reshape(-1, *outline.sample_shape))
+    settings = replace(here(options, source), svd_solver="gram_eigh", precision="double")
+    with Fit(source, settings, progress, weights, earlier=Accumulator(outline)) as fit:
+        model = fit.run()
+    report = replace(model.report, input=f"{_purpose(total).name}: {len(rows):,} rows")
+    return replace(model, parameters=options.settings(), report=report)
+
+
+def _waiting_rows(total: Accumulator) -> tuple[Array, Array | None]:
+    """Return the rows that are waiting, and their weights unless all are 1."""
+    rows, weights = (np.concatenate(arrays) for arrays in zip(*total.waiting, strict=True))
+    return rows, None if (weights == 1).all() else weights
 
 
 def _add_to_components(
@@ -126,7 +141,7 @@ def _add_to_components(
 def _short(total: Accumulator, source: Source, sample_weight: Any) -> tuple[Array, Array] | None:
     """Copy the rows and their weights, if they can wait. A pass finds and names any bad value."""
     n = source.n_rows
-    if total.sums is None or n is None or n > _most_waiting(total) // 2:
+    if n is None or n > _most_waiting(total) // 2:
         return None
     weights = checked_weights(1.0 if sample_weight is None else sample_weight, n)
     blocks = [dense(to_host(block.read().values)) for block in source.blocks(n)]
@@ -165,7 +180,11 @@ def _outline(source: Source, skipped: dict[str, str]) -> Model:
 
 
 def _most_waiting(total: Accumulator) -> int:
-    return min(WAITING_ROWS, WAITING_BYTES // (8 * total.outline.n_features))
+    """Return how many rows may wait. The first of wide data do so for as long as they take less than its matrix."""
+    d = total.outline.n_features
+    if total.sums is None:
+        return d // 2 if d > MAX_KEPT_ORDER else 0
+    return min(WAITING_ROWS, WAITING_BYTES // (8 * d))
 
 
 def _purpose(total: Accumulator) -> Purpose:

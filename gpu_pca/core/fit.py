@@ -3,12 +3,13 @@
 import operator
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
 
 from gpu_pca.arrays import Array
+from gpu_pca.backends.cpu.backend import SHARED_SIZE
 from gpu_pca.core.accumulator import Accumulator
 from gpu_pca.core.features import open_like
 from gpu_pca.core.finalize import conditioning_warning, finalize, rows_hold_more
@@ -33,6 +34,8 @@ from gpu_pca.solvers.base import Attempt, Need, Remedy, Solution
 from gpu_pca.solvers.columns import check_count, check_rows
 
 MAX_MEMORY_RETRIES = 4
+# A shorter solve gains less from BLAS's threads than the next pass loses to them, as they spin on its cores.
+SHORT_SOLVE_SECONDS = 0.02
 
 
 class Fit:
@@ -159,7 +162,9 @@ class Fit:
         if self.gaps:
             result = self.gaps.solve(plan, attempt, source)
         else:
-            with job.backend.activate():
+            cost = plan.cost
+            is_short = cost.shareable and cost.flops > SHARED_SIZE and cost.solve_seconds < SHORT_SOLVE_SECONDS
+            with job.backend.activate(), job.backend.without_blas_threads() if is_short else nullcontext():
                 result = plan.solver.solve(attempt)
         if isinstance(result, Need) or not plan.solver.squares:
             return result

@@ -66,7 +66,9 @@ def stream_scores(
     # A page shows errors to a few digits. For pictures, exact ones would take longer than all the rest of it.
     is_rough = excerpt is not None and source.dtype == "uint8" and source.schema.density is None
     working = _working_dtype(job, model, finishing.dtype) if is_rough or not errors else DOUBLE
-    projection = Projection(model.components, model.mean, model.scale, working)
+    projection = Projection(
+        model.components, model.mean, model.scale, working, DOUBLE if errors else finishing.takes(working)
+    )
     has_gaps = source.dtype.kind == "f" or model.dropped_columns is not None or keeps_rows
     filling = filling_of(model, job.options.precision, for_values=keeps_rows) if has_gaps else None
     probe = probe_columns(model) if errors == "scaled" else None

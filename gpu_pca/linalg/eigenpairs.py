@@ -1,5 +1,6 @@
 """The leading eigenpairs of a symmetric matrix that is at hand, and a summary of the eigenvalues past them."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -102,7 +103,7 @@ def _dense_bytes(order: int) -> int:
 def _dense_seconds(order: int, count: int, hardware: Hardware) -> float:
     """Half of tridiagonalising is bound by memory, so it gains little from more cores or a GPU's rate."""
     rate = min(hardware.double_rate, 5e12 if hardware.is_gpu else 3e11)
-    return (7 if order <= 2048 and 4 * count <= order else 10) * order**3 / rate
+    return (7 if order <= 2048 and 7 * count <= order else 10) * order**3 / rate
 
 
 def _step_seconds(order: int, block: int, hardware: Hardware) -> float:
@@ -134,7 +135,7 @@ def tail_of_matrix(
         return to_host(backend.to_device(rows) @ matrix) / trace
 
     # Hutchinson's estimate: with R for the matrix outside the vectors, E‖gR‖² = Σλ² and E[gR·R·Rgᵀ] = Σλ³.
-    probes = np.random.default_rng(0).choice([-1.0, 1.0], (PROBES, order))
+    probes = _signs(order) if order > 1024 else _first_signs()[:, :order]
     images = outside(times_matrix(outside(probes)))
     squares, cubes = float(np.vdot(images, images)), float(np.vdot(images, times_matrix(images)))
     if not squares:
@@ -144,3 +145,13 @@ def tail_of_matrix(
     exact = whole - float(((values / trace) ** 2).sum())
     best = exact if exact > 100 * rounding * whole else squares / PROBES
     return best, best * max(cubes, 0.0) / squares
+
+
+def _signs(order: int) -> Array:
+    return np.random.default_rng(0).choice([-1.0, 1.0], (PROBES, order))
+
+
+@cache
+def _first_signs() -> Array:
+    """Return signs for any small order. Seeding a generator takes longer than their products do."""
+    return _signs(1024)

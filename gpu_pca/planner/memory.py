@@ -1,7 +1,7 @@
 """Fitting a pass into memory: how many tasks run at once, and how long their blocks are."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpu_pca.backends.base import Allowance
 from gpu_pca.backends.cpu.backend import CACHED_BYTES
@@ -18,6 +18,9 @@ MIN_WORKING_MEMORY = 96 * MIB
 MAX_PARALLEL_SUM = 160 * MIB
 # Work below this is over before a thread has started.
 MIN_PARALLEL_BYTES = 2 * MIB
+# Up to these sizes, in memory and in a file, the caller's thread takes the rows as one block, and shares its products
+# with other threads. Tasks would spend much of so short a pass on their start and on the interpreter lock.
+ONE_BLOCK_BYTES, ONE_READ_BYTES = 96 * MIB, 8 * MIB
 MIN_LINES = 16
 # A panel takes one read for each row, however narrow it is. Below this width, one task with a wider panel is faster.
 MIN_PARALLEL_PANEL = 4096
@@ -68,6 +71,10 @@ def footprints(cost: Cost, reading: Reading, machine: Machine) -> Iterator[Footp
     """Yield ways to run a pass, from the fastest to the smallest."""
     hardware, threads = machine.hardware, machine.threads
     total_bytes = reading.lines * max(cost.line_bytes, cost.work_line_bytes / 2)
+    is_plain = not (hardware.is_gpu or machine.segmented or reading.costly or reading.one_thread or reading.remote)
+    if cost.shareable and is_plain and total_bytes <= (ONE_BLOCK_BYTES if reading.views else ONE_READ_BYTES):
+        whole = _footprint(cost, reading, machine, max(1, reading.lines), tasks=1, threads=threads, ahead=0)
+        yield replace(whole, host_bytes=whole.host_bytes + int(2 * total_bytes))  # for the scores of its rows
     if total_bytes < MIN_PARALLEL_BYTES and not reading.costly:
         threads = 1
     # A panel is read in one piece for each row, so it pays to make it wide.

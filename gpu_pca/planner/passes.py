@@ -73,6 +73,7 @@ def scoring_cost(source: Source, machine: Machine, k: int, held: DType, working:
         work_line_bytes=d * working.itemsize,
         efficient_lines=256,
         work_copies=1 + sum(extras),
+        shareable=not errors and source.schema.density is None,
         single_lines=is_gpu,  # or wide rows would need far more of a card to be scored than to be fitted
         task_bytes=8 * d * vectors,
         held_bytes=k * d * held.itemsize if is_gpu else 0,
@@ -84,6 +85,7 @@ def with_filling(cost: Cost, source: Source, k: int) -> Cost:
     d, tile_bytes = source.n_features, min(TILE_BYTES, 8 * source.n_features * source.estimated_rows)
     return replace(
         cost,
+        shareable=False,
         # The filled block, the one before it, the rows that are kept, and a mask or the tiles of a large block.
         block_copies=8 if source.dtype.itemsize == 2 else 4,
         task_bytes=cost.task_bytes + (6 if k else 2) * tile_bytes + 8 * d * (k + 8),

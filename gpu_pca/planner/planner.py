@@ -28,10 +28,14 @@ CHEAP_SECONDS = 0.003
 RESTART_RISK = 0.35
 # A share of the variance takes an iteration about this many times as long as it would if it knew their number.
 SHARE_SEARCHES = 3
+# What an iteration must save to be chosen.
+ITERATION_SECONDS = 0.01
 # The number of components assumed for a share of the variance.
 GUESSED_COMPONENTS = 64
 # Up to this many features, a solver that streams is the choice however many rows there prove to be.
 NARROW = 2048
+# Up to this many values, the cheapest solver is taken at once if it can have them as one block.
+QUICK_VALUES = 2e7
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,16 @@ class Planner:
             earlier_rank=len(self.earlier.factor) + 1 if isinstance(self.earlier, LowRankScatter) else None,
         )
 
-    @property
+    @cached_property
+    def _costs(self) -> dict[tuple[str, bool], Cost]:
+        return {}
+
+    def _cost(self, solver: Solver, double: bool) -> Cost:
+        if (key := (solver.title, double)) not in self._costs:
+            self._costs[key] = solver.cost(self.problem, self.machine.hardware, double)
+        return self._costs[key]
+
+    @cached_property
     def model_bytes(self) -> int:
         """The result, which the caller asks back."""
         components = self.problem.d * (self._sure_count * result_dtype(self.problem.dtype).itemsize + 8)
@@ -96,15 +109,27 @@ class Planner:
 
     def _handicapped(self, solver: Solver, seconds: float) -> float:
         """An iteration's time is the least sure, and its answer the least exact, so it has to win clearly."""
-        return seconds * (SHARE_SEARCHES if self.settings.share else 1.1) + 0.01 if solver.iterative else seconds
+        return (
+            seconds * (SHARE_SEARCHES if self.settings.share else 1.1) + ITERATION_SECONDS
+            if solver.iterative
+            else seconds
+        )
 
     def _quick_plan(self) -> Plan | None:
         """Return the plan of a job so short that laying out the other solvers' memory would be much of its time."""
         problem, hardware = self.problem, self.machine.hardware
-        if hardware.is_gpu or self.machine.driver or not self.source.access.in_memory or problem.n * problem.d > 1e6:
+        if hardware.is_gpu or self.machine.driver or self.source.access.costly or problem.n * problem.d > QUICK_VALUES:
             return None
-        solver = min(self._allowed, key=lambda one: self._handicapped(one, one.cost(problem, hardware, True).seconds))
-        if isinstance(plan := self.plan_for(solver), Refusal):
+
+        def seconds(solver: Solver) -> float:
+            double = self._needs_double(solver) or self._affords_double(solver)
+            return self._handicapped(solver, self._cost(solver, double).seconds)
+
+        rivals = [one for one in self._allowed if one.squares and not one.iterative]
+        if not rivals or min(map(seconds, rivals)) > ITERATION_SECONDS:
+            rivals = self._allowed
+        plan = self.plan_for(min(rivals, key=seconds))
+        if isinstance(plan, Refusal) or plan.schedule.block < (problem.d if plan.cost.by_columns else problem.n):
             return None
         time = format_duration(plan.seconds)
         return replace(plan, reason=f"the cheapest for {problem.n:,} × {problem.d:,}, at about {time} of arithmetic")
@@ -147,7 +172,7 @@ class Planner:
             preferred = not double and self._affords_double(solver) and self.plan_for(solver, double=True)
             if isinstance(preferred, Plan):
                 return preferred
-        cost = solver.cost(problem, machine.hardware, double)
+        cost = self._cost(solver, double)
         if self.earlier:  # a solver works on copies of it: one on its device, and one that is scaled or joined
             copies = 2 if problem.earlier_rank else int(machine.hardware.is_gpu)
             held = copies * array_bytes(self.earlier)
@@ -322,7 +347,7 @@ class Planner:
             return True
         # float32 holds neither float64 nor 32-bit integers.
         too_fine = problem.dtype.itemsize > (4 if problem.dtype.kind == "f" else 2)
-        return too_fine and not solver.cost(problem, self.machine.hardware, True).ends_in_double
+        return too_fine and not self._cost(solver, True).ends_in_double
 
     def _affords_double(self, solver: Solver) -> bool:
         problem, hardware = self.problem, self.machine.hardware
@@ -330,8 +355,10 @@ class Planner:
             return False
         if hardware.double_rate >= hardware.single_rate and not problem.has_exact_sums:  # a data-centre GPU
             return True
-        single, double = (solver.cost(problem, hardware, one).seconds for one in (False, True))
         cheap = CHEAP_SECONDS * (10 if hardware.is_gpu and not problem.on_device else 1)
+        if (double := self._cost(solver, True).seconds) < cheap:
+            return True
+        single = self._cost(solver, False).seconds
         is_risky = 2 * problem.k > min(problem.n, problem.d) and not self.settings.share
         return double - single < max(cheap, RESTART_RISK * single * is_risky)
 
@@ -348,7 +375,11 @@ class Planner:
         dtype = DOUBLE if machine.hardware.is_gpu else dtype
         cost = scoring_cost(source, machine, self._sure_count, dtype, dtype, errors=True)
         cost = with_filling(cost, source, self._sure_count) if self._has_gaps else cost
-        *_, smallest = ways = list(footprints(cost, Reading.by_rows(source, machine), machine))
+        ways = []
+        for smallest in footprints(cost, Reading.by_rows(source, machine), machine):
+            ways.append(smallest)
+            if not machine.hardware.is_gpu and smallest.host_bytes < machine.usable_memory / 100:
+                break  # it is too small to decide anything
         return min(way.host_bytes for way in ways), smallest.device_bytes
 
     def _check_model_fits(self) -> None:

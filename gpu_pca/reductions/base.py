@@ -75,7 +75,8 @@ def map_arrays(value: Value, move: Callable[[Array], Array]) -> Value:
     """The same pass, statistics or stored form, with `move` applied to each array: to a device, or to the host."""
     found: Any = value
     if is_dataclass(found) and not isinstance(found, type):
-        found = replace(found, **{field.name: map_arrays(getattr(found, field.name), move) for field in fields(found)})
+        own = {field.name: map_arrays(getattr(found, field.name), move) for field in fields(found)}
+        found = found if all(item is getattr(found, name) for name, item in own.items()) else replace(found, **own)
     elif isinstance(found, dict):
         found = {name: map_arrays(item, move) for name, item in found.items()}
     elif getattr(found, "ndim", 0):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Protocol
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, is_sparse, spans, to_host
 from gpu_pca.backends.base import Backend, Standardised, column_strips, exact_in
@@ -13,10 +13,14 @@ from gpu_pca.reductions.gaps import Filling
 
 # The units of a squared reconstruction error: the data's own, or those after scaling.
 ErrorUnits = Literal["original", "scaled"]
-# From a block's values to its scores. It holds whatever can be worked out once for all blocks.
-Scorer = Callable[[Array], Array]
 _LABEL_BYTES = 100
 _LEAST_ROUGH_SHARE = 0.01
+
+
+class Scorer(Protocol):
+    """From a dense block to its scores, in `out` if that is given. It holds what is worked out once for all blocks."""
+
+    def __call__(self, values: Array, out: Array | None = None) -> Array: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +31,7 @@ class Projection:
     mean: Array
     scale: Array | None
     dtype: DType
+    result: DType = DOUBLE  # of dense scores; it is float32 only where `dtype` is
 
     def columns(self, columns: slice) -> "Projection":
         scale = None if self.scale is None else self.scale[columns]
@@ -82,16 +87,16 @@ class Projection:
 
     def _float_scorer(self, backend: Backend, stored: DType) -> Scorer:
         """Subtract the mean as far as the working precision holds it, and afterwards the scores of what remains."""
-        shift, rest, held = self.mean, 0.0, exact_in(stored, self.dtype)
+        shift, start, held = self.mean, backend.xp.zeros(len(self.components)), exact_in(stored, self.dtype)
         if held != DOUBLE:
             shift = self.mean.astype(held).astype(DOUBLE)
             left = (self.mean - shift) if self.scale is None else (self.mean - shift) / self.scale
-            rest = backend.matmul(self.components, left.astype(self.components.dtype)[:, None])[:, 0].astype(DOUBLE)
+            start -= backend.matmul(self.components, left.astype(self.components.dtype)[:, None])[:, 0]
 
-        def score(values: Array) -> Array:
-            scores = backend.project(Standardised(values, shift, self.dtype, self.scale), self.components)
-            scores -= rest
-            return scores
+        def score(values: Array, out: Array | None = None) -> Array:
+            out = backend.xp.empty((len(values), len(start)), self.result) if out is None else out
+            backend.project_into(out, Standardised(values, shift, self.dtype, self.scale), self.components, start)
+            return out
 
         return score
 
@@ -104,15 +109,15 @@ class Projection:
             return None
         mean_scores = backend.matmul(vectors, self.mean[:, None])[:, 0]
 
-        def score(values: Array) -> Array:
-            scores = backend.xp.empty((len(values), len(mean_scores)))
+        def score(values: Array, out: Array | None = None) -> Array:
+            scores = backend.xp.empty((len(values), len(mean_scores))) if out is None else out
             for rows, product in multiply(values.T, backend.xp.zeros(len(values))):
                 backend.xp.subtract(product.T, mean_scores, out=scores[rows])
             return scores
 
         return score
 
-    def _sparse_scorer(self) -> Scorer:
+    def _sparse_scorer(self) -> Callable[[Array], Array]:
         matrix = self.components.T.astype(DOUBLE, order="C")  # a sparse product takes this order without a copy
         if self.scale is not None:
             matrix /= self.scale[:, None]
@@ -127,6 +132,10 @@ class Finishing:
     factors: Array | None
     normalize: bool
     dtype: DType
+
+    def takes(self, working: DType) -> DType:
+        """Return the type in which it is to be given scores that were multiplied in `working`."""
+        return DOUBLE if self.factors is not None or self.normalize else max(working, self.dtype)
 
     def apply(self, scores: Array) -> Array:
         """Return the finished scores, and overwrite those given. An overflow leaves infinities, and zeros stay."""

@@ -182,12 +182,12 @@ class ThreadExecutor(Executor):
             and (self.source.access.once or run.segmenter.length <= self.schedule.block)
             and not run.journal
         ):
-            self._lone_task(run)
+            self._lone_task(run, self.backend)
             return
         # Here as well as in the tasks: threadpoolctl heeds only this thread if the caller has set a limit on it.
         with blas_limit(allowance.threads_per_task):
             if allowance.tasks == 1:
-                self.pool.run_one(partial(self._lone_task, run), run.control.stop)
+                self.pool.run_one(partial(self._lone_task_in_slot, run), run.control.stop)
             else:
                 usual = self._usual_size(run)
                 expected = -(-run.segmenter.length // usual) + 3 * allowance.tasks
@@ -198,7 +198,11 @@ class ThreadExecutor(Executor):
         with self._slots.borrow() as backend:
             return fold_segment(run.work, segment, backend, run.control)
 
-    def _lone_task(self, run: PassRun) -> None:
+    def _lone_task_in_slot(self, run: PassRun) -> None:
+        with self._slots.borrow() as backend:
+            self._lone_task(run, backend)
+
+    def _lone_task(self, run: PassRun, backend: Backend) -> None:
         """Run the whole pass as one task, so its sums are held once and a GPU drains only for checkpoints."""
         journal, control = run.journal, run.control
         segments: Iterator[Segment] = iter([run.segmenter.whole()])
@@ -207,9 +211,8 @@ class ThreadExecutor(Executor):
             seconds = max(0.25, WORK_PER_MERGE * self.schedule.sum_bytes / SUM_RATE)
             segments = run.segmenter.open_ended(lambda: journal.due or control.stop.is_set(), seconds)
         emit = (lambda result: run.accept(Outcome([result]))) if run.work.yields_per_batch else None
-        with self._slots.borrow() as backend:
-            for segment in takewhile(lambda _: not control.stop.is_set(), segments):
-                run.accept(fold_segment(run.work, segment, backend, control, emit))
+        for segment in takewhile(lambda _: not control.stop.is_set(), segments):
+            run.accept(fold_segment(run.work, segment, backend, control, emit))
 
     def _segments(self, run: PassRun, usual: int) -> Iterator[Segment]:
         tasks, seconds = self.schedule.allowance.tasks, run.task_seconds(LONGEST_TASK_SECONDS)

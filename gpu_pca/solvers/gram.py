@@ -48,6 +48,7 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
         work_line_bytes=n * (8 if double else 4),
         efficient_lines=1024 if exact else 2048,
         whole_lines=True,
+        shareable=problem.density is None and not problem.weighted,
         by_columns=True,
         exact=exact,
     )

@@ -5,10 +5,10 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
-from oracle import assert_matches, planted, planted_bytes
+from oracle import assert_matches, planted, planted_bytes, svd_pca
 from sklearn.exceptions import NotFittedError
 
-from gpu_pca import PCA, AccuracyWarning, InputError, load
+from gpu_pca import PCA, AccuracyWarning, InputError, load, merge
 from gpu_pca.solvers import covariance
 
 X = planted(1500, 6, 3.0 ** -np.arange(6), offset=1e6)
@@ -156,3 +156,31 @@ def test_variances_beyond_the_covariance_are_warned_of():
     pca = PCA().partial_fit(planted(50, 3, [1, 1e-3, 1e-12]))
     with pytest.warns(AccuracyWarning, match="Variances 3"):
         pca.summary()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
+@pytest.mark.parametrize("settings", [{}, {"scale": True}, {"center": False}], ids=str)
+def test_the_first_rows_of_wide_data_are_solved_without_their_matrix(dtype, settings, device):
+    wide = planted_bytes(400, 600).astype(dtype).reshape(400, 20, 30)
+    pca = fed(PCA(4, device=device, **settings), *np.split(wide[:120], 4))
+    assert pca.report_.solver == "gram_eigh" and pca.sample_shape_ == (20, 30) and pca.n_samples_ == 120
+    assert pca.components_.dtype == PCA(4).fit(wide).components_.dtype
+    assert_matches(pca, wide[:120], rtol=1e-10, **settings)
+    other = fed(PCA(4, device=device, **settings), wide[120:150])
+    assert_matches(merge([pca, other]), wide[:150], rtol=1e-10, **settings)
+    pca = fed(pickle.loads(pickle.dumps(pca)), *np.split(wide[120:], 4))
+    assert pca.report_.solver == "covariance_eigh"
+    assert_matches(pca, wide, rtol=1e-10, **settings)
+
+
+def test_waiting_rows_keep_their_weights_and_labels():
+    frame, weights = pd.DataFrame(planted_bytes(40, 600) / 7).add_prefix("g"), np.arange(40) % 3
+    factors = pd.Series(np.linspace(1, 2, 600), frame.columns)
+    pca = PCA(3, feature_weights=factors[::-1])
+    pca.partial_fit(frame[:20], sample_weight=weights[:20])
+    pca.partial_fit(frame.iloc[20:, ::-1], sample_weight=weights[20:])
+    expected = svd_pca(np.repeat((frame * factors).to_numpy(), weights, axis=0), 3)
+    np.testing.assert_allclose(pca.explained_variance_, expected.variances, rtol=1e-10)
+    assert list(pca.feature_names_in_) == list(frame)
+    with pytest.raises(InputError, match="NaN"):
+        pca.partial_fit(frame[:3] * np.nan)

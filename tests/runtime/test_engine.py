@@ -159,6 +159,7 @@ def test_the_tasks_of_dask_do_the_arithmetic_themselves(monkeypatch):
         return fold(*arguments)
 
     monkeypatch.setattr(ScatterPass, "fold", watched)
+    monkeypatch.setattr("gpu_pca.planner.memory.ONE_BLOCK_BYTES", 1 << 20)
     before = threading.active_count()
     PCA(3, svd_solver="covariance_eigh", device="cpu").fit(planted(40_000, 30, falling))
     assert len(stacks) > 1 and all(dask.local.__file__ in stack for stack in stacks)

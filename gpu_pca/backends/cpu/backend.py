@@ -2,17 +2,19 @@
 
 import copy
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, is_sparse, spans, to_host
 from gpu_pca.backends.base import Allowance, Backend, Hardware, SymmetricSum, byte_shift, exact_in
-from gpu_pca.backends.cpu.kernels import chosen_kernels
+from gpu_pca.backends.cpu.kernels import Choice, chosen_kernels
 from gpu_pca.backends.threads import blas_limit
 from gpu_pca.errors import NonFiniteError
 from gpu_pca.io.source import Batch, Block
@@ -40,7 +42,12 @@ SHARED_SIZE = 1 << 23
 
 
 def cpu_hardware(threads: int) -> Hardware:
-    single, choice = 75e9 * threads, chosen_kernels()
+    return _hardware(threads, chosen_kernels())
+
+
+@cache
+def _hardware(threads: int, choice: Choice) -> Hardware:
+    single = 75e9 * threads
     hardware = Hardware("cpu", single, single / 2, single, 2e9 * threads, 4 * MIB, kernels=choice.description)
     if choice.kernels is None:
         return hardware
@@ -64,7 +71,7 @@ class CpuBackend(Backend):
     def job(self, allowance: Allowance) -> Iterator[None]:
         self.allowance = allowance
         if allowance.tasks == 1 and allowance.threads > 1:
-            self._pool = ThreadPoolExecutor(allowance.threads, thread_name_prefix="gpu-pca-cpu")
+            self._pool = ThreadPoolExecutor(allowance.threads - 1, thread_name_prefix="gpu-pca-cpu")
         try:
             yield
         finally:
@@ -160,10 +167,17 @@ class CpuBackend(Backend):
             total += left[:, run] @ right[run]
         return total.astype(SINGLE)
 
+    @property
+    def _needs_blas_threads(self) -> bool:
+        """Whether a limit on BLAS would slow the passes, in which it holds too."""
+        return self.allowance.threads_per_task > 1 or self.allowance.tasks == 1
+
+    def without_blas_threads(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._needs_blas_threads else blas_limit(1)
+
     @contextmanager
     def iterating(self, step_flops: float) -> Iterator[None]:
-        # The limit holds in the passes too, so it is only for those whose tasks have one thread anyway.
-        if step_flops > SHORT_STEP_FLOPS or self.allowance.threads_per_task > 1 or self.allowance.tasks == 1:
+        if step_flops > SHORT_STEP_FLOPS or self._needs_blas_threads:
             yield
             return
         with blas_limit(1), ThreadPoolExecutor(self._step_threads, "gpu-pca-step") as pool:
@@ -189,8 +203,9 @@ class CpuBackend(Backend):
 
     def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
         order = len(matrix)
-        # SciPy's subset driver is twice as fast, but holds the interpreter lock, and with it Ctrl-C.
-        if 96 <= order <= 2048 and 4 * count <= order:
+        # For few vectors SciPy's subset driver is up to twice as fast, but it
+        # holds the interpreter lock, and with it Ctrl-C.
+        if 48 <= order <= 2048 and 7 * count <= order:
             from scipy.linalg import eigh
 
             with blas_limit(1):
@@ -223,10 +238,34 @@ class CpuBackend(Backend):
                 for item in items[share]:
                     work(item)
 
-        if self._pool and shares > 1:
-            list(self._pool.map(run, spans(len(items), -(-len(items) // shares))))
-        else:
-            run(slice(None))
+        self.share(run, spans(len(items), -(-len(items) // max(1, shares))))
+
+    def share(self, work: Callable[[Item], None], items: Sequence[Item]) -> None:
+        """Do the work for each item: on this thread and, in a lone task, on its helpers too."""
+        left = deque(items)
+
+        def run() -> None:
+            try:
+                for item in _drained(left):
+                    work(item)
+            finally:
+                left.clear()  # after an error or Ctrl-C, the others stop too
+
+        others = [self._pool.submit(run) for _ in range(min(self.helpers, len(items)) - 1)] if self._pool else []
+        try:
+            run()
+        finally:
+            others = [other for other in others if not other.cancel()]
+            wait(others)
+        for other in others:
+            other.result()
+
+
+def _drained(items: deque[Item]) -> Iterator[Item]:
+    """Take the items of a queue, beside other threads that do the same."""
+    with suppress(IndexError):
+        while True:
+            yield items.popleft()
 
 
 class _TiledSum:

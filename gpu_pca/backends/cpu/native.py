@@ -1,6 +1,5 @@
 """The CPU backend on the native kernels, which read blocks as they are stored and sum in float64."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -27,6 +26,10 @@ from gpu_pca.sizes import MIB
 CALL_SIZE = 1 << 32
 # The side of the part of a result that one call computes. Each call packs its operands, so parts are kept large.
 LARGEST_PART, SMALLEST_PART = 2048, 96
+# Reading and packing a value takes about as long as this many multiplications.
+READING_COST = 12
+# A thread is worth waking for this many terms of a small product, and for the column sums of this many values.
+LEAST_SHARED_DEPTH, SHARED_VALUES = 256, 1 << 18
 # In narrower rows, splitting the scores into digits takes longer than the integer products save.
 LEAST_FIXED_POINT_WIDTH = 2048
 # Sums in the product's own type are moved to float64 after this many rows, which bounds their rounding.
@@ -46,6 +49,10 @@ class NativeBackend(CpuBackend):
         super().__init__(threads)
         self.kernels = kernels
 
+    @property
+    def _needs_blas_threads(self) -> bool:
+        return False
+
     def column_sums(self, values: Array, weights: Array | None, origin_row: int) -> tuple[Array, Array, Array]:
         if not is_sparse(values):
             return super().column_sums(values, weights, origin_row)
@@ -57,13 +64,21 @@ class NativeBackend(CpuBackend):
         return origin, sums, squares
 
     def plain_column_sums(self, values: Array) -> tuple[Array, Array, Array]:
-        first, sums = values[0].astype(np.float64), np.empty((2, values.shape[1]))
+        first, (rows, width) = values[0].astype(DOUBLE), values.shape
+        shares = max(1, min(self.helpers, values.size // SHARED_VALUES))
+        by_rows = rows > width
+        parts = even_spans(max(rows, width), -(-max(rows, width) // shares))
+        sums = np.empty((len(parts) if by_rows else 1, 2, width))
 
-        def add(columns: slice) -> None:
-            sums[:, columns] = self.kernels.power_sums(values[:, columns], first[columns])
+        def add(number: int) -> None:
+            part = parts[number]
+            if by_rows:
+                sums[number] = self.kernels.power_sums(values[part], first)
+            else:
+                sums[0, :, part] = self.kernels.power_sums(values[:, part], first[part])
 
-        self.each(add, even_spans(len(first), -(-len(first) // self.helpers)), values.size)
-        return first, sums[0], sums[1]
+        self.share(add, range(len(parts)))
+        return first, *sums.sum(axis=0)
 
     def symmetric_sum(self, order: int) -> "_LowerSum":
         return _LowerSum(self, order)
@@ -77,23 +92,37 @@ class NativeBackend(CpuBackend):
         assert isinstance(total, _LowerSum)
         operand, steps, lock = _operand(block, summed_axis=0), np.zeros(len(total.total)), threading.Lock()
 
-        def add(rows: slice, columns: slice, depth: slice) -> None:
+        def add(into: Array, rows: slice, columns: slice, depth: slice) -> None:
             right = None if rows == columns else operand.part(columns, depth)
             own_seed = hash((seed, rows.start, columns.start, depth.start))
-            own = self.kernels.add_rounded_product(
-                total.total[rows, columns], operand.part(rows, depth), right, own_seed
-            )
+            own = self.kernels.add_rounded_product(into, operand.part(rows, depth), right, own_seed)
             with lock:
                 for lanes, found in zip((rows, columns), np.split(own, [rows.stop - rows.start]), strict=True):
                     np.maximum(steps[lanes], found, out=steps[lanes])
 
-        self._in_parts(add, total.total.shape, operand.depth, BLOCK_LANES, lower=True)
+        self._in_parts(add, total.total, operand.depth, BLOCK_LANES, lower=True)
         return steps
 
     def project(self, block: Standardised, vectors: Array) -> Array:
-        scores = np.zeros((len(block.values), len(vectors)))
-        self.add_product(scores, _operand(block, summed_axis=1), Operand(vectors, summed_axis=1), block.dtype)
+        scores = np.empty((len(block.values), len(vectors)))
+        self.project_into(scores, block, vectors, np.zeros(len(vectors)))
         return scores
+
+    def project_into(self, out: Array, block: Standardised, vectors: Array, start: Array) -> None:
+        left, right = _operand(block, summed_axis=1), Operand(vectors, summed_axis=1)
+        size = block.values.size * (len(vectors) + READING_COST)
+        shares = max(min(self.helpers, size // SHARED_SIZE), size // CALL_SIZE, 1)
+        # Each share packs the vectors anew, and sums in float32 are kept short.
+        if len(out) < shares * min(len(vectors), SMALLEST_PART) or (out.dtype == SINGLE and left.depth > RUN_ROWS):
+            total = np.tile(start, (len(out), 1))
+            self.add_product(total, left, right, block.dtype)
+            out[...] = total
+            return
+
+        def project(rows: slice) -> None:
+            self.kernels.set_product(out[rows], left.part(rows, slice(None)), right, block.dtype, start)
+
+        self.share(project, even_spans(len(out), -(-len(out) // shares)))
 
     def combine(self, left: Array, block: Standardised) -> Iterator[tuple[slice, Array]]:
         most = min(self.allowance.work_bytes, 4 * MIB * self.helpers) // (DOUBLE.itemsize * len(left))
@@ -121,30 +150,37 @@ class NativeBackend(CpuBackend):
             self.kernels.add_product(total, left, right, dtype, sign, 0 if lower else None, short_runs)
             return
 
-        def add(rows: slice, columns: slice, depth: slice) -> None:
+        def add(into: Array, rows: slice, columns: slice, depth: slice) -> None:
             other, diagonal = right.part(columns, depth), 0 if lower and rows == columns else None
             own = other if left is right and rows == columns else left.part(rows, depth)
-            self.kernels.add_product(total[rows, columns], own, other, dtype, sign, diagonal, short_runs)
+            self.kernels.add_product(into, own, other, dtype, sign, diagonal, short_runs)
 
-        self._in_parts(add, total.shape, left.depth, LARGEST_PART, lower)
+        self._in_parts(add, total, left.depth, LARGEST_PART, lower)
 
     def _in_parts(
-        self, work: Callable[[slice, slice, slice], None], shape: tuple[int, int], depth: int, side: int, lower: bool
+        self, add: Callable[[Array, slice, slice, slice], None], total: Array, depth: int, side: int, lower: bool
     ) -> None:
-        """Call `work` for the rows, the columns and a run of the depth of each part of a result."""
-        wanted = 4 * self.helpers if self.helpers > 1 else 1
-        while len(parts := _parts(shape, side, lower)) < wanted and side > SMALLEST_PART:
+        """Call `add` with each part of a sum, the part's rows and columns, and each run of the depth.
+
+        Threads share a small, deep sum by its depth, each with a copy, since each part packs its operands anew.
+        """
+        helpers = self.helpers
+        is_deep = depth >= helpers * max(LEAST_SHARED_DEPTH, *total.shape)
+        copies = helpers if is_deep and (helpers - 1) * total.nbytes <= self.allowance.work_bytes else 1
+        wanted = 4 * helpers if helpers > copies else 1
+        while len(parts := _parts(total.shape, side, lower)) < wanted and side > SMALLEST_PART:
             side //= 2
+        shares = even_spans(depth, -(-depth // copies))
+        sums = [total, *np.zeros((len(shares) - 1, *total.shape))]
 
-        def add(part: tuple[slice, slice]) -> None:
-            for run in even_spans(depth, CALL_SIZE // math.prod(span.stop - span.start for span in part)):
-                work(*part, run)
+        def add_part(task: tuple[tuple[Array, slice], tuple[slice, slice]]) -> None:
+            (own, share), part = task
+            for run in even_spans(share.stop - share.start, CALL_SIZE // own[part].size):
+                add(own[part], *part, slice(share.start + run.start, share.start + run.stop))
 
-        if self._pool and wanted > 1:
-            list(self._pool.map(add, parts))
-        else:
-            for part in parts:
-                add(part)
+        self.share(add_part, list(product(zip(sums, shares, strict=True), parts)))
+        for own in sums[1:]:
+            total += own
 
 
 def _operand(block: Standardised, summed_axis: int) -> Operand:

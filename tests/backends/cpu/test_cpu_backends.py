@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -116,8 +118,11 @@ def test_products_cut_into_many_calls_add_up(variant, monkeypatch, threads):
             np.testing.assert_array_equal(total.result(), terms[7:].T @ terms[7:])
 
 
-@pytest.mark.parametrize(("tasks", "flops", "blas"), [(3, 1e9, 1), (3, 1e12, 3), (1, 1e9, 3)])
-def test_only_short_steps_between_parallel_passes_leave_blas_asleep(tasks, flops, blas):
+@pytest.mark.parametrize(
+    ("tasks", "flops", "on_blas", "on_kernels"), [(3, 1e9, 1, 1), (3, 1e12, 3, 3), (1, 1e9, 3, 1), (1, 1e12, 3, 3)]
+)
+def test_only_short_steps_leave_blas_asleep_and_only_if_no_pass_needs_it(variant, tasks, flops, on_blas, on_kernels):
+    blas = on_kernels if chosen_kernels().kernels else on_blas
     backend, rng = native.cpu_backend(3), np.random.default_rng(0)
     left, right = rng.integers(-9, 9, (64, 500)), rng.integers(-9, 9, (1001, 500)).T
     out, allowance = np.full((64, 1001), np.nan), Allowance(tasks=tasks, threads=3, read_ahead=0, work_bytes=1 << 20)
@@ -132,7 +137,42 @@ def test_only_short_steps_between_parallel_passes_leave_blas_asleep(tasks, flops
 def test_a_fit_whose_steps_are_shared_out_matches_the_svd(monkeypatch):
     monkeypatch.setattr("gpu_pca.core.job.available_threads", lambda: 3)
     monkeypatch.setattr("gpu_pca.backends.cpu.backend.SHARED_SIZE", 1)
+    monkeypatch.setattr("gpu_pca.planner.memory.ONE_BLOCK_BYTES", 0)
     X = np.random.default_rng(0).standard_normal((9000, 400), np.float32)  # flat, so that the iteration restarts
     pca = PCA(4, svd_solver="randomized", device="cpu").fit(X)
     assert "3 at a time" in pca.report_.plan and pca.report_.passes > 10
     assert_matches(pca, X)
+
+
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("dtype", ["uint8", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("shape", "solver"),
+    [((20_001, 45), "covariance_eigh"), ((700, 333), "covariance_eigh"), ((61, 15_001), "gram_eigh")],
+)
+def test_threads_share_the_one_block_of_a_short_fit(monkeypatch, shape, solver, dtype, order):
+    monkeypatch.setattr("gpu_pca.core.job.available_threads", lambda: 3)
+    X = np.asarray(planted_bytes(*shape), dtype, order)
+    pca = PCA(5, svd_solver=solver, device="cpu")
+    scores = pca.fit_transform(X)
+    assert "1 at a time, on 3 threads" in pca.report_.plan
+    assert_matches(pca, X)
+    expected = svd_pca(X, 5).scores
+    np.testing.assert_allclose(scores, expected, atol=1e-5 * abs(expected).max())
+
+
+@pytest.mark.parametrize("bad", [0, 1, 2])
+def test_an_error_on_any_thread_stops_shared_work(bad):
+    backend, meeting, begun = native.cpu_backend(3), threading.Barrier(3, timeout=60), []
+
+    def work(item):
+        begun.append(item)
+        if item < 3:
+            meeting.wait()
+        if item == bad:
+            raise IndexError(item)
+        time.sleep(0.01)
+
+    with backend.job(Allowance(tasks=1, threads=3, read_ahead=0, work_bytes=1)), pytest.raises(IndexError):
+        backend.share(work, range(10_000))
+    assert len(begun) < 10_000

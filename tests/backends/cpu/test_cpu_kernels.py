@@ -140,6 +140,21 @@ def test_values_are_shifted_before_they_are_rounded(kernels, stored, offset):
     np.testing.assert_array_equal(product_of(kernels, operand, operand, SINGLE), small.T @ small)
 
 
+@pytest.mark.parametrize(("dtype", "result"), [(SINGLE, SINGLE), (SINGLE, DOUBLE), (DOUBLE, DOUBLE)])
+@pytest.mark.parametrize(
+    ("rows", "count", "depth"), [(1, 1, 1), (9, 2, 29), (2, 9, 1031), (131, 64, 2500), (50, 70, 600), (7, 5, 0)]
+)
+def test_a_product_replaces_its_result_and_nothing_beside_it(kernels, dtype, result, rows, count, depth):
+    rng = np.random.default_rng(0)
+    values, vectors, start = (rng.integers(-9, 9, shape) for shape in ((rows, depth), (count, depth), count))
+    for given in (values.astype("f4"), np.asfortranarray(values, "f8"), values.astype("i2")):
+        frame = np.full((rows + 2, count + 2), np.nan, result)
+        left, right = Operand(given, 1, np.full(depth, 3.0)), Operand(vectors.astype("f4"), 1)
+        kernels.set_product(frame[1:-1, 1:-1], left, right, dtype, start.astype(float))
+        np.testing.assert_array_equal(frame[1:-1, 1:-1], (values - 3) @ vectors.T + start)
+        assert np.isnan(frame).sum() == frame.size - rows * count
+
+
 def test_long_single_precision_sums_keep_their_digits(kernels):
     values = np.full((100_000, 2), 0.1, "f4")
     found = product_of(kernels, Operand(values), Operand(values), SINGLE)
