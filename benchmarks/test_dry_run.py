@@ -59,11 +59,10 @@ def test_the_estimate(figure, in_turns, inputs, size, tmp_path, line):
         tmp_path.mkdir()
         return run_measured(inputs, line.format(out=tmp_path))[1:]
 
-    estimate = (R := run_measured(inputs, line.format(out=tmp_path) + " --dry-run")[0])["estimate"]
+    estimate = run_measured(inputs, line.format(out=tmp_path) + " --dry-run")[0]["estimate"]
     (rounds,) = in_turns(whole)
     seconds, peak = min(taken for taken, _ in rounds), max(held for _, held in rounds)
     written = sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file())
-    print("\nDBG", line, R.get("debug"), seconds, peak / 1e6, estimate, written)
     time_ratio, memory_ratio = estimate["seconds"] / seconds, estimate["peak_memory"] / peak
     figure(
         f"`--dry-run` against `{line.replace('{out}/', '')}` ({seconds:.1f} s, {peak / 1e6:.0f} MB)",

@@ -16,7 +16,7 @@ import skimage.data
 from oracle import ROOT
 from PIL import Image
 from pyarrow import parquet
-from workloads import PHOTOS, seconds
+from workloads import PHOTOS, on_cores, seconds
 
 from gpu_pca import PCA, open_data
 from gpu_pca.arrays import spans
@@ -156,15 +156,11 @@ def test_the_command_costs_the_decoding_and_the_fit(figure, in_turns, photos, tm
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity") or available_threads() < 2, reason="needs two cores")
 def test_a_second_core(figure, in_turns, photos):
-    def on_cores(count):
-        allowed = os.sched_getaffinity(0)
-        os.sched_setaffinity(0, sorted(allowed)[:count])
-        try:
+    def job(cores):
+        with on_cores(cores):
             scores_of(photos.inputs["a folder"], photos.kind.resize)
-        finally:
-            os.sched_setaffinity(0, allowed)
 
-    one, two = best(in_turns, partial(on_cores, 1), partial(on_cores, 2))
+    one, two = best(in_turns, partial(job, 1), partial(job, 2))
     figure(f"What a second core gives `fit_transform` of {photos.what}", f"{one / two:.2f}×", "1.7×", one / two >= 1.7)
 
 

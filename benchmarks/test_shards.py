@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from oracle import run_measured
+from workloads import on_cores
 
 from gpu_pca.runtime.resources import available_cores
 
-SHARDS = {"tiny": (4, 500), "quick": (40, 20_000), "full": (200, 20_000)}
+SHARDS = {"tiny": (4, 500), "quick": (40, 20_000), "full": (150, 20_000)}
 MANY = {"tiny": 30, "quick": 400, "full": 2000}
 
 
@@ -32,12 +33,12 @@ def scored(folder, output, flags=""):
 
 
 @pytest.mark.skipif(available_cores() < 2, reason="needs two cores")
-def test_two_workers(figure, in_turns, size, data_folder, tmp_path, monkeypatch):
+def test_two_workers(figure, in_turns, size, data_folder, tmp_path):
     folder = shards(data_folder, *SHARDS[size])
 
     def seconds(workers):
-        monkeypatch.setenv("OPENBLAS_NUM_THREADS", str(workers))
-        return scored(folder, tmp_path / "out", f"--workers {workers}")[1]
+        with on_cores(workers):
+            return scored(folder, tmp_path / "out", f"--workers {workers}")[1]
 
     one, two = map(min, in_turns(lambda: seconds(1), lambda: seconds(2)))
     what = "Two one-thread workers against one, with their start, on {} Parquet files of {:,} × 384 float16"

@@ -1,7 +1,9 @@
 """The data that is benchmarked, written once to a folder, with its variances in float64."""
 
 import gzip
+import os
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +41,17 @@ def seconds(work):
     began = time.perf_counter()
     work()
     return time.perf_counter() - began
+
+
+@contextmanager
+def on_cores(count):
+    """Keep this thread, and the threads and processes that it starts, to so many cores."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:count])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def prepare(name, size, folder):

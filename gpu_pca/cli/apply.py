@@ -114,7 +114,7 @@ def transform(
         check_outputs([output, diagnostics], [model_path, *flagged.lists, *job.source.access.files])
         if dry_run:
             estimator = _estimator(job, model, Outputs(output, list_column, diagnostics), began)
-            return dry_outcome(job, estimator.estimate(), {"debug": estimator.debug})
+            return dry_outcome(job, estimator.estimate(), {})
         if diagnostics:
             diagnose_rows(job, model, alpha, diagnostics, output, list_column)
         elif output:
@@ -156,14 +156,10 @@ def _size_files(work: "ShardJob", shards: "list[Shard]", began: float) -> Outcom
         return Outcome(record | {"estimate": Estimate.of_start_up(began)._asdict()}, count)
     sizes = [shard.size for shard in due]
     largest = due[sizes.index(max(sizes))]
+    at_once, work = work.shared_out(len(due))
     with work.open(largest) as job:
         estimator = _estimator(job, work.model, Outputs(work.folder / largest.name, work.list_column), began)
-        return dry_outcome(
-            job,
-            estimator.estimate(files=len(due), scale=sum(sizes) / max(sizes)),
-            record | {"debug": estimator.debug},
-            count,
-        )
+        return dry_outcome(job, estimator.estimate(None, len(due), sum(sizes) / max(sizes), at_once), record, count)
 
 
 def _score_files(

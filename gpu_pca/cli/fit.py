@@ -127,7 +127,7 @@ def fit(
             estimate = estimator.estimate(plan)
             guess = f"It is for {estimator.result.n_components} components, since only the fit can tell their number."
             record = plan.to_json(estimate.peak_memory)
-            return dry_outcome(job, estimate, record | {"debug": estimator.debug}, guess if options.share else "")
+            return dry_outcome(job, estimate, record, guess if options.share else "")
         model = with_bound_stated(work.run(estimator.peak_memory))
         # The model first: it is the costly part, and must not be lost to a failure in what follows.
         if output:

@@ -83,7 +83,7 @@ def count_flag(help: str) -> Callable[[Command], Command]:
 
 reading_flags = _combined(*map(flag_of, READ_OPTIONS.values()))
 read_flags = _combined(option_flags("missing"), reading_flags)
-score_flags: Any = option_flags("dtype", "normalize")
+score_flags: Callable[[Command], Command] = option_flags("dtype", "normalize")
 machine_flags = _combined(
     option_flags("device", "precision", "memory_limit", "device_memory_limit"),
     click.option("-q", "--quiet", is_flag=True, help="Print no plan and no progress."),

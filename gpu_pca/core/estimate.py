@@ -117,39 +117,44 @@ class Estimator:
                 with suppress(psutil.Error):
                     self.idle_bytes += child.memory_info().rss
 
-    def peak_memory(self, plan: Plan | None = None) -> int:
+    def peak_memory(self, plan: Plan | None = None, at_once: int = 1) -> int:
         """Return the most that the job's processes on this machine hold together, with the `plan` of any fit."""
         outputs = self.outputs
-        working = self.processes * self._scoring_bytes() + TABLE_BYTES * outputs.has_table
+        scoring = self._scoring_bytes(is_kept=plan is not None and plan.cache == "memory")
+        working = at_once * (self.processes * scoring + TABLE_BYTES * outputs.has_table)
         working += RANKING_BYTES * bool(outputs.rankings) + DRAWING_BYTES * bool(outputs.report)
         if plan:
             kept = min(plan.cache_bytes, plan.host_bytes)
             working = max(self.processes * plan.host_bytes + plan.driver_bytes, kept + working)
         return int(MARGIN * (self.idle_bytes + self.job.machine.reserved + working + self.result.new_bytes))
 
-    def _scoring_bytes(self) -> int:
+    def _scoring_bytes(self, is_kept: bool) -> int:
         source, machine, outputs, k = self.job.source, self.job.machine, self.outputs, self.result.n_components
         if not outputs.passes:
             return 0
         cost = scoring_cost(source, machine, k, DOUBLE, self._working_dtype, bool(outputs.rankings))
         cost = with_filling(cost, source, k) if self.result.has_gaps else cost
-        limit = machine.usable_memory
-        return fitting_beside(cost, Reading.by_rows(source, machine), machine, limit, limit)[0].host_bytes
+        limit, reading = machine.usable_memory, Reading.by_rows(source, machine)
+        reading = replace(reading, views=True, costly=False, overhead=0) if is_kept else reading
+        return fitting_beside(cost, reading, machine, limit, limit)[0].host_bytes
 
     @property
     def _working_dtype(self) -> DType:
         return DOUBLE if self.outputs.rankings or self.job.source.dtype.itemsize > 4 else SINGLE
 
-    def estimate(self, plan: Plan | None = None, files: int = 0, scale: float = 1.0) -> Estimate:
-        """Time a sample. The job's source may stand for so many `files`, which hold `scale` times its rows."""
+    def estimate(self, plan: Plan | None = None, files: int = 0, scale: float = 1.0, at_once: int = 1) -> Estimate:
+        """Time a sample.
+
+        The job's source may stand for so many `files`, which hold `scale` times its rows and are scored `at_once`.
+        """
         job, result, outputs = self.job, self.result, self.outputs
-        start_up, memory = Estimate.of_start_up(self.began).seconds, self.peak_memory(plan)
+        start_up, memory = Estimate.of_start_up(self.began).seconds, self.peak_memory(plan, at_once)
         source, hardware, pace = job.given_source, job.machine.hardware, _pace()
-        rows, workers = scale * source.estimated_rows, job.cluster.inventory.workers if job.cluster else 1
+        rows, workers = scale * source.estimated_rows, job.cluster.inventory.workers if job.cluster else at_once
 
         read_seconds, labels = _read_sample(source, max(1, SAMPLE_VALUES // result.width))
         reads = 1 if plan and plan.cache != "none" else outputs.passes + (plan.cost.passes if plan else 0)
-        reading = reads * rows * read_seconds / (workers * (1 if source.access.sequential else job.machine.threads))
+        reading = reads * rows * read_seconds / (workers * (1 if job.source.access.sequential else job.machine.threads))
 
         rate = hardware.double_rate if self._working_dtype == DOUBLE else hardware.single_rate
         values = rows * source.n_features * (source.schema.density or 1)
@@ -173,19 +178,6 @@ class Estimator:
         writing = (written[0] + pace * files * FILE_SECONDS) / (workers if files else 1)
 
         rest = pace * (outputs.rankings * rows / RANKED_ROWS_PER_SECOND + WORKERS_SECONDS * bool(job.cluster))
-        self.debug = {
-            k: round(float(v), 2)
-            for k, v in dict(
-                start=start_up,
-                pace=pace,
-                read=reading,
-                arith=arithmetic,
-                write=writing,
-                rest=rest,
-                idle=self.idle_bytes / 1e6,
-                scoring=self._scoring_bytes() / 1e6,
-            ).items()
-        }
         return Estimate(float(start_up + reading + arithmetic + writing + rest), memory, int(written[1]))
 
 

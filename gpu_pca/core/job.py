@@ -43,16 +43,25 @@ MEMORY_SHARE = 0.9
 # While a GPU starts, rows are decoded into up to this share of the memory, in pieces that suit any plan.
 HEAD_START_SHARE = 0.25
 HEAD_START_PIECE_BYTES = 4 * MIB
+# However much is free, a thread takes no more than this in order to decode beside the others.
+MOST_DECODER_BYTES = 1024 * MIB
 
 
 class Job:
     """Use it in a `with` block, which frees buffers and scratch files. `flops` is a guess, to choose a device.
 
-    A job that `may_keep_rows` begins to decode them while its GPU starts.
+    A job that `may_keep_rows` begins to decode them while its GPU starts. By default it has all the `threads` that are
+    available.
     """
 
     def __init__(
-        self, source: Source, options: Options, progress: Progress, flops: float, may_keep_rows: bool = False
+        self,
+        source: Source,
+        options: Options,
+        progress: Progress,
+        flops: float,
+        may_keep_rows: bool = False,
+        threads: int = 0,
     ) -> None:
         self.source = self.given_source = source
         self.options, self.progress = options, progress
@@ -65,7 +74,7 @@ class Job:
         self.worker_notes: list[str] = []  # what workers have found in the files that they read
         self._scratch = scratch_path(options.checkpoint)
         self._running = ExitStack()
-        threads, free = available_threads(), int(MEMORY_SHARE * available_memory())
+        threads, free = threads or available_threads(), int(MEMORY_SHARE * available_memory())
         cpu_seconds = flops / cpu_hardware(threads).single_rate
         cluster = find_client(options.client, source, options.device)
         cards = cluster.own_cards(source, options.device) if isinstance(cluster, LocalWorkers) else 0
@@ -95,6 +104,8 @@ class Job:
                 stack.enter_context(blas_limit(threads))
             if cluster is not None:
                 self._join(cluster, stack, cpu_seconds)
+            elif threads > 1 and source.access.sequential and not self.head_start:
+                self.source = source.for_tasks(None, min(min(limit, free) // (4 * threads), MOST_DECODER_BYTES))
             stack.callback(self._stop_executor)
             self._held = stack.pop_all()
 
@@ -147,11 +158,11 @@ class Job:
         hardware, free = inventory.hardware.sharing(free)
         limit = options.memory_limit or free
         cluster.task_bytes = min(limit, free) // (8 * inventory.threads)
-        self.source = self.given_source.on_cluster(cluster.client, decoder_bytes=4 * cluster.task_bytes)
+        self.source = self.given_source.for_tasks(cluster.client, decoder_bytes=4 * cluster.task_bytes)
         if self.source.access.placement.streams and not cluster.can_require(
             landmarks(local(self.source.access.placement.files))
         ):
-            self.source = self.given_source.on_cluster(cluster.client, decoder_bytes=0)  # the driver decodes them all
+            self.source = self.given_source.for_tasks(cluster.client, decoder_bytes=0)  # the driver decodes them all
         reading = cluster.placement = self.source.access.placement
         driver_bytes = min(own.memory_limit, own.free_memory // 2 if inventory.neighbours else own.free_memory)
         cluster.driver_bytes = driver_bytes // 4 if reading.through_driver else 0

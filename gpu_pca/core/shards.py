@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from gpu_pca.backends.threads import blas_limit
+from gpu_pca.backends.cuda.driver import card_count
 from gpu_pca.cleanup import scratch_path
 from gpu_pca.core.features import open_like
 from gpu_pca.core.job import MEMORY_SHARE, Job
@@ -32,16 +32,18 @@ from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.outputs.atomic import unfinished
 from gpu_pca.io.selection import own_output
 from gpu_pca.io.tables.columns import EmptyTableError
+from gpu_pca.prefetch import prefetch
 from gpu_pca.runtime.cluster.clients import joined_cluster
 from gpu_pca.runtime.cluster.inventory import Requirements, landmarks
 from gpu_pca.runtime.progress import Progress
+from gpu_pca.runtime.resources import available_memory, available_threads
 from gpu_pca.sizes import MIB
 
 STAMPS = ".gpu-pca"
 # So many failures in a row are taken for a fault of the job, and not of its files.
 MOST_FAILURES = 10
 MOST_NOTES = 50
-# A worker scores fewer files at once rather than give each less memory than this.
+# A process scores fewer files at once rather than give each less memory than this.
 LEAST_TASK_BYTES = 256 * MIB
 
 
@@ -150,6 +152,7 @@ class ShardJob:
     list_column: str | None
     folder: Location
     identity: str  # of the model, and of every option that changes an output
+    threads: int = 0  # for each file, if not all
 
     def run(self, shards: Sequence[Shard], progress: Progress) -> Tally:
         """Score the shards that are not up to date. One that cannot be read does not hold up the others."""
@@ -160,9 +163,10 @@ class ShardJob:
         if due and self.options.client:
             self._on_cluster(due, tally, progress)
         elif due:
+            tasks, each = self.shared_out(len(due))
             with progress.stage("scoring files", len(due)) as advance:
-                for shard in due:
-                    tally.add(_score(shard, self))
+                for own in prefetch(partial(_score, job=each), due, tasks if tasks > 1 else 0):
+                    tally.add(own)
                     advance(1)
         if tally.empty:
             tally.notes[f"Passed over {tally.empty:,} of {len(shards):,} files, which have no rows."] = None
@@ -189,8 +193,19 @@ class ShardJob:
                 raise InputError(f"{output} exists, and gpu-pca did not write it. Move it away, or use another folder.")
             yield found
 
+    def shared_out(self, files: int) -> tuple[int, "ShardJob"]:
+        """Return how many files this process is to score at once, and the job with the threads and memory for each."""
+        options, threads = self.options, available_threads()
+        if options.client or (options.device != "cpu" and (options.device != "auto" or card_count())):
+            return 1, self
+        memory = options.memory_limit or int(MEMORY_SHARE * available_memory())
+        if (tasks := min(threads, files // 2, memory // LEAST_TASK_BYTES)) < 2:
+            return 1, self
+        return tasks, replace(self, options=replace(options, memory_limit=memory // tasks), threads=threads // tasks)
+
     def open(self, shard: Shard) -> Job:
-        return open_scoring(self.model, open_like(self.model, shard.listing, **self.reading), self.options, Progress())
+        source = open_like(self.model, shard.listing, **self.reading)
+        return open_scoring(self.model, source, self.options, Progress(), threads=self.threads)
 
     def stamp(self, shard: Shard, output: Location) -> str:
         place = _digest(str(shard.input.parent.resolve()), shard.input.name)
@@ -210,14 +225,11 @@ class ShardJob:
             tasks = max(1, min(worker.threads, memory // LEAST_TASK_BYTES))
             on_card = worker.hardware.memory // tasks if worker.hardware.memory else options.device_memory_limit
             each = replace(options, client=False, memory_limit=memory // tasks, device_memory_limit=on_card)
-            calls = ((partial(_score_on_one_thread, shard), 1) for shard in due)
+            calls = ((partial(_score, shard), 1) for shard in due)
             with progress.stage("scoring files", len(due)) as advance:
-                Calls(cluster, calls, tasks, advance, tally.add, shared=replace(self, options=each)).complete()
-
-
-def _score_on_one_thread(shard: Shard, job: ShardJob) -> Tally:
-    with blas_limit(1):
-        return _score(shard, job)
+                Calls(
+                    cluster, calls, tasks, advance, tally.add, shared=replace(self, options=each, threads=1)
+                ).complete()
 
 
 def _score(shard: Shard, job: ShardJob) -> Tally:

@@ -33,7 +33,7 @@ BATCH_BYTES = 8 * MIB
 
 
 def open_scoring(
-    model: Model, source: Source, options: Options, progress: Progress, located: bool | None = False
+    model: Model, source: Source, options: Options, progress: Progress, located: bool | None = False, threads: int = 0
 ) -> Job:
     """Open the job that applies a model to a source from `open_like`.
 
@@ -42,7 +42,7 @@ def open_scoring(
     if located or (located is None and source.schema.grid is None):
         source = LocatedSource(source)
     # A GPU wins little here, since it has to be sent every value: count the flops at a discount.
-    return Job(source, options, progress, flops=0.5 * source.estimated_rows * model.components.size)
+    return Job(source, options, progress, flops=0.5 * source.estimated_rows * model.components.size, threads=threads)
 
 
 def stream_scores(

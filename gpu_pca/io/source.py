@@ -233,10 +233,11 @@ class Source(ABC):
         """Return what must be unchanged for a checkpoint to be resumed, under names that a message can quote."""
         return {str(path.resolve()): version_of(path) for path in self.access.files}
 
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
-        """Return the same rows as workers read them, where each task has so much memory for its decoder.
+    def for_tasks(self, client: Any, decoder_bytes: int) -> Source:
+        """Return the same rows as tasks read them, where each has so much memory for its decoder.
 
-        The result's `access.placement` says how they reach the workers.
+        The tasks are those of a Dask client, or with None, this process's. The result's `access.placement` says how
+        the rows reach a cluster's workers.
         """
         return self
 

@@ -1,5 +1,6 @@
 """Several sources, one below the other."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -131,9 +132,14 @@ class StackedSource(Source):
             for name, value in part.fingerprint().items()
         }
 
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
-        parts = [on_workers(part.on_cluster(client, decoder_bytes), decoder_bytes) for part in self.parts]
-        return StackedSource(parts, self.name).amend(notes=self.schema.notes, versions=self.access.versions)
+    def for_tasks(self, client: Any, decoder_bytes: int) -> Source:
+        parts = tuple(part.for_tasks(client, decoder_bytes) for part in self.parts)
+        parts = parts if client is None else tuple(on_workers(part, decoder_bytes) for part in parts)
+        if parts == self.parts:
+            return self
+        other = copy.copy(self)
+        other.parts, other.access = parts, replace(_joint_access(parts), versions=self.access.versions)
+        return other
 
     def _conformed(self, block: Block, samples: int = 0) -> Block:
         return MappedBlock(block, partial(_conform, self.dtype, self.schema.label_names, self.access.gpu, samples))

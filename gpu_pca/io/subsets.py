@@ -141,7 +141,7 @@ class Subset(MappedSource):
         digest = hashlib.sha256(self.positions.astype("<i8").data).hexdigest()[:16]
         return {**super().fingerprint(), f"the rows chosen from {self.name}": digest}
 
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Self:
+    def for_tasks(self, client: Any, decoder_bytes: int) -> Self:
         """Keep the source as it is, since positions cannot be found in files that workers read side by side."""
         return self
 

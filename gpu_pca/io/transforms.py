@@ -85,8 +85,8 @@ class MappedSource(Source):
     def fingerprint(self) -> dict[str, str]:
         return self.source.fingerprint()
 
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Self:
-        if (inner := self.source.on_cluster(client, decoder_bytes)) is self.source:
+    def for_tasks(self, client: Any, decoder_bytes: int) -> Self:
+        if (inner := self.source.for_tasks(client, decoder_bytes)) is self.source:
             return self
         other = copy.copy(self)
         other.source = inner

@@ -62,7 +62,7 @@ def test_without_k_it_keeps_up_to_fifty(X):
     assert json.loads(invoke("fit more.npy --json").stdout)["n_components"] == 50
 
 
-def test_a_dry_run_reads_and_writes_nothing(X):
+def test_a_dry_run_fits_and_writes_nothing(X):
     X[0, 0] = np.nan
     np.save("x.npy", X)
     result = invoke("fit x.npy -k 3 -o m.npz --dry-run")

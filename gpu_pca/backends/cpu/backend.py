@@ -1,6 +1,7 @@
 """NumPy and BLAS. `a.T @ a` is a SYRK, and NumPy releases the interpreter lock for it."""
 
 import copy
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -205,7 +206,8 @@ class CpuBackend(Backend):
         order = len(matrix)
         # For few vectors SciPy's subset driver is up to twice as fast, but it
         # holds the interpreter lock, and with it Ctrl-C.
-        if 48 <= order <= 2048 and 7 * count <= order:
+        least = 48 if "scipy.linalg" in sys.modules else 1024  # where it saves more time than its import takes
+        if least <= order <= 2048 and 7 * count <= order:
             from scipy.linalg import eigh
 
             with blas_limit(1):

@@ -122,8 +122,8 @@ class DaskSource(Source):
     def _assembler(self) -> "_Assembler":
         return _Assembler(self.name, self.array.ndim, self.n_features, self.array.dtype, self.dtype)
 
-    def on_cluster(self, client: Any, decoder_bytes: int) -> "ClusterDaskSource":
-        return ClusterDaskSource(self, client)
+    def for_tasks(self, client: Any, decoder_bytes: int) -> Source:
+        return self if client is None else ClusterDaskSource(self, client)
 
 
 def _slices(lengths: tuple[int, ...]) -> list[slice]:

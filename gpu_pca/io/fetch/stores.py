@@ -10,8 +10,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import fsspec
-
 from gpu_pca.arrays import is_instance
 from gpu_pca.errors import InputError, require
 
@@ -113,7 +111,9 @@ class Store:
             require(*_PACKAGES[self.protocol], f"Using {self.protocol}:// URLs")
         settings: dict[str, Any] = {"use_listings_cache": False}  # a second fit must see the files as they are then
         if self.extra == "s3":
-            own = fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+            from fsspec.config import conf
+
+            own = conf.get("s3", {}).get("config_kwargs", {})
             settings["config_kwargs"] = {"max_pool_connections": MOST_REQUESTS, **own}
             settings["local_expiry_check"] = True  # some servers ignore If-Match
         return settings
@@ -121,6 +121,8 @@ class Store:
     @property
     def files(self) -> Any:
         """The file system. fsspec keeps the instances, one for each thread where they cannot be shared."""
+        import fsspec  # which a job on local files does without
+
         try:
             return fsspec.filesystem(self.protocol, **self.settings())
         except ImportError as error:
@@ -182,7 +184,9 @@ class Store:
 
     def _key(self, listed: str) -> str:
         """Return the key of a listed name, which may or may not begin with a slash, and with the host."""
-        top = fsspec.core.strip_protocol(self.address("")).strip("/")
+        from fsspec.core import strip_protocol
+
+        top = strip_protocol(self.address("")).strip("/")
         return listed.lstrip("/").removeprefix(top).strip("/")
 
     def upload(self, path: Path, key: str) -> None:

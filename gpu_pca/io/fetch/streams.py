@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, cast
 
-from fsspec.compression import compr
-
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.listing import is_hidden, suffix_of
 from gpu_pca.io.fetch.urls import Location, Url
@@ -50,6 +48,8 @@ def open_bytes(path: str | Location, compression: str | None = None) -> Iterator
 
             yield pyarrow.CompressedInputStream(file, "zstd")
         else:
+            from fsspec.compression import compr
+
             yield compr[compression](file, mode="rb")
 
 

@@ -18,7 +18,6 @@ from typing import IO, Any, Literal, NoReturn, TypeAlias
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-import fsspec
 import numpy as np
 
 from gpu_pca.errors import InputError
@@ -234,6 +233,8 @@ def locate(given: "str | os.PathLike[str] | Url") -> Location:
         return Path(path if os.path.exists(path) else url2pathname(path))
     if protocol in ("http", "https"):
         return _on_the_web(protocol, rest)
+    import fsspec
+
     if protocol not in fsspec.available_protocols() and protocol not in fsspec.registry:
         raise InputError(
             f"{protocol}:// is not a kind of URL that fsspec knows. Use s3://, gs://, https:// or file://."

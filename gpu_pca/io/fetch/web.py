@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
-from fsspec.asyn import sync
 from fsspec.config import conf
 from fsspec.utils import glob_translate
 
@@ -193,6 +192,8 @@ class WebStore(Store):
             async with session.request(method, URL(self.address(key), encoded=True), **options) as answer:
                 _check(answer, key)
                 return await take(answer)
+
+        from fsspec.asyn import sync
 
         return sync(files.loop, send)  # type: ignore[no-any-return]
 

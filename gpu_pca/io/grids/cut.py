@@ -203,8 +203,8 @@ class CutSource(MappedSource):
                 yield from _Sample(block, cut).blocks(box_runs((block.size, *cut.grid), max_rows))
             first += block.size
 
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Self:
-        other = super().on_cluster(client, decoder_bytes)
+    def for_tasks(self, client: Any, decoder_bytes: int) -> Self:
+        other = super().for_tasks(client, decoder_bytes)
         other._count()
         return other
 

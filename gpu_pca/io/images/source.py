@@ -164,12 +164,14 @@ class ImageSource(Source):
                 shape, labels = next(iter(self.shape_counts())), dict.fromkeys(self.schema.label_names, ())
                 yield LoadedBlock(Batch(np.empty((0, math.prod(shape)), self.dtype), {**labels}, skipped), 1), shape
 
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Source:
+    def for_tasks(self, client: Any, decoder_bytes: int) -> Source:
         """Streamed archives go to the workers whole if that keeps all busy. Else the driver hands out their images."""
         is_streamed = (
             all(file_set.sequential for file_set in self.file_sets) and self.access.read_overhead < decoder_bytes
         )
-        if not is_streamed or self.schema.options.cuts or len(self.file_sets) < max(2, len(client.nthreads())):
+        if client is None or not is_streamed or self.schema.options.cuts:
+            return self
+        if len(self.file_sets) < max(2, len(client.nthreads())):
             return self
         return StreamedFiles(self, [self._only(file_set) for file_set in self.file_sets])
 

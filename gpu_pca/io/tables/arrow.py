@@ -242,7 +242,7 @@ class _Ragged(MappedSource):
     def with_gaps(self, allowed: bool) -> Source | None:
         return self if allowed == self.table.options.gaps else None
 
-    def on_cluster(self, client: Any, decoder_bytes: int) -> Self:
+    def for_tasks(self, client: Any, decoder_bytes: int) -> Self:
         return self
 
 

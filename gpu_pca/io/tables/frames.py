@@ -120,6 +120,13 @@ class FrameSource(_BaseFrameSource):
         self.frame = frame
         self.describe_frame(frame)
         self.amend(costly=bool(self.parsed), has_panels=not self.parsed)
+        if (
+            self.is_plain
+            and np.array_equal(self.columns.features, range(frame.shape[1]))
+            and not self.schema.label_names
+        ):
+            # pandas gives a view if it holds all the columns as one array.
+            self.amend(in_memory=np.may_share_memory(*(frame.iloc[:1].to_numpy(self.dtype) for _ in range(2))))
         if options.feature_axis in (0, -2) and not self.schema.label_names:
             # Transposed, a default index is matched as default columns are.
             self.amend(row_axis=partial(LabelledAxis, (), tuple(range(len(frame)))))

@@ -30,7 +30,7 @@ from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB
 
 # A row group can only be decoded from its start. Up to this size, tasks decode whole groups side by
-# side; a file with larger ones is streamed in order.
+# side; a file with larger ones is streamed in order, unless memory is ample.
 MAX_WHOLE_GROUP_BYTES = 8 * MIB
 # pyarrow holds the whole footer, with a record for each column of each group. Streaming needs only one copy of it.
 _FOOTER_BYTES_PER_CHUNK = 1200
@@ -156,10 +156,12 @@ class ParquetSource(TypedSource):
     def blocks(self, max_rows: int) -> Iterator[Block]:
         return self._streamed(max_rows) if self.access.sequential else self._by_group(max_rows)
 
-    def on_cluster(self, client: Any, decoder_bytes: int) -> "ParquetSource":
-        """Let workers take large row groups whole if they have room. One process streams them to save memory."""
+    def for_tasks(self, client: Any, decoder_bytes: int) -> "ParquetSource":
+        """Let tasks decode large row groups whole, and so side by side, if they have room."""
         overhead = self.access.read_overhead + 6 * max(self.group_rows) * self.batch_row_bytes
         if not self.access.sequential or overhead > decoder_bytes or self.schema.density is not None:
+            return self
+        if client is None and self.by_column and len(self.group_rows) == 1:  # threads share its columns already
             return self
         whole = copy.copy(self)
         whole._read(False, overhead)

@@ -169,3 +169,17 @@ def test_cells_that_hold_another_librarys_arrays():
     for row, values in enumerate(VALUES):
         cells[row] = xarray.DataArray(values)
     assert_array_equal(read(pd.DataFrame({"id": range(12), "x": cells})).values, VALUES)
+
+
+@pytest.mark.parametrize(("limit", "is_whole"), [(None, True), ("300MB", False)])
+def test_large_row_groups_are_decoded_side_by_side_if_there_is_room(tmp_path, monkeypatch, limit, is_whole):
+    monkeypatch.setattr("gpu_pca.core.job.available_threads", lambda: 2)
+    monkeypatch.setattr("gpu_pca.io.tables.parquet.MAX_WHOLE_GROUP_BYTES", 1000)
+    rows, whole, read = np.random.default_rng(0).normal(size=(90_000, 20)), [], parquet.ParquetFile.read_row_group
+    monkeypatch.setattr(parquet.ParquetFile, "read_row_group", lambda *a, **k: whole.append(1) or read(*a, **k))
+    for number, part in enumerate(np.split(rows, 3)):
+        lists = pa.FixedSizeListArray.from_arrays(part.ravel(), 20)
+        parquet.write_table(pa.table({"embedding": lists}), tmp_path / f"{number}.parquet")
+    scores = PCA(2, device="cpu", memory_limit=limit).fit_transform(tmp_path)
+    assert bool(whole) == is_whole
+    np.testing.assert_allclose(scores, svd_pca(rows, 2).scores, atol=1e-8)

@@ -1,9 +1,11 @@
 """`transform` into a folder: a file of scores for each input file."""
 
+import json
 import os
 import re
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from oracle import planted, svd_pca
 
 from gpu_pca import PCA
 from gpu_pca.cli import main
+from gpu_pca.core import shards as sharding
 
 X = planted(600, 12, 1 / np.arange(1, 13))
 SCORES = svd_pca(X, 3).scores
@@ -176,6 +179,29 @@ def test_a_bad_file_holds_up_no_other():
     for name in "bc":
         np.save(f"in/{name}.npy", X)
     assert rewritten("m.npz in -o out/") == ["b.npy", "c.npy"]
+
+
+def test_threads_score_files_side_by_side(monkeypatch):
+    meeting, write = threading.Barrier(2, timeout=60), sharding.write_scores
+    monkeypatch.setattr(sharding, "available_threads", lambda: 2)
+    monkeypatch.setattr(sharding, "write_scores", lambda *given, **more: (meeting.wait(), write(*given, **more)))
+    np.save("in/b.npy", X)
+    run("m.npz in -o out/ --device cpu")
+    assert_right()
+    np.testing.assert_allclose(np.load("out/b.npy"), SCORES, atol=1e-9)
+
+
+def test_a_dry_run_counts_what_is_due_and_writes_nothing():
+    def foretold():
+        result = CliRunner().invoke(main, "transform m.npz in -o out/ --dry-run --json", catch_exceptions=False)
+        return json.loads(result.stdout)
+
+    first = foretold()
+    assert first["due"] == 3 and not Path("out").exists()
+    run("m.npz in -o out/")
+    written = sum(path.stat().st_size for path in Path("out").rglob("*.npy"))
+    assert first["estimate"]["output_bytes"] == pytest.approx(written, rel=0.05)
+    assert (foretold()["due"], foretold()["estimate"]["output_bytes"]) == (0, 0)
 
 
 def test_workers_write_the_files_themselves():
