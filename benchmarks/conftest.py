@@ -11,7 +11,7 @@ import page
 import pytest
 
 from gpu_pca.bench.comparison import hardware
-from gpu_pca.bench.isolated import Limits
+from gpu_pca.bench.isolated import Caps
 
 BEGAN = time.monotonic()
 # For each benchmark, in the order of the page, its record or None.
@@ -79,7 +79,7 @@ def pytest_terminal_summary(terminalreporter, config):
     if any(RECORDS.values()) and not config.getoption("collectonly"):
         size = config.getoption("size")
         path = config.rootpath / ("benchmarks/results.md" if size == "full" else f".benchmarks/{size}.md")
-        page.write(RECORDS, size, hardware(["cuda"], Limits(60, math.inf)), path := config.getoption("page") or path)
+        page.write(RECORDS, size, hardware(["cuda"], Caps(60, math.inf)), path := config.getoption("page") or path)
         terminalreporter.write_line(f"{path.read_text(encoding='utf-8')}\nWritten to {path}")
 
 

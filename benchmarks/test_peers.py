@@ -6,7 +6,7 @@ from workloads import COMPONENTS, EXTRA, SHAPES, known_variances, prepare
 from gpu_pca.backends.cpu.kernels import chosen_kernels
 from gpu_pca.bench.comparison import compare, is_accurate
 from gpu_pca.bench.contenders import OURS, PEERS
-from gpu_pca.bench.isolated import Limits
+from gpu_pca.bench.isolated import Caps
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.runtime.resources import available_memory
 
@@ -29,7 +29,7 @@ def compared(size, data_folder, rounds):
     def run(name, title, memory_limit):
         workload = prepare(name, size, data_folder)
         peers = ["scikit-learn"] if size == "tiny" else FEWER_PEERS.get(name, list(PEERS))
-        limits = Limits(TIME_LIMIT, memory_limit)
+        limits = Caps(TIME_LIMIT, memory_limit)
         results = compare(
             workload, COMPONENTS, known_variances(workload), peers, ["cpu", "cuda"], limits, rounds, Progress()
         )

@@ -105,6 +105,6 @@ def lazy_spans(length: int, step: int) -> Iterator[slice]:
 
 
 def even_spans(length: int, most: int) -> list[slice]:
-    """As few slices as `spans` gives, without a short one at the end."""
+    """Return as few slices as `spans` does, without a short one at the end."""
     count = max(1, -(-length // max(1, most)))
     return spans(length, -(-length // count))

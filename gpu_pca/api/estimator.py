@@ -308,7 +308,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
 
     @property
     def _model(self) -> Model:
-        """As the attributes, and the arguments that need no new fit, stand now."""
+        """The model as the attributes, and the arguments that need no new fit, stand now."""
         rest: Model = self._rest
         now = Options.checked(**{name: getattr(self, name) for name in APPLIED})
         fitted = {name: value for name, value in rest.parameters.items() if name not in APPLIED}
@@ -324,7 +324,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
 
     @property
     def _model_with_sums(self) -> Model:
-        """With those of `partial_fit` too, which the model itself holds only on request."""
+        """The model with the sums of `partial_fit`, which it otherwise holds only on request."""
         model, batches = self._model, self._batches and self._batches[0]
         if model.sums or not batches or not (batches.sums or batches.waiting) or batches.treatment:
             return model

@@ -54,7 +54,7 @@ class _Recipe:
         return (self.stored, self.device) == (other.stored, other.device) and all(map(np.array_equal, mine, theirs))
 
 
-class _Scorer:
+class _Prepared:
     """A recipe made ready on a backend."""
 
     def __init__(self, recipe: _Recipe, backend: Backend) -> None:
@@ -71,7 +71,7 @@ class _Scorer:
 
 
 # By the identity of a model's components, with which each is freed. Its arrays are in the caller's pool.
-_on_cards: dict[int, _Scorer] = {}
+_on_cards: dict[int, _Prepared] = {}
 
 
 def few_scores(model: Model, rows: Any, options: Options) -> Array | None:
@@ -90,7 +90,7 @@ def few_scores(model: Model, rows: Any, options: Options) -> Array | None:
         if device != "cpu":
             return _kept_on_card(recipe)(rows) if is_few else None
         if is_few and (size <= MOST_BLAS_VALUES or not chosen_kernels().kernels):
-            return _Scorer(recipe, CpuBackend(1))(rows)
+            return _Prepared(recipe, CpuBackend(1))(rows)
         if is_few or size > MOST_VALUES:
             return _in_bulk(recipe, rows, replace(options, device="cpu", client=False) if is_few else options)
     return None
@@ -110,7 +110,7 @@ def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
     if not isinstance(backend := select_backend(options.device, threads, None, None, seconds), NativeBackend):
         return None
     with blas_limit(1) if components.size > MOST_BLAS_VALUES else nullcontext():  # or its threads spin on the cores
-        scorer = _Scorer(recipe, backend.slot())
+        scorer = _Prepared(recipe, backend.slot())
     scores = np.empty((len(rows), len(components)), recipe.finishing.dtype)
 
     def score(block: slice) -> None:
@@ -134,14 +134,14 @@ def _device(rows: Array, options: Options) -> str | None:
     return f"cuda:{home}" if asked in ("auto", f"cuda:{home}") else None
 
 
-def _kept_on_card(recipe: _Recipe) -> _Scorer:
+def _kept_on_card(recipe: _Recipe) -> _Prepared:
     components = recipe.projection.components
     if (scorer := _on_cards.get(id(components))) is None or not scorer.recipe.is_same(recipe):
         backend = select_backend(recipe.device, 1, None, None, 0)
         backend.uses_callers_pool = True
         if scorer is None:
             weakref.finalize(components, _on_cards.pop, id(components), None)
-        scorer = _on_cards[id(components)] = _Scorer(map_arrays(recipe, np.copy), backend)
+        scorer = _on_cards[id(components)] = _Prepared(map_arrays(recipe, np.copy), backend)
     return scorer
 
 

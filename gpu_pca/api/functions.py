@@ -11,7 +11,7 @@ import numpy as np
 from gpu_pca.api.estimator import PCA, from_model
 from gpu_pca.api.notices import tell_omissions
 from gpu_pca.arrays import Array
-from gpu_pca.core.merging import Shard, merge_shards
+from gpu_pca.core.merging import ShardModel, merge_shards
 from gpu_pca.core.model_file import load_model
 from gpu_pca.core.options import Options
 from gpu_pca.core.summing import scatter_of
@@ -42,14 +42,14 @@ def merge(models: Iterable[Given], n_components: int | float | None = None) -> P
     return from_model(merge_shards(list(shards) if isinstance(models, Sized) else shards, options, Progress()))
 
 
-def _shard(position: int, given: object) -> Shard:
+def _shard(position: int, given: object) -> ShardModel:
     if isinstance(given, str | PathLike):
         path = locate(given)
-        return Shard(str(path), partial(load_model, path))
+        return ShardModel(str(path), partial(load_model, path))
     if not isinstance(given, PCA) or not given.__sklearn_is_fitted__():
         kind = "a PCA that is not fitted" if isinstance(given, PCA) else f"a {type(given).__name__}"
         raise InputError(f"models[{position}] is {kind}. Give fitted gpu_pca.PCA estimators, or paths of model files.")
-    return Shard(f"models[{position}]", lambda with_sums: given._model_with_sums, is_shared=True)
+    return ShardModel(f"models[{position}]", lambda with_sums: given._model_with_sums, is_shared=True)
 
 
 def mean_and_covariance(

@@ -34,9 +34,13 @@ class ScorePowers(TransformerMixin, BaseEstimator):  # type: ignore[misc]
         dtype = result_dtype(checked_dtype(scores.dtype, "X"))
         if not is_instance(scores, "dask.array", "Array"):
             return _powers(scores, exponents, dtype)
+        from dask.array.utils import meta_from_array
+
         chunks = (scores.chunks[0], (scores.shape[1] * len(exponents),))
         whole_rows = scores.rechunk({1: -1})
-        return whole_rows.map_blocks(_powers, exponents, dtype, chunks=chunks, meta=scores._meta.astype(dtype))
+        return whole_rows.map_blocks(
+            _powers, exponents, dtype, chunks=chunks, meta=meta_from_array(scores, dtype=dtype)
+        )
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """Names such as pca0, pca1, pca0^2, pca1^2."""

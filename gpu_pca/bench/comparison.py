@@ -19,8 +19,8 @@ from gpu_pca.arrays import Array
 from gpu_pca.backends.cpu.kernels import chosen_kernels
 from gpu_pca.backends.cuda.driver import card_count
 from gpu_pca.backends.selection import absence, open_gpu
-from gpu_pca.bench.contenders import CONTENDERS, OURS, Call, Task
-from gpu_pca.bench.isolated import Failed, Limits, isolated
+from gpu_pca.bench.contenders import CONTENDERS, OURS, Call, Trial
+from gpu_pca.bench.isolated import Caps, Failed, isolated
 from gpu_pca.bench.workload import Workload, float64_variances
 from gpu_pca.runtime.progress import Progress
 from gpu_pca.runtime.resources import available_threads
@@ -43,7 +43,7 @@ PACKAGES = r"gpu-pca|numpy|scipy|dask|dask-ml|scikit-learn|torch|(faiss|cupy|cum
 Result = dict[str, Any]
 
 
-def reference(workload: Workload, k: int, limits: Limits) -> Array:
+def reference(workload: Workload, k: int, limits: Caps) -> Array:
     """Return the variances that errors are measured against. Raises `Failed` if the limits do not allow that."""
     patient = limits._replace(seconds=REFERENCE_PATIENCE * limits.seconds)
     return isolated(partial(_reference_steps, workload, k), patient)[0][0]
@@ -59,13 +59,13 @@ def compare(
     variances: Array | None,
     peers: Sequence[str],
     devices: Sequence[str],
-    limits: Limits,
+    limits: Caps,
     rounds: int,
     progress: Progress,
 ) -> list[Result]:
     """Return a result for gpu-pca and each peer, on each of the devices that it can use."""
     streams = not workload.is_sparse and workload.path.stat().st_size > limits.memory / 2
-    task = Task(*workload.shape, k, workload.dtype.name, workload.is_sparse, streams, limits.memory)
+    trial = Trial(*workload.shape, k, workload.dtype.name, workload.is_sparse, streams, limits.memory)
     results: list[Result] = []
     for library in (OURS, *peers):
         kinds = CONTENDERS[library].devices
@@ -77,29 +77,29 @@ def compare(
             for device in own:
                 name = f"{library} ({device})" if len(kinds) > 1 or len(own) > 1 else library
                 try:
-                    calls = _suited_calls(library, task._replace(device=device))
+                    calls = _suited_calls(library, trial._replace(device=device))
                     progress.say(f"Timing {name}")
-                    results += _best(name, calls, partial(_rounds, workload, task), variances, limits, rounds)
+                    results += _best(name, calls, partial(_rounds, workload, trial), variances, limits, rounds)
                 except Failed as failure:
                     results.append({"name": name, "skipped": str(failure)})
     return results
 
 
-def _suited_calls(library: str, task: Task) -> dict[str, Call]:
+def _suited_calls(library: str, trial: Trial) -> dict[str, Call]:
     contender = CONTENDERS[library]
-    if task.device != "cpu" and not card_count():
+    if trial.device != "cpu" and not card_count():
         raise Failed(absence())
-    if task.is_sparse and not contender.takes_sparse:
+    if trial.is_sparse and not contender.takes_sparse:
         raise Failed("takes no sparse rows")
-    if task.streams and not contender.streams:
+    if trial.streams and not contender.streams:
         raise Failed("needs the rows in memory, and they take over half of the memory limit")
-    if not (calls := contender.calls(task)):
+    if not (calls := contender.calls(trial)):
         raise Failed("has no call that suits this shape")
     return calls
 
 
 def _best(
-    name: str, calls: dict[str, Call], steps: Any, variances: Array | None, limits: Limits, rounds: int
+    name: str, calls: dict[str, Call], steps: Any, variances: Array | None, limits: Caps, rounds: int
 ) -> list[Result]:
     """Return the fastest call's result and, if only slower calls keep to the promised error, the fastest of those."""
     results: list[Result] = []
@@ -127,13 +127,13 @@ def is_accurate(result: Result) -> bool:
     return result["error"] is not None and result["error"] <= PROMISED_ERROR
 
 
-def _rounds(workload: Workload, task: Task, call: Call, rounds: int, enough: float) -> Iterator[Any]:
+def _rounds(workload: Workload, trial: Trial, call: Call, rounds: int, enough: float) -> Iterator[Any]:
     """Load the rows and warm up on a corner of them. Then yield each round's seconds and variances."""
     warnings.simplefilter("ignore")  # the error says what they would
-    X = workload if task.streams else workload.read()
-    rows = min(task.n, max(3 * task.k, WARM_UP_VALUES // task.d))
+    X = workload if trial.streams else workload.read()
+    rows = min(trial.n, max(3 * trial.k, WARM_UP_VALUES // trial.d))
     with suppress(Exception):  # a corner may be all zeros; any other fault shows again below
-        call(X[:rows, : max(3 * task.k, WARM_UP_VALUES // rows)].copy())
+        call(X[:rows, : max(3 * trial.k, WARM_UP_VALUES // rows)].copy())
     time.sleep(SETTLE_SECONDS)
     yield None
     start = time.perf_counter()
@@ -153,7 +153,7 @@ def _worst_error(found: Array, variances: Array) -> float:
     return float(abs(found[is_real] / variances[is_real] - 1).max(initial=0))
 
 
-def hardware(devices: Sequence[str], limits: Limits) -> dict[str, Any]:
+def hardware(devices: Sequence[str], limits: Caps) -> dict[str, Any]:
     """Name the processor, the cards among the devices, and the versions of the libraries."""
     gpus = []
     for device in devices if card_count() else ():

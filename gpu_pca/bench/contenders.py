@@ -16,7 +16,7 @@ OURS = "gpu-pca"
 FAISS_ORDER = 6000
 
 
-class Task(NamedTuple):
+class Trial(NamedTuple):
     """What a contender is asked to do."""
 
     n: int
@@ -35,23 +35,23 @@ Call = Callable[[Any], "Array"]
 
 class Contender(NamedTuple):
     module: str
-    calls: Callable[[Task], dict[str, Call]]  # by description; the likely fastest comes first
+    calls: Callable[[Trial], dict[str, Call]]  # by description; the likely fastest comes first
     devices: tuple[str, ...] = ("cpu",)
     takes_sparse: bool = False
     streams: bool = False
 
 
-def _ours(task: Task) -> dict[str, Call]:
-    return {"PCA(k).fit" + ", from the file" * task.streams: partial(_fit_ours, task)}
+def _ours(trial: Trial) -> dict[str, Call]:
+    return {"PCA(k).fit" + ", from the file" * trial.streams: partial(_fit_ours, trial)}
 
 
-def _fit_ours(task: Task, X: Any) -> "Array":
+def _fit_ours(trial: Trial, X: Any) -> "Array":
     from gpu_pca.api.estimator import PCA
     from gpu_pca.runtime.resources import resident_memory
 
     # Our limit leaves out the interpreter and the rows that are loaded, and some of it is kept for libraries to come.
-    limit = max(1, int(0.8 * (task.memory_limit - resident_memory())))
-    return PCA(task.k, device=task.device, memory_limit=limit).fit(getattr(X, "path", X)).explained_variance_
+    limit = max(1, int(0.8 * (trial.memory_limit - resident_memory())))
+    return PCA(trial.k, device=trial.device, memory_limit=limit).fit(getattr(X, "path", X)).explained_variance_
 
 
 def sklearn_solvers(n: int, d: int, k: int | float | None) -> list[str]:
@@ -64,15 +64,15 @@ def sklearn_solvers(n: int, d: int, k: int | float | None) -> list[str]:
     return sorted((name for name, count in counts.items() if count < most), key=counts.__getitem__)
 
 
-def _sklearn(task: Task) -> dict[str, Call]:
-    if task.streams:
-        return {"IncrementalPCA, from the file": partial(_fit_incremental, task.k)}
-    if task.is_sparse:
-        solvers = ["arpack"] * (task.k < min(task.n, task.d)) + ["covariance_eigh"] * (task.d <= max(task.k, 3000))
+def _sklearn(trial: Trial) -> dict[str, Call]:
+    if trial.streams:
+        return {"IncrementalPCA, from the file": partial(_fit_incremental, trial.k)}
+    if trial.is_sparse:
+        solvers = ["arpack"] * (trial.k < min(trial.n, trial.d)) + ["covariance_eigh"] * (trial.d <= max(trial.k, 3000))
     else:
-        solvers = sklearn_solvers(task.n, task.d, task.k)
-    dtypes = ["float32", "float64"] if task.dtype == "float64" else ["float32"]
-    return {f"{one}, {dtype}": partial(_fit_sklearn, task.k, one, dtype) for dtype in dtypes for one in solvers}
+        solvers = sklearn_solvers(trial.n, trial.d, trial.k)
+    dtypes = ["float32", "float64"] if trial.dtype == "float64" else ["float32"]
+    return {f"{one}, {dtype}": partial(_fit_sklearn, trial.k, one, dtype) for dtype in dtypes for one in solvers}
 
 
 def _fit_sklearn(k: int, solver: str, dtype: str, X: "Array") -> "Array":
@@ -91,29 +91,29 @@ def _fit_incremental(k: int, X: Any) -> "Array":
     return pca.explained_variance_
 
 
-def _cuml(task: Task) -> dict[str, Call]:
-    return {"PCA, float32": partial(_fit_cuml, task)}
+def _cuml(trial: Trial) -> dict[str, Call]:
+    return {"PCA, float32": partial(_fit_cuml, trial)}
 
 
-def _fit_cuml(task: Task, X: "Array") -> "Array":
-    with import_module("cupy").cuda.Device(int(task.device.partition(":")[2] or 0)):
-        pca = import_module("cuml").PCA(n_components=task.k, output_type="numpy")
+def _fit_cuml(trial: Trial, X: "Array") -> "Array":
+    with import_module("cupy").cuda.Device(int(trial.device.partition(":")[2] or 0)):
+        pca = import_module("cuml").PCA(n_components=trial.k, output_type="numpy")
         return pca.fit(X.astype("float32", copy=False)).explained_variance_
 
 
-def _torch(task: Task) -> dict[str, Call]:
-    return {"pca_lowrank, q = k + 10, float32": partial(_fit_torch, task)}
+def _torch(trial: Trial) -> dict[str, Call]:
+    return {"pca_lowrank, q = k + 10, float32": partial(_fit_torch, trial)}
 
 
-def _fit_torch(task: Task, X: "Array") -> "Array":
+def _fit_torch(trial: Trial, X: "Array") -> "Array":
     torch = import_module("torch")
     torch.manual_seed(0)
-    _, singular, _ = torch.pca_lowrank(torch.from_numpy(X).to(task.device).float(), q=min(task.k + 10, *X.shape))
-    return singular[: task.k].double().cpu().numpy() ** 2 / (len(X) - 1)
+    _, singular, _ = torch.pca_lowrank(torch.from_numpy(X).to(trial.device).float(), q=min(trial.k + 10, *X.shape))
+    return singular[: trial.k].double().cpu().numpy() ** 2 / (len(X) - 1)
 
 
-def _faiss(task: Task) -> dict[str, Call]:
-    return {"PCAMatrix, on every row, float32": partial(_fit_faiss, task.k)} if min(task[:2]) <= FAISS_ORDER else {}
+def _faiss(trial: Trial) -> dict[str, Call]:
+    return {"PCAMatrix, on every row, float32": partial(_fit_faiss, trial.k)} if min(trial[:2]) <= FAISS_ORDER else {}
 
 
 def _fit_faiss(k: int, X: "Array") -> "Array":
@@ -124,8 +124,8 @@ def _fit_faiss(k: int, X: "Array") -> "Array":
     return faiss.vector_to_array(matrix.eigenvalues)[:k].astype(float) / (len(X) - 1)
 
 
-def _dask_ml(task: Task) -> dict[str, Call]:
-    return {"PCA, float32" + ", from the file" * task.streams: partial(_fit_dask_ml, task.k)}
+def _dask_ml(trial: Trial) -> dict[str, Call]:
+    return {"PCA, float32" + ", from the file" * trial.streams: partial(_fit_dask_ml, trial.k)}
 
 
 def _fit_dask_ml(k: int, X: Any) -> "Array":

@@ -19,7 +19,7 @@ START_SECONDS = 120
 POLL_SECONDS = 0.05
 
 
-class Limits(NamedTuple):
+class Caps(NamedTuple):
     seconds: float  # for each step
     memory: int  # resident bytes of the whole process
 
@@ -28,7 +28,7 @@ class Failed(Exception):
     """Says why the work gave no result."""
 
 
-def isolated(work: Callable[[], Iterator[Any]], limits: Limits) -> tuple[list[Any], int]:
+def isolated(work: Callable[[], Iterator[Any]], limits: Caps) -> tuple[list[Any], int]:
     """Return all that `work` yields in a new process, and that process's peak memory. A step ends at each yield."""
     context = multiprocessing.get_context("spawn")
     pipe, theirs = context.Pipe(duplex=False)

@@ -28,7 +28,7 @@ from gpu_pca.cli.flags import (
     split_flags,
     zca_flags,
 )
-from gpu_pca.cli.terminal import Outcome, say, say_warning, supervised, with_flags
+from gpu_pca.cli.terminal import Reply, say, say_warning, supervised, with_flags
 from gpu_pca.core.options import OPTIONS
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def transform(
     alpha: float,
     dry_run: bool,
     **flags: Any,
-) -> Outcome:
+) -> Reply:
     """Write the scores of new data, in input order. It is read as the fit read its own."""
     began = time.perf_counter()
     from gpu_pca.core.estimate import Outputs
@@ -114,12 +114,12 @@ def transform(
         check_outputs([output, diagnostics], [model_path, *flagged.lists, *job.source.access.files])
         if dry_run:
             estimator = _estimator(job, model, Outputs(output, list_column, diagnostics), began)
-            return dry_outcome(job, estimator.estimate(), {})
+            return dry_reply(job, estimator.estimate(), {})
         if diagnostics:
             diagnose_rows(job, model, alpha, diagnostics, output, list_column)
         elif output:
             write_scores(job, model, output, list_column)
-    return _outcome(job, model, output, diagnostics)
+    return _reply(job, model, output, diagnostics)
 
 
 def _shard_job(
@@ -145,7 +145,7 @@ def _shard_job(
     return ShardJob(model, reading, flagged.options, list_column, folder.absolute(), identity), shards, notes
 
 
-def _size_files(work: "ShardJob", shards: "list[Shard]", began: float) -> Outcome:
+def _size_files(work: "ShardJob", shards: "list[Shard]", began: float) -> Reply:
     """Estimate the scoring of the files that are due, from the largest of them."""
     from gpu_pca.core.estimate import Estimate, Outputs
 
@@ -153,27 +153,27 @@ def _size_files(work: "ShardJob", shards: "list[Shard]", began: float) -> Outcom
     record = {"due": len(due), "up_to_date": len(shards) - len(due)}
     count = f"{len(due):,} of {len(shards):,} files are to be scored."
     if not due:
-        return Outcome(record | {"estimate": Estimate.of_start_up(began)._asdict()}, count)
+        return Reply(record | {"estimate": Estimate.of_start_up(began)._asdict()}, count)
     sizes = [shard.size for shard in due]
     largest = due[sizes.index(max(sizes))]
     at_once, work = work.shared_out(len(due))
     with work.open(largest) as job:
         estimator = _estimator(job, work.model, Outputs(work.folder / largest.name, work.list_column), began)
-        return dry_outcome(job, estimator.estimate(None, len(due), sum(sizes) / max(sizes), at_once), record, count)
+        return dry_reply(job, estimator.estimate(None, len(due), sum(sizes) / max(sizes), at_once), record, count)
 
 
 def _score_files(
     work: "ShardJob", shards: "list[Shard]", notes: list[str], folder: "Location", flagged: Flagged
-) -> Outcome:
+) -> Reply:
     """Write a file of scores for each input file that has none, or one that is out of date."""
     tally = work.run(shards, flagged.progress)
     left_out = _left_out([*notes, *tally.notes], tally.skipped, tally.filled, tally.dropped)
     flagged.progress.say(f"Wrote {tally.written:,} of the files in {folder}; {tally.current:,} were up to date")
     record = {"outputs": [str(folder)], "written": tally.written, "up_to_date": tally.current, **left_out}
     if not tally.failures:
-        return Outcome(record)
+        return Reply(record)
     count = f"{len(tally.failures):,} of {len(shards):,} files could not be scored, and a rerun tries them:"
-    return Outcome(record | {"failures": tally.failures}, error="\n".join([count, *tally.failures]), status=2)
+    return Reply(record | {"failures": tally.failures}, error="\n".join([count, *tally.failures]), status=2)
 
 
 @click.command()
@@ -191,7 +191,7 @@ def _score_files(
 @supervised
 def reconstruct(
     model_path: "Location", inputs: tuple[str, ...], output: "Location", from_scores: str | None, **flags: Any
-) -> Outcome:
+) -> Reply:
     """Write the data as the model's components rebuild it, in the original units.
 
     Images become PNG or TIFF files under their own relative names. A table keeps its column names and labels, and an
@@ -235,7 +235,7 @@ def reconstruct(
             check_rows_path(output)
             check_outputs([output], [model_path, *flagged.lists, *files])
             write_rows(job, model, output, stream)
-    return _outcome(job, model, output)
+    return _reply(job, model, output)
 
 
 @click.command()
@@ -246,7 +246,7 @@ def reconstruct(
 @machine_flags
 @cluster_flags
 @supervised
-def impute(model_path: "Location", inputs: tuple[str, ...], output: "Location", **flags: Any) -> Outcome:
+def impute(model_path: "Location", inputs: tuple[str, ...], output: "Location", **flags: Any) -> Reply:
     """Write the data with its gaps filled from the model, and every other value as it is.
 
     A table keeps its column names and labels, and an array its shape.
@@ -262,7 +262,7 @@ def impute(model_path: "Location", inputs: tuple[str, ...], output: "Location", 
     with _scoring(model, inputs, flagged) as job:
         check_outputs([output], [model_path, *flagged.lists, *job.source.access.files])
         write_imputed(job, model, output)
-    return _outcome(job, model, output)
+    return _reply(job, model, output)
 
 
 @click.command()
@@ -282,7 +282,7 @@ def report(
     colour_by: str | None,
     alpha: float,
     **flags: Any,
-) -> Outcome:
+) -> Reply:
     """Write one page that shows a model. With inputs, it shows their outliers and scores too."""
     from gpu_pca.io.outputs.atomic import check_output
     from gpu_pca.report import check_report
@@ -299,12 +299,12 @@ def report(
     model = _load(model_path, flagged)
     if not has_inputs:
         write_report(output, model, None)
-        return Outcome({"outputs": [str(output)]})
+        return Reply({"outputs": [str(output)]})
     with _scoring(model, inputs, flagged, located=None) as job:
         check_output(output, job.source.access.files)
         summary = summarize_rows(job, model, None, alpha, colour_by)
     write_report(output, model, summary)
-    return _outcome(job, model, output)
+    return _reply(job, model, output)
 
 
 def diagnose_rows(
@@ -318,20 +318,20 @@ def diagnose_rows(
         say_warning(limits.warning)
 
 
-def dry_outcome(job: "Job", estimate: "Estimate", record: dict[str, Any], remark: str = "") -> Outcome:
+def dry_reply(job: "Job", estimate: "Estimate", record: dict[str, Any], remark: str = "") -> Reply:
     source = job.given_source
     lines = [source.describe(), *source.schema.notes, *job.backend.notes, record.get("plan"), estimate, remark]
     text = "\n".join(map(with_flags, filter(None, lines)))
-    return Outcome({"input": source.describe(), **record, "estimate": estimate._asdict()}, text)
+    return Reply({"input": source.describe(), **record, "estimate": estimate._asdict()}, text)
 
 
 def _estimator(job: "Job", model: "Model", outputs: "Outputs", began: float) -> "Estimator":
-    from gpu_pca.core.estimate import Estimator, Result
+    from gpu_pca.core.estimate import Estimator, ModelSize
 
     dtype = job.source.dtype
     has_gaps = model.missing != "error" and dtype.kind == "f"
     return Estimator(
-        job, Result(model.n_components, model.n_outputs, model.output_dtype(dtype), has_gaps), outputs, began
+        job, ModelSize(model.n_components, model.n_outputs, model.output_dtype(dtype), has_gaps), outputs, began
     )
 
 
@@ -359,9 +359,9 @@ def _scoring(
         yield job
 
 
-def _outcome(job: "Job", model: "Model", *outputs: "Location | None") -> Outcome:
+def _reply(job: "Job", model: "Model", *outputs: "Location | None") -> Reply:
     source, log = job.given_source.original, job.log
-    return Outcome(
+    return Reply(
         {
             "input": source.describe(),
             "outputs": [str(path) for path in outputs if path],

@@ -9,7 +9,7 @@ import click
 
 from gpu_pca.bench.contenders import PEERS
 from gpu_pca.cli.flags import FILE, flag_of, reading_flags, split_flags
-from gpu_pca.cli.terminal import Outcome, supervised
+from gpu_pca.cli.terminal import Reply, supervised
 from gpu_pca.core.options import OPTIONS
 from gpu_pca.errors import InputError, require
 
@@ -74,14 +74,14 @@ def bench(
     time_limit: float,
     plot: "Location | None",
     **flags: Any,
-) -> Outcome:
+) -> Reply:
     """Compare the time, memory and error of a fit with those of other libraries.
 
     The inputs, or else built-in rows like embeddings, are first copied to TMPDIR as one array, so decoding is not
     timed. Each contender has a process of its own. The error is the worst relative one of a variance, against float64.
     """
     from gpu_pca.bench.comparison import compare, draw, hardware, hardware_text, reference, table_rows
-    from gpu_pca.bench.isolated import Failed, Limits
+    from gpu_pca.bench.isolated import Caps, Failed
     from gpu_pca.bench.workload import Workload, embedding_like, save_rows
     from gpu_pca.cleanup import scratch_path, temporary
     from gpu_pca.io.opening import open_inputs
@@ -107,7 +107,7 @@ def bench(
         del given, source
         check_rows(n, workload.about)
         check_count(k := count or min(DEFAULT_COMPONENTS, n - 1, d), n, d)
-        limits = Limits(time_limit, flagged.options.memory_limit or int(0.9 * available_memory()))
+        limits = Caps(time_limit, flagged.options.memory_limit or int(0.9 * available_memory()))
         flagged.progress.say("Finding the variances in float64")
         try:
             variances = reference(workload, k, limits)
@@ -130,4 +130,4 @@ def bench(
     lines += ["{:{width}}  {:>8}  {:>11}  {:>7}  {}".format(*row, width=width) for row in rows]
     lines += ["", *(f"Skipped {one['name']}: {one['skipped']}" for one in results if "skipped" in one)]
     facts = {"input": workload.about, "n_samples": n, "n_features": d, "dtype": workload.dtype.name, "n_components": k}
-    return Outcome({**facts, "notes": notes, "hardware": found, "results": results}, "\n".join(lines).rstrip())
+    return Reply({**facts, "notes": notes, "hardware": found, "results": results}, "\n".join(lines).rstrip())

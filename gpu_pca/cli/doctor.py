@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from gpu_pca.cli.terminal import Outcome, supervised
+from gpu_pca.cli.terminal import Reply, supervised
 from gpu_pca.errors import install_command
 
 # One line of the output: its heading, its text, and False if it is a fault.
@@ -32,7 +32,7 @@ EXTRAS = {
 
 @click.command()
 @supervised
-def doctor() -> Outcome:
+def doctor() -> Reply:
     """Check this machine: BLAS, memory, GPUs and optional packages.
 
     The exit status is 1 if a GPU is present but cannot be used, or fails a self-check. Having no GPU is not a
@@ -43,7 +43,7 @@ def doctor() -> Outcome:
     record = {"findings": [{"name": name.strip(), "text": text, "ok": in_order} for name, text, in_order in findings]}
     lines = [f"{name:<13}{text}" for name, text, _ in findings]
     error = f"These findings are not in order: {', '.join(faults)}." if faults else ""
-    return Outcome(record, "\n".join(lines), error=error, status=int(bool(faults)))
+    return Reply(record, "\n".join(lines), error=error, status=int(bool(faults)))
 
 
 def _host() -> Iterator[Finding]:

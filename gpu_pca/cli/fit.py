@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from gpu_pca.cli.apply import diagnose_rows, dry_outcome
+from gpu_pca.cli.apply import diagnose_rows, dry_reply
 from gpu_pca.cli.flags import (
     FILE,
     cluster_flags,
@@ -24,7 +24,7 @@ from gpu_pca.cli.flags import (
     split_flags,
     zca_flags,
 )
-from gpu_pca.cli.terminal import Outcome, say, say_warning, supervised
+from gpu_pca.cli.terminal import Reply, say, say_warning, supervised
 from gpu_pca.core.options import AtMost
 from gpu_pca.errors import printable
 
@@ -70,12 +70,12 @@ def fit(
     alpha: float,
     dry_run: bool,
     **flags: Any,
-) -> Outcome:
+) -> Reply:
     """Find the principal components of files and folders, stacked in the order given."""
     began = time.perf_counter()
     from gpu_pca.cli.printing import axis_hint, model_record, model_text, scale_hint, sizes_line, sizes_of
     from gpu_pca.core.accumulator import Accumulator, options_for_update, with_bound_stated
-    from gpu_pca.core.estimate import Estimator, Outputs, Result
+    from gpu_pca.core.estimate import Estimator, ModelSize, Outputs
     from gpu_pca.core.fit import Fit
     from gpu_pca.core.model_file import load_model, save_model
     from gpu_pca.core.transform import write_scores
@@ -121,13 +121,13 @@ def fit(
 
     with work:
         job = work.job
-        estimator = Estimator(job, Result.planned(work.planner, bool(output)), outputs, began)
+        estimator = Estimator(job, ModelSize.planned(work.planner, bool(output)), outputs, began)
         if dry_run:
             plan = work.planner.choose()
             estimate = estimator.estimate(plan)
             guess = f"It is for {estimator.result.n_components} components, since only the fit can tell their number."
             record = plan.to_json(estimate.peak_memory)
-            return dry_outcome(job, estimate, record, guess if options.share else "")
+            return dry_reply(job, estimate, record, guess if options.share else "")
         model = with_bound_stated(work.run(estimator.peak_memory))
         # The model first: it is the costly part, and must not be lost to a failure in what follows.
         if output:
@@ -143,7 +143,7 @@ def fit(
     sizes = sizes_of(source, model, model.n_samples - (earlier.n_samples if earlier else 0), output, scores)
     if line := sizes_line(sizes):
         progress.say(line)
-    return Outcome(
+    return Reply(
         model_record(model, inputs=list(map(shown, inputs)), sizes=sizes, **job.record()),
         model_text(model, None if "n_components" in flagged.stated else PRINTED_COMPONENTS),
         scale_hint(model, source),
@@ -157,26 +157,26 @@ def fit(
 @click.option("--keep-sums/--no-keep-sums", default=True, help="Keep the sums if every shard has them (the default).")
 @machine_flags
 @supervised
-def merge(models: "tuple[Location, ...]", output: "Location | None", keep_sums: bool, **flags: Any) -> Outcome:
+def merge(models: "tuple[Location, ...]", output: "Location | None", keep_sums: bool, **flags: Any) -> Reply:
     """Make one model from the models of shards. It equals one fit if they were fitted with --keep-sums."""
     from gpu_pca.cli.printing import model_record, model_text
-    from gpu_pca.core.merging import Shard, merge_shards
+    from gpu_pca.core.merging import ShardModel, merge_shards
     from gpu_pca.core.model_file import load_model, save_model
     from gpu_pca.io.outputs.atomic import check_outputs
 
     check_outputs([output], models)
     flagged = split_flags(flags)
-    shards = [Shard(printable(str(path)), partial(load_model, path)) for path in models]
+    shards = [ShardModel(printable(str(path)), partial(load_model, path)) for path in models]
     model = merge_shards(shards, flagged.options, flagged.progress, keep_sums)
     if output:
         save_model(model, output)
-    return Outcome(model_record(model, inputs=list(map(str, models))), model_text(model))
+    return Reply(model_record(model, inputs=list(map(str, models))), model_text(model))
 
 
 @click.command()
 @click.argument("model_path", metavar="MODEL", type=FILE)
 @supervised
-def show(model_path: "Location") -> Outcome:
+def show(model_path: "Location") -> Reply:
     """Print what a saved model holds and how it was fitted."""
     from gpu_pca.cli.printing import model_record, model_text
     from gpu_pca.core.model_file import load_model
@@ -184,4 +184,4 @@ def show(model_path: "Location") -> Outcome:
     model = load_model(model_path)
     for warning in model.report.warnings:
         say_warning(warning)
-    return Outcome(model_record(model), model_text(model))
+    return Reply(model_record(model), model_text(model))

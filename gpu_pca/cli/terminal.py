@@ -24,7 +24,7 @@ SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if
 _BAD_INPUT = InputError | FileNotFoundError | PermissionError | IsADirectoryError | NotADirectoryError
 
 
-class Outcome(NamedTuple):
+class Reply(NamedTuple):
     """What a command has to say on standard output."""
 
     record: dict[str, Any]  # with --json
@@ -57,13 +57,13 @@ def say_warning(message: object) -> None:
     say(f"Warning: {with_flags(message)}")
 
 
-def supervised(command: Callable[..., Outcome]) -> Callable[..., None]:
+def supervised(command: Callable[..., Reply]) -> Callable[..., None]:
     """Give a command --json, and a thread of its own, so that a signal is seen even inside a long BLAS call."""
 
     @click.option("--json", "as_json", is_flag=True, help="Print one JSON object, also on failure.")
     @functools.wraps(command)
     def run(as_json: bool, **flags: Any) -> None:
-        results: list[Outcome | BaseException] = []
+        results: list[Reply | BaseException] = []
         warned: list[str] = []
 
         def work() -> None:
@@ -96,7 +96,7 @@ def supervised(command: Callable[..., Outcome]) -> Callable[..., None]:
     return run
 
 
-def _finish(outcome: Outcome, as_json: bool) -> None:
+def _finish(outcome: Reply, as_json: bool) -> None:
     if as_json:
         failure = {"error": outcome.error} if outcome.error else {}
         click.echo(json.dumps({**outcome.record, **failure, "status": outcome.status}, indent=2))

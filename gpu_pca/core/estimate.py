@@ -79,7 +79,7 @@ class Outputs:
         return self.rankings or bool(self.scores)
 
 
-class Result(NamedTuple):
+class ModelSize(NamedTuple):
     """The shape of a model and of its scores."""
 
     n_components: int
@@ -90,7 +90,7 @@ class Result(NamedTuple):
     saved_bytes: int = 0
 
     @classmethod
-    def planned(cls, planner: Planner, is_saved: bool) -> "Result":
+    def planned(cls, planner: Planner, is_saved: bool) -> "ModelSize":
         problem, settings = planner.problem, planner.settings
         own = result_dtype(problem.dtype)
         dtype = np.dtype(settings.dtype or own)
@@ -104,7 +104,7 @@ class Result(NamedTuple):
 class Estimator:
     """Sizes a job that is open and has read nothing yet. `began` is when its command did, by `time.perf_counter`."""
 
-    def __init__(self, job: Job, result: Result, outputs: Outputs, began: float) -> None:
+    def __init__(self, job: Job, result: ModelSize, outputs: Outputs, began: float) -> None:
         self.job, self.result, self.outputs, self.began = job, result, outputs, began
         if outputs.has_table:  # Arrow is loaded now, so that its memory is counted
             import_module("gpu_pca.io.outputs.tables")
@@ -209,7 +209,7 @@ def _read_sample(source: Source, most_labels: int) -> tuple[float, dict[str, lis
 
 
 def _write_sample(
-    source: Source, labels: dict[str, list[str]], result: Result, suffix: str, list_column: str | None
+    source: Source, labels: dict[str, list[str]], result: ModelSize, suffix: str, list_column: str | None
 ) -> tuple[Array, Array]:
     """Write random numbers beside the labels. Return the seconds and the bytes: for a file, and for each row."""
     count = max(1, min([source.estimated_rows, SAMPLE_VALUES // result.width, *map(len, labels.values())]))

@@ -149,7 +149,7 @@ class Job:
         stack.callback(stop.set)
 
     def _join(self, given: Any, stack: ExitStack, cpu_seconds: float) -> None:
-        """From now on, `machine` describes a worker, and `source` is as workers read it."""
+        """Join a cluster. From now on, `machine` describes a worker, and `source` is as workers read it."""
         options, own = self.options, self.machine
         files = landmarks(local(self.source.access.placement.files))
         required = Requirements(files, options.device, options.device_memory_limit, cpu_seconds)
@@ -199,7 +199,7 @@ class Job:
         }
 
     def runner(self, schedule: Schedule, source: Source | None = None, planned: str = "") -> Runner:
-        """For passes over the job's source, or a wrapper of it. While both stay the same, a GPU keeps its blocks."""
+        """Return a runner for the job's source, or a wrapper of it. A GPU keeps its blocks under one schedule."""
         source = source or self.source
         self.head_start = None  # the plan has no memory for it
         if self.executor is None or self.executor.schedule != schedule or self.executor.source is not source:

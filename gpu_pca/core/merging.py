@@ -34,13 +34,13 @@ _OF_IMAGES = ("channels", "pixel_type")
 
 
 @dataclass(frozen=True)
-class Shard:
+class ShardModel:
     name: str
     load: Callable[[bool], Model]  # the flag asks for the sums too
     is_shared: bool = False  # the caller keeps the model
 
 
-def merge_shards(shards: Iterable[Shard], machine: Options, progress: Progress, keep_sums: bool = True) -> Model:
+def merge_shards(shards: Iterable[ShardModel], machine: Options, progress: Progress, keep_sums: bool = True) -> Model:
     """Merge shards. `machine` gives the number of components, if any, and where the work runs.
 
     A list is checked whole before any sums are read, and is merged in an order of its own, so that the order in which

@@ -71,7 +71,7 @@ class GappyFit:
 
     @property
     def unused(self) -> Array:
-        """For each column, whether it is dropped."""
+        """A mask of the columns that are dropped."""
         found = self.found
         if self.mode == "drop-rows":
             return np.zeros(self.d, bool)
@@ -199,7 +199,7 @@ class GappyFit:
         return self.job.runner(schedule, source)
 
     def _low_rank(self, result: Solution) -> tuple[LowRank, float]:
-        """Also the variance that is lost in rounding."""
+        """Return the model that fills gaps, and the variance that is lost in rounding."""
         columns, known, variances = result.columns, len(result.values), np.zeros(self.k)
         variances[:known], total = result.values / columns.divisor, columns.trace / columns.divisor
         with self.job.backend.activate():

@@ -26,7 +26,7 @@ class DamagedError(Exception):
 
 @contextmanager
 def as_damage() -> Iterator[None]:
-    """Around code that takes a file apart. zipfile, zlib, json and NumPy's header parser share no exception class."""
+    """Report a failure to take a file apart as damage. zipfile, zlib, json and NumPy share no exception class."""
     try:
         yield
     except (DamagedError, MemoryError, StoreError):

@@ -111,7 +111,7 @@ def _step_seconds(order: int, block: int, hardware: Hardware) -> float:
 
 
 def tail_of_values(values: Array, trace: float, rest: float = 0.0, rest_count: int = 0) -> Tail | None:
-    """From eigenvalues that were left out, and `rest_count` unknown ones, taken to be equal, that sum to `rest`."""
+    """Return the tail of these eigenvalues, and of `rest_count` unknown, equal ones that sum to `rest`."""
     if not trace > 0:
         return None
     shares, each = np.maximum(values, 0) / trace, max(rest, 0.0) / trace / max(rest_count, 1)
@@ -121,7 +121,7 @@ def tail_of_values(values: Array, trace: float, rest: float = 0.0, rest_count: i
 def tail_of_matrix(
     backend: Backend, matrix: Array, trace: float, values: Array, vectors: Array, rounding: float = 1e-12
 ) -> Tail | None:
-    """Of a symmetric matrix beyond its leading eigenpairs, which are those of the matrix to within `rounding`."""
+    """Estimate a symmetric matrix's tail beyond its leading eigenpairs, which are right to within `rounding`."""
     if not 1e-140 < trace < 1e140:
         return None
     vectors, order = to_host(vectors), len(matrix)

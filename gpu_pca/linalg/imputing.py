@@ -29,7 +29,7 @@ def blend(mask: Array, inside: Array, outside: Array, out: Array) -> Array:
 def gap_coefficients(
     rows: Array, mask: Array, basis: Array, matmul: Product, tolerance: float, steps: int
 ) -> tuple[Array, Array]:
-    """For each row x, the u for which u = basis · x once the gaps of x hold u · basis. Also which rows converged.
+    """Solve u = basis · x for each row x, whose gaps hold u · basis. Returns each u, and which rows converged.
 
     `rows` is zero at its gaps. With M for a row's mask and B for the basis, (I − B·M·Bᵀ)·u = B·x. The rows of B are
     orthogonal and shorter than 1, so this is positive definite. Conjugate gradients solve it for all rows together,
@@ -73,7 +73,7 @@ class History:
     residuals: Array
 
     def after(self, point: Array, residual: Array, depth: int, weigh: Callable[[Array], Array]) -> "History":
-        """With one more step, and at most `depth` before it. `weigh` brings a residual's entries to one unit."""
+        """Add a step, and keep at most `depth` before it. `weigh` brings a residual's entries to one unit."""
         if len(self.points) and np.linalg.norm(weigh(residual)) > SETBACK * np.linalg.norm(weigh(self.residuals[-1])):
             depth = 0
         kept = slice(max(0, len(self.points) - depth), None)

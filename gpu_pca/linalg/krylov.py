@@ -414,7 +414,7 @@ def correction_degree(order: int, block: int, hardware: Hardware) -> int:
 
 
 def step_seconds(order: int, block: int, hardware: Hardware) -> tuple[float, float]:
-    """Of one product with a matrix, and of the rest of a step. On a GPU that is mostly the host's work on H."""
+    """Estimate the times of one product and of the rest of a step, which on a GPU is mostly the host's work on H."""
     latency = 3e-4 if hardware.device == "cpu" else 6e-3
     return 2 * order**2 * block / hardware.double_rate, step_flops(order, block) / hardware.double_rate + latency
 

@@ -124,7 +124,7 @@ class Tsqr:
             self.factor()
 
     def factor(self) -> Array:
-        """At most d rows R, with RᵀR = AᵀA for all the rows A so far. Fewer than d rows are left as they are."""
+        """Return at most d rows R, with RᵀR = AᵀA for all the rows A so far. Fewer than d rows are left as they are."""
         xp = module_of(self._stack[0])
         rows = self._stack[0] if len(self._stack) == 1 else xp.concatenate(self._stack)
         self._stack.clear()  # frees the blocks before the factorisation copies them again

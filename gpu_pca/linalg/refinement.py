@@ -72,7 +72,7 @@ class Refinement:
         return from_host(module_of(self.vectors), rotation / lengths) @ self.vectors
 
     def ritz_pairs(self, probes: Array, images: Array) -> RitzPairs:
-        """From the probes as they were applied, which may be rounded, and `probes`·C."""
+        """Find the Ritz pairs from the probes as they were applied, which may be rounded, and `probes`·C."""
         put, (rotation, lengths) = partial(from_host, module_of(images)), self._mixing()
         unit = float(self.values[0])  # keeps squares in range
         unmixing = rotation.T * lengths[:, None]

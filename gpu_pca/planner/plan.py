@@ -62,7 +62,7 @@ class Machine:
         return replace(self, memory_limit=limit, free_memory=free, reserved=self.reserved + size)
 
     def with_half_the_gpu(self) -> "Machine":
-        """For when another program has taken some of its memory."""
+        """Return the machine with half the GPU's memory, for when another program has taken some."""
         return replace(self, hardware=replace(self.hardware, memory=(self.hardware.memory or 0) // 2))
 
     def limit_text(self) -> str:
@@ -94,7 +94,7 @@ class Plan:
 
     @property
     def step_seconds(self) -> float:
-        """Of one more step of an iteration."""
+        """The time of one more step of an iteration."""
         return self.cost.step_seconds * self.seconds / self.cost.seconds
 
     @property

@@ -326,7 +326,7 @@ class Planner:
 
     @property
     def _sure_count(self) -> int:
-        """For a share of the variance, the memory is checked when the number of components is known."""
+        """The components to plan memory for. For a share of the variance, it is checked again once they are known."""
         return 1 if self.settings.share else self.problem.k
 
     def _streaming_plan(self) -> Plan | None:
@@ -369,7 +369,7 @@ class Planner:
 
     @cached_property
     def _scoring_bytes(self) -> tuple[int, int]:
-        """On the host and on a GPU, for the smallest pass for scores, so that no job is refused after its fit."""
+        """The least host and GPU memory for a pass for scores, so that no job is refused after its fit."""
         source, machine, dtype = self.source, self.machine, result_dtype(self.source.dtype)
         # A GPU is given the components, and whether they stay in float32 is known only after the fit.
         dtype = DOUBLE if machine.hardware.is_gpu else dtype

@@ -86,14 +86,14 @@ def map_arrays(value: Value, move: Callable[[Array], Array]) -> Value:
 
 
 def array_bytes(value: object) -> int:
-    """Of all the arrays that `map_arrays` would move."""
+    """Add up the sizes of all the arrays that `map_arrays` would move."""
     if is_dataclass(value) or isinstance(value, dict):
         return sum(map(array_bytes, (value if isinstance(value, dict) else vars(value)).values()))
     return getattr(value, "nbytes", 0)
 
 
 def dense(values: Array) -> Array:
-    """For rows on the host. Within a pass, `Backend.dense` does it."""
+    """Return rows on the host as a dense array. Within a pass, `Backend.dense` does it."""
     return values.toarray() if is_sparse(values) else values
 
 

@@ -112,14 +112,14 @@ def _sparse_stand_ins(values: Array, weights: Array | None) -> tuple[Array, Arra
 
 
 def stored_gaps(values: Array) -> tuple[Array, Array, Array]:
-    """Of each NaN in a CSR block: its place among the stored values, its row and its column. Zeros are values."""
+    """Find each NaN of a CSR block: its place among the stored values, its row and its column. Zeros are values."""
     xp = module_of(values)
     at = xp.flatnonzero(xp.isnan(values.data))
     return at, xp.searchsorted(values.indptr, at.astype(values.indptr.dtype), side="right") - 1, values.indices[at]
 
 
 def counts(numbers: Array, length: int, weights: Array | None = None) -> Array:
-    """As `bincount`, which in CuPy refuses an empty array, and takes gigabytes of scratch for a million bins."""
+    """Count each index. CuPy's `bincount` refuses an empty array, and takes gigabytes for a million bins."""
     xp = module_of(numbers)
     totals = xp.zeros(length)
     xp.add.at(totals, numbers, 1.0 if weights is None else weights)

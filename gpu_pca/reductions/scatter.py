@@ -95,7 +95,7 @@ class ByteSums(Statistics):
         return ByteSums(self.rows, self.sums[columns], self.products[columns, columns].copy())
 
     def centred(self, stored: DType) -> ScatterStatistics:
-        """In place. The sums move to the nearest integer to each mean, which is exact, and only then to the mean."""
+        """Centre the sums in place: first on the nearest integer to each mean, which is exact, and then on the mean."""
         # The vectors are worked out on the host, which spares a GPU a kernel for each operation.
         put, sums, rows, matrix = partial(from_host, module_of(self.sums)), to_host(self.sums), self.rows, self.products
         whole = np.rint(sums / rows)
@@ -259,7 +259,7 @@ def fold_narrow(
 
 
 def _after(first: Batch, rest: Iterator[Batch]) -> Iterator[Batch]:
-    """Unlike `chain`, it lets go of the first batch."""
+    """Yield a batch and then the rest. Unlike `chain`, it lets go of the first."""
     yield first
     del first
     yield from rest

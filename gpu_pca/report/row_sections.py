@@ -37,7 +37,7 @@ class Blame:
 class Outlier:
     place: int
     anomaly: float
-    reason: str  # empty within the limit
+    reason: str  # empty if it does not stand out
     component: int | None = None  # the one that adds most to T², for a row that is far out
     blame: Blame | None = None
 

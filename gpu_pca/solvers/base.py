@@ -91,11 +91,11 @@ class Attempt:
 
     @property
     def precision(self) -> str:
-        """Of the sums."""
+        """The name of the sums' precision."""
         return "exact" if self.cost.exact else "double" if self.double else "single"
 
     def summarise(self, moments: Moments | None) -> ColumnSummary:
-        """Of the rows with these moments, together with those that `earlier_factor` stands for."""
+        """Summarise the rows with these moments, together with those that `earlier_factor` stands for."""
         moments = map_arrays(moments, to_host)
         if isinstance(self.earlier, LowRankScatter):
             moments = self.earlier.moments.merge(moments) if moments else self.earlier.moments
@@ -103,7 +103,7 @@ class Attempt:
         return ColumnSummary.of(moments, self.settings, self.passes.source.name)
 
     def earlier_factor(self, moments: Moments | None) -> Array | None:
-        """For an update without sums: the rows R whose RᵀR is to be added, before scaling, to the new rows' matrix."""
+        """Return the rows R whose RᵀR an update without sums adds to the new rows' matrix, before scaling."""
         if not isinstance(self.earlier, LowRankScatter):
             return None
         return self.backend.to_device(self.earlier.factor_beside(map_arrays(moments, to_host)))
@@ -113,7 +113,7 @@ class Attempt:
         return Need(remedy, reason) if self.seconds_with(remedy) < within_seconds else None
 
     def need_double(self, reason: str | None) -> Need | None:
-        """For a `reason` why single precision falls short. Where double is ruled out, it becomes a warning."""
+        """Ask for double precision, if there is a `reason` why single falls short. Where that is ruled out, warn."""
         if reason is None or self.precision != "single":
             return None
         if need := self.need(Remedy.DOUBLE, reason):
@@ -123,7 +123,7 @@ class Attempt:
         return None
 
     def need_range(self) -> Need:
-        """For products that are not finite although the data is."""
+        """Ask for double precision, or refuse, where products are not finite although the data is."""
         if not self.double and (need := self.need(Remedy.DOUBLE, "products overflowed in single precision")):
             return need
         raise overflow_error(self.double)
@@ -177,7 +177,7 @@ class Solver:
 
     @property
     def title(self) -> str:
-        """Unlike `name`, it tells the forms of a solver apart. Checkpoints store it."""
+        """The name with its form, which tells two solvers of one name apart. Checkpoints store it."""
         return f"{self.name} in mixed precision" if self.rough else f"{self.name} {self.form}".rstrip()
 
 

@@ -125,7 +125,7 @@ class ColumnSummary:
         return max(1, self.rank) if len(values) == self.rank else None
 
     def count_nonzero(self, values: Array) -> int:
-        """Of the eigenvalues of a float64 sum of squares."""
+        """Count the eigenvalues of a float64 sum of squares that lie above its rounding."""
         return int((values[: self.rank] > rounding_level(self.trace)).sum())
 
     def stored(self) -> Stored:

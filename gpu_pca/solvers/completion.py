@@ -159,7 +159,7 @@ class LowRank:
         return replace(self, mean=mean, factors=self.factors + self._spectrum[1][:used].T @ steps[:, first:].T)
 
     def turned_to(self, other: "LowRank") -> "LowRank":
-        """With the factors rotated to lie closest to the other's (the Procrustes problem)."""
+        """Return this model with its factors rotated to lie closest to the other's (the Procrustes problem)."""
         left, _, right = np.linalg.svd(other.factors @ self.factors.T)
         return replace(self, factors=left @ right @ self.factors)
 
@@ -179,7 +179,7 @@ class LowRank:
         return np.vstack([change.mean / self.scale / spread, change.scale / self.scale / np.sqrt(d), factors])
 
     def distance(self, other: "LowRank", rounding: float) -> float:
-        """In units in which a variance's relative change is itself. `rounding` is a variance that counts as zero."""
+        """Measure how far two models differ, as a relative change of a variance. Changes within `rounding` are none."""
         ours, theirs = self._spectrum[0], other._spectrum[0]
         variances = np.maximum(abs(ours - theirs) - rounding, 0) / np.maximum(np.maximum(ours, theirs), 1e-300)
         loadings = np.linalg.norm(self.weighed(other.vector() - self.vector()), axis=1)

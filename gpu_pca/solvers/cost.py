@@ -28,12 +28,12 @@ class Problem:
         return self.dtype.itemsize == 1 and not self.weighted and self.density is None
 
     def feed_seconds(self, hardware: Hardware) -> float:
-        """To bring every value to the arithmetic once. For a GPU that is the copy from the host, if there is one."""
+        """Estimate the time to bring every value to the arithmetic once. For a GPU that is any copy from the host."""
         copied = max(1.0, self.dtype.itemsize / 2) if hardware.is_gpu else 1.0
         return 0.0 if self.on_device else self.n * self.d * copied / hardware.feed_rate
 
     def traffic_seconds(self, hardware: Hardware, value_bytes: int) -> float:
-        """For a GPU's kernels to read and write this many bytes for each value."""
+        """Estimate the time for a GPU's kernels to read and write this many bytes for each value."""
         return self.n * self.d * value_bytes / hardware.bandwidth
 
     def statistics_seconds(self, hardware: Hardware) -> float:
@@ -77,7 +77,7 @@ def rate(hardware: Hardware, double: bool) -> float:
 
 
 def symmetric_seconds(problem: Problem, hardware: Hardware, order: int, exact: bool, double: bool) -> float:
-    """Of the pass that sums a scatter or Gram matrix of that order."""
+    """Estimate the time of the pass that sums a scatter or Gram matrix of that order."""
     values = float(problem.n) * problem.d
     seconds = problem.feed_seconds(hardware)
     if exact:  # the values are packed, and read again
@@ -92,7 +92,7 @@ def symmetric_seconds(problem: Problem, hardware: Hardware, order: int, exact: b
 
 
 def product_seconds(problem: Problem, hardware: Hardware, block: int, double: bool) -> float:
-    """Of a pass that multiplies some vectors by the scatter matrix. Dense values are shifted, and then read twice."""
+    """Estimate the time of a pass that multiplies vectors by the scatter matrix. It reads shifted values twice."""
     seconds = 4.0 * problem.n * problem.d * (block + 6) / rate(hardware, double) + problem.feed_seconds(hardware)
     return seconds + problem.traffic_seconds(hardware, problem.dtype.itemsize + (24 if double else 12))
 

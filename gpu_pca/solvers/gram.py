@@ -199,7 +199,7 @@ def _trace(gram: Array) -> float:
 
 
 def centre_whole(gram: Array) -> None:
-    """For a Gram matrix of integers: first by whole numbers, which is exact and leaves little to cancel."""
+    """Centre a Gram matrix of integers: first by whole numbers, which is exact and leaves little to cancel."""
     for whole in (True, False):
         _centre(gram, np.ones(len(gram)), whole)
 

@@ -43,7 +43,7 @@ class CovarianceOperator:
 
     @contextmanager
     def resumable(self, state: Stored) -> Iterator[None]:
-        """For a product that may be interrupted. `state` is all that the caller needs to ask for it again."""
+        """Let a product be resumed after an interruption. `state` is all that the caller needs to ask for it again."""
         self._caller_state = state
         yield
         self._caller_state = {}
@@ -72,7 +72,7 @@ class CovarianceOperator:
         return (vectors / scale).astype(SINGLE).astype(DOUBLE) * scale
 
     def sampled(self, vectors: Array, every: int) -> Array | None:
-        """As `@`, roughly and up to a factor, from one row in `every`. None if no sample can be had."""
+        """Multiply as `@` does, roughly and up to a factor, from one row in `every`. None if no sample can be had."""
         total = self.passes.sample(self._pass(vectors.T), every)
         return self._scaled(total.product).T if total and _is_finite(total.product) else None
 

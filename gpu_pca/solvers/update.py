@@ -44,7 +44,7 @@ def solve(attempt: Attempt) -> Solution:
 
 
 def decompose(attempt: Attempt, new: HeldRows | None) -> Solution:
-    """Of the attempt's earlier rows and, if there are any, the new ones."""
+    """Find the components of the attempt's earlier rows and, if there are any, the new ones."""
     backend, put, moments = attempt.backend, attempt.backend.to_device, new.moments if new else None
     columns, known = attempt.summarise(moments), attempt.earlier_factor(moments)
     assert known is not None

@@ -20,7 +20,7 @@ def fixture_rows():
     return np.sin(rows * (columns + 1.0)) * (columns + 1) + np.cos(rows) + columns
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_a_fitted_estimator_transforms_and_takes_more_rows(version):
     pca, X = released("fitted", version), pd.DataFrame(fixture_rows(), columns=list("abcdef"))
     assert_matches(pca, X[:30], rtol=1e-12, scale=True)
@@ -31,7 +31,7 @@ def test_a_fitted_estimator_transforms_and_takes_more_rows(version):
 
 
 @pytest.mark.parametrize("name", ["partial-fit", "partial-fit-solved"])
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_estimator_in_the_middle_of_partial_fit_goes_on(name, version):
     X, repeats = fixture_rows(), np.r_[np.ones(20, int), 1:6, np.ones(15, int)]
     assert_matches(released(name, version), np.repeat(X[:25], repeats[:25], axis=0), rtol=1e-12)

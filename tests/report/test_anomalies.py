@@ -107,4 +107,4 @@ def test_the_page_and_the_file_agree_and_a_group_is_shown_once(cats, tmp_path):
 
 def test_a_clean_set_says_so(tmp_path):
     said = words(reported(tmp_path, np.random.default_rng(0).normal(size=(400, 30))))
-    assert "The set looks clean" in said and "Far out" not in said and said.count("Within the limit") == 4
+    assert "The set looks clean" in said and "Far out" not in said and said.count("Does not stand out") == 4

@@ -74,7 +74,7 @@ class FixedPoint:
         return cls(digits.reshape(-1, length), units)
 
     def __matmul__(self, vector: Array) -> Array:
-        """In float64."""
+        """Multiply by a vector, in float64."""
         by_digit = np.einsum("ij,j->i", self.digits, vector).reshape(-1, DIGITS)
         return self.units * (by_digit @ 256.0 ** np.arange(DIGITS))
 
@@ -213,7 +213,7 @@ class Kernels:
         shift_scores: Array,
         score_sums: Array,
     ) -> None:
-        """For some rows X of a canonical CSR matrix, and S = weights · (X·vectors − shift_scores): sums += XᵀS.
+        """Add XᵀS to `sums`, for some rows X of a canonical CSR matrix and S = weights · (X·vectors − shift_scores).
 
         The columns of S are added to `score_sums`. `vectors` and `sums` are each one of the `sparse_groups`, and
         hold `count` vectors.
@@ -226,7 +226,7 @@ class Kernels:
         self._library.add_sparse_product(described, ctypes.byref(task), ctypes.c_int64(vectors.itemsize))
 
     def sparse_power_sums(self, matrix: Array, weights: Array | None, origin: Array) -> Array:
-        """For each column, over its stored values: their number, and weighted sums of value − origin and its square."""
+        """Return each column's count of stored values, and their weighted sums of value − origin and its square."""
         origin, sums = _vector(origin, matrix.shape[1], DOUBLE), np.zeros((matrix.shape[1], 3))
         described = _described_rows(matrix, slice(0, matrix.shape[0]), weights)
         self._library.add_sparse_power_sums(described, *(ctypes.c_void_p(_address(array)) for array in (origin, sums)))

@@ -3,7 +3,6 @@
 Pillow works on 8-bit pixels. It has no colour modes for deeper ones, so NumPy does the same for those.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +11,6 @@ from PIL import Image
 from gpu_pca.arrays import Array, DType
 from gpu_pca.io.images.pictures import BYTE, Pixels, Size
 from gpu_pca.io.options import ReadOptions
-
-Stage = Callable[[Pixels], Pixels]
 
 # What shows an image upright, by its EXIF orientation.
 _TURNS = {

@@ -201,7 +201,7 @@ class Dispatch(ABC):
         return []
 
     def _has_free_slot(self, loads: Counter[str | None]) -> bool:
-        """With no worker, one task is left waiting: an adaptive cluster starts none until there is one."""
+        """Tell whether to send a task. With no worker one is sent, since an adaptive cluster waits for that."""
         if loads[None]:  # Dask has placed them
             return loads.total() < self.depth * self.width
         return not self.slots or any(loads[at] < self.depth * slots for at, slots in self.slots.items())

@@ -21,13 +21,13 @@ from gpu_pca.sizes import MIB
 GROUP_BYTES, TASKS_PER_SLOT = 128 * MIB, 4
 
 
-class Reading(NamedTuple):
+class KeptReading(NamedTuple):
     worker: str
     listings: list[list[Listed]]  # of each file's blocks
     notes: list[tuple[str, ...]]
 
 
-def read_through(files: list[StreamedFile], ahead: int) -> Reading:
+def read_through(files: list[StreamedFile], ahead: int) -> KeptReading:
     """Read files on a worker, to count their rows and keep them."""
 
     def keep(block: Block) -> Listed:
@@ -35,7 +35,7 @@ def read_through(files: list[StreamedFile], ahead: int) -> Reading:
         return Listed.of(block)
 
     listings = [list(prefetch(keep, file.first_reading(), ahead)) for file in files]
-    return Reading(get_worker().address, listings, [file.source.schema.notes for file in files])
+    return KeptReading(get_worker().address, listings, [file.source.schema.notes for file in files])
 
 
 def read_streams(cluster: Cluster, source: Source, schedule: Schedule, piece_bytes: int) -> list[str]:
@@ -44,7 +44,7 @@ def read_streams(cluster: Cluster, source: Source, schedule: Schedule, piece_byt
     for file in files:
         file.piece_rows = max(1, min(schedule.block, piece_bytes // file.source.row_bytes))
     groups = list(_groups(files, cluster.inventory.workers * schedule.allowance.tasks))
-    ahead, readings = schedule.allowance.read_ahead, list[Reading]()
+    ahead, readings = schedule.allowance.read_ahead, list[KeptReading]()
     calls = [(partial(read_through, group, ahead), sum(file.estimated_rows for file in group)) for group in groups]
     with cluster.progress.stage("reading the files", sum(rows for _, rows in calls)) as advance:
         Calls(cluster, calls, schedule.allowance.tasks, advance, readings.append).complete()
