@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -148,18 +148,18 @@ def _shard_job(
 def _size_files(work: "ShardJob", shards: "list[Shard]", began: float) -> Reply:
     """Estimate the scoring of the files that are due, from the largest of them."""
     from gpu_pca.core.estimate import Estimate, Outputs
+    from gpu_pca.io.tables.columns import EmptyTableError
 
     due = list(work.due(shards))
     record = {"due": len(due), "up_to_date": len(shards) - len(due)}
     count = f"{len(due):,} of {len(shards):,} files are to be scored."
-    if not due:
-        return Reply(record | {"estimate": Estimate.of_start_up(began)._asdict()}, count)
-    sizes = [shard.size for shard in due]
-    largest = due[sizes.index(max(sizes))]
+    size = sum(shard.size for shard in due)
     at_once, work = work.shared_out(len(due))
-    with work.open(largest) as job:
-        estimator = _estimator(job, work.model, Outputs(work.folder / largest.name, work.list_column), began)
-        return dry_reply(job, estimator.estimate(None, len(due), sum(sizes) / max(sizes), at_once), record, count)
+    for largest in sorted(due, key=lambda shard: -shard.size):
+        with suppress(EmptyTableError), work.open(largest) as job:
+            estimator = _estimator(job, work.model, Outputs(work.folder / largest.name, work.list_column), began)
+            return dry_reply(job, estimator.estimate(None, len(due), size / largest.size, at_once), record, count)
+    return Reply(record | {"estimate": Estimate.of_start_up(began)._asdict()}, count)
 
 
 def _score_files(

@@ -87,6 +87,7 @@ def add_batch(total: Accumulator, source: Source, weights: Any, options: Options
         )
         total = total if total.waiting_rows < _most_waiting(total) else flushed(total, options)
     else:
+        total = total if total.sums else flushed(total, options)
         sums, skipped = scatter_of(source, options, progress, weights, _REMEDY, _purpose(total).held_bytes)
         total = total.with_sums(sums)
     is_news = skipped or source.schema.notes or source.access.files or source.dtype.name != total.outline.stored_dtype
@@ -108,12 +109,14 @@ def solve_batches(total: Accumulator, options: Options, progress: Progress) -> M
         return total.result or flushed(total, options).solve(options, _purpose(total), progress)
     # Every row is still waiting, and there are far fewer of them than features.
     outline, (rows, weights) = total.outline, _waiting_rows(total)
-    source = ArraySource(rows.astype(outline.stored_dtype, copy=False).reshape(-1, *outline.sample_shape))
+    if np.dtype(outline.stored_dtype).itemsize < 8:  # wider integers were rounded, perhaps out of their range
+        rows = rows.astype(outline.stored_dtype, copy=False)
+    source = ArraySource(rows.reshape(-1, *outline.sample_shape))
     settings = replace(here(options, source), svd_solver="gram_eigh", precision="double")
     with Fit(source, settings, progress, weights, earlier=Accumulator(outline)) as fit:
         model = fit.run()
     report = replace(model.report, input=f"{_purpose(total).name}: {len(rows):,} rows")
-    return replace(model, parameters=options.settings(), report=report)
+    return replace(model, parameters=options.settings(), report=report, stored_dtype=outline.stored_dtype)
 
 
 def _waiting_rows(total: Accumulator) -> tuple[Array, Array | None]:
@@ -180,10 +183,10 @@ def _outline(source: Source, skipped: dict[str, str]) -> Model:
 
 
 def _most_waiting(total: Accumulator) -> int:
-    """Return how many rows may wait. The first of wide data do so for as long as they take less than its matrix."""
+    """Return how many rows may wait. The first of wide data, with their copy, may take the room of its matrix."""
     d = total.outline.n_features
     if total.sums is None:
-        return d // 2 if d > MAX_KEPT_ORDER else 0
+        return d // 3 if d > MAX_KEPT_ORDER else 0
     return min(WAITING_ROWS, WAITING_BYTES // (8 * d))
 
 

@@ -124,9 +124,13 @@ def _stem(file: str) -> str:
 
 
 def check_names(shards: Sequence[Shard], folder: Location, model_path: Location) -> None:
-    """Refuse outputs that would be the same file, or that would replace an input."""
+    """Refuse outputs that cannot be written, that would be the same file, or that would replace an input."""
     if isinstance(folder, Url) and isinstance(folder.store, WebStore):
         raise InputError(f"A folder cannot be written to the web address {folder}. Use s3://, gs:// or a disk.")
+    if isinstance(folder, Path):
+        nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            raise InputError(f"Cannot write in {nearest}. Name a folder that you can write to.")
     first: dict[str, Shard] = {}
     for shard in shards:
         if (other := first.setdefault(shard.name, shard)) is not shard:
@@ -163,9 +167,8 @@ class ShardJob:
         if due and self.options.client:
             self._on_cluster(due, tally, progress)
         elif due:
-            tasks, each = self.shared_out(len(due))
             with progress.stage("scoring files", len(due)) as advance:
-                for own in prefetch(partial(_score, job=each), due, tasks if tasks > 1 else 0):
+                for own in self._here(due):
                     tally.add(own)
                     advance(1)
         if tally.empty:
@@ -210,6 +213,18 @@ class ShardJob:
     def stamp(self, shard: Shard, output: Location) -> str:
         place = _digest(str(shard.input.parent.resolve()), shard.input.name)
         return f"{_digest(shard.name)}-{place}-{_digest(self.identity, shard.version, version_of(output))}"
+
+    def _here(self, due: list[Shard]) -> Iterator[Tally]:
+        """Score files side by side. Any that fail are tried again alone, since they may need all the memory."""
+        tasks, each = self.shared_out(len(due))
+        alone = [] if tasks > 1 else due
+        if tasks > 1:
+            for shard, own in zip(due, prefetch(partial(_score, job=each), due, tasks), strict=True):
+                if own.failures:
+                    alone.append(shard)
+                else:
+                    yield own
+        yield from (_score(shard, self) for shard in alone)
 
     def _on_cluster(self, due: list[Shard], tally: Tally, progress: Progress) -> None:
         """Have each of the workers' threads score a file at a time, so that no scores pass through the driver."""

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import tracemalloc
 
 import dask.array as da
 import numpy as np
@@ -184,3 +185,20 @@ def test_waiting_rows_keep_their_weights_and_labels():
     assert list(pca.feature_names_in_) == list(frame)
     with pytest.raises(InputError, match="NaN"):
         pca.partial_fit(frame[:3] * np.nan)
+
+
+def test_waiting_rows_hold_the_largest_integers():
+    rows = np.random.default_rng(0).integers(0, 2**62, (20, 600))
+    rows[0, :5] = 2**63 - 1
+    assert_matches(PCA(2).partial_fit(rows), rows)
+
+
+@pytest.mark.parametrize("sizes", [(620, 620, 1300), (410, 410, 1300), (410,) * 4], ids=str)
+def test_waiting_rows_stay_within_the_memory_limit(sizes):
+    rows, pca = np.random.default_rng(0).random((1300, 2500), "f4"), PCA(3, device="cpu", memory_limit="156MiB")
+    tracemalloc.start()
+    try:
+        assert fed(pca, *(rows[:size] for size in sizes)).n_components_ == 3
+        assert tracemalloc.get_traced_memory()[1] <= 156 << 20
+    finally:
+        tracemalloc.stop()

@@ -35,8 +35,12 @@ def shards(tmp_path, monkeypatch):
     PCA(3).fit(X).save("m.npz")
 
 
+def invoke(line):
+    return CliRunner().invoke(main, ["transform", *line.split()], catch_exceptions=False)
+
+
 def run(line, status=0):
-    result = CliRunner().invoke(main, ["transform", *line.split()], catch_exceptions=False)
+    result = invoke(line)
     assert result.exit_code == status, result.stderr
     return result.stderr
 
@@ -191,10 +195,29 @@ def test_threads_score_files_side_by_side(monkeypatch):
     np.testing.assert_allclose(np.load("out/b.npy"), SCORES, atol=1e-9)
 
 
+def test_files_that_need_all_the_memory_are_scored_alone(monkeypatch):
+    monkeypatch.setattr(sharding, "available_threads", lambda: 2)
+    monkeypatch.setattr(sharding, "LEAST_TASK_BYTES", 1)
+    np.save("in/b.npy", X)
+    enough = next(
+        size
+        for size in 2 ** np.arange(10, 30)
+        if not invoke(f"m.npz in/b.npy -o z.npy --memory-limit {size}").exit_code
+    )
+    run(f"m.npz in -o out/ --device cpu --memory-limit {enough}")
+    assert_right()
+
+
+def test_a_dry_run_takes_and_refuses_what_the_command_does():
+    pd.DataFrame(X[:0]).add_prefix("v").to_parquet("empty.parquet")
+    for flag in ("--dry-run", ""):
+        run(f"m.npz empty.parquet -o out/ {flag}")
+        assert "Cannot write in" in run(f"m.npz in -o m.npz/out/ {flag}", status=2)
+
+
 def test_a_dry_run_counts_what_is_due_and_writes_nothing():
     def foretold():
-        result = CliRunner().invoke(main, "transform m.npz in -o out/ --dry-run --json", catch_exceptions=False)
-        return json.loads(result.stdout)
+        return json.loads(invoke("m.npz in -o out/ --dry-run --json").stdout)
 
     first = foretold()
     assert first["due"] == 3 and not Path("out").exists()
