@@ -15,6 +15,7 @@ from gpu_pca.core.features import in_component_order
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
 from gpu_pca.core.reconstruct import stored_axis
+from gpu_pca.core.stored_scores import refuse_foreign_scores
 from gpu_pca.core.transform import stream_scores
 from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import aligned
@@ -125,6 +126,7 @@ def read_scores(model: Model, data: Any) -> Array:
     names = _score_columns(model, data)
     axis = -1 if model.read_options.cuts else None
     source = as_source(data, ReadOptions(columns=names, feature_axis=axis, gaps=model.missing != "error"))
+    refuse_foreign_scores(model, source)
     if names is None:
         tell_omissions(source, {})
         source = in_component_order(source, model)

@@ -18,6 +18,7 @@ from gpu_pca.sizes import MIB
 SVD_WORK, ALL_EIGENVALUES = 2e9, 3000
 # Below these shares of the largest variance, float64 does not give five digits: by an SVD, and by a squared matrix.
 SVD_FLOOR, SQUARED_FLOOR = 1e-20, 1e-9
+_NO_GAPS = "The peers take no gaps. Drop them, or fill them with `gpu-pca impute`."
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def save_rows(source: Source, folder: Path) -> Path:
     def parts() -> Iterator[Array]:
         for block, origin in with_origins(source, max(1, 16 * MIB // source.row_bytes)):
             batch = block.read()
-            if refusal := refusal_of(batch, origin, source.schema, remedy="The peers take no gaps: fill or drop them."):
+            if refusal := refusal_of(batch, origin, source.schema, remedy=_NO_GAPS):
                 raise refusal
             yield to_host(batch.values)
 

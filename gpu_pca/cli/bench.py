@@ -97,7 +97,7 @@ def bench(
             raise InputError(f"{plot} names no kind of picture. End it with one of {', '.join(PLOT_SUFFIXES)}.")
     is_own = inputs or flagged.reading
     given = flagged.inputs(inputs) if is_own else [embedding_like(BUILT_IN_SHAPE)]
-    source = open_inputs(given, ReadOptions().overridden(flagged.reading))
+    source = open_inputs(given, ReadOptions(gaps=True).overridden(flagged.reading))
     check_outputs([plot], [*source.access.files, *flagged.lists])
     check_count(count, source.n_rows, source.n_features)
     with temporary(scratch_path()) as folder:

@@ -212,6 +212,12 @@ class Model(StablePickle):
         return [f"PC{number}" for number in range(1, self.n_components + 1)]
 
     @property
+    def signature(self) -> list[float]:
+        """A few numbers that tell this model's scores from another's, however many of its components are kept."""
+        reach = math.sqrt(self.total_variance) + abs(self.mean).max()
+        return list(map(float, [self.n_samples, self.total_variance, reach, *self.variances[:1], *self.spreads[:1]]))
+
+    @property
     def is_zca(self) -> bool:
         return self.whiten == "zca"
 

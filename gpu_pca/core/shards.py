@@ -29,7 +29,7 @@ from gpu_pca.io.fetch.web import WebStore
 from gpu_pca.io.formats import format_of
 from gpu_pca.io.opening import listed_inputs
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.outputs.atomic import unfinished
+from gpu_pca.io.outputs.atomic import remove_abandoned, unfinished
 from gpu_pca.io.selection import own_output
 from gpu_pca.io.tables.columns import EmptyTableError
 from gpu_pca.prefetch import prefetch
@@ -135,8 +135,8 @@ def check_names(shards: Sequence[Shard], folder: Location, model_path: Location)
     for shard in shards:
         if (other := first.setdefault(shard.name, shard)) is not shard:
             raise InputError(
-                f"{other.input} and {shard.input} would both be written to {folder / shard.name}. Give the folder "
-                "that holds both, rename one, or score them into two folders."
+                f"{other.input} and {shard.input} would both be written to {folder / shard.name}. Rename one, or "
+                "score them into two folders. If their folders differ, you can also give one that holds both."
             )
     read = {str(path.resolve()) for path in (model_path, *(shard.input for shard in shards))}
     for shard in shards:
@@ -292,6 +292,7 @@ def _prepare(folder: Location) -> None:
         (folder / STAMPS / "writing").mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write in {folder}: {error.strerror}. Name a folder that you can write to.") from error
+    remove_abandoned(folder / STAMPS / "writing")
 
 
 def _stamps(folder: Location) -> list[str]:

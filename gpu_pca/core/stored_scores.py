@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import count, pairwise
 from typing import Any
 
@@ -16,7 +17,7 @@ from gpu_pca.errors import InputError, advice
 from gpu_pca.io.grids.rows import patches_of
 from gpu_pca.io.opening import as_source
 from gpu_pca.io.options import ReadOptions
-from gpu_pca.io.recognition import unguarded
+from gpu_pca.io.recognition import model_behind, unguarded
 from gpu_pca.io.source import Batch, Block, LoadedBlock, Source, concatenate, refusal_of, with_origins
 from gpu_pca.io.subsets import readable_rows
 from gpu_pca.io.transforms import MappedSource
@@ -30,6 +31,7 @@ def open_scores(model: Model, data: Any, **reading: Any) -> Source:
     """Open what `transform` wrote. A table's other columns are labels. `reading` holds keywords of `open_data`."""
     options = ReadOptions(feature_axis=-1 if model.read_options.cuts else None, gaps=True).overridden(reading)
     source = as_source(data, options)
+    refuse_foreign_scores(model, source)
     present = source.schema.feature_names
     if present is None or options.columns:
         return source
@@ -40,6 +42,18 @@ def open_scores(model: Model, data: Any, **reading: Any) -> Source:
         names = [f"{prefix}{first + number}" for number in range(max(1, found))]
     others = tuple(name for name in present if name not in set(names))
     return as_source(data, replace(options, columns=tuple(names), exclude=(*(options.exclude or ()), *others)))
+
+
+def refuse_foreign_scores(model: Model, scores: Source) -> None:
+    """Refuse files that say that another model wrote them. A second fit of the same rows counts as the same model."""
+    own = model.signature
+    for path in scores.access.files:
+        theirs = model_behind(path) or own
+        if theirs[0] != own[0] or not all(map(partial(math.isclose, rel_tol=1e-4), theirs, own)):
+            raise InputError(
+                f"{path} holds the scores of another model, or of this one with other whitening, and would give wrong "
+                "rows. Use the model that wrote it, or score the data again."
+            )
 
 
 class RestoredSource(MappedSource):

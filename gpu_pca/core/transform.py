@@ -145,6 +145,7 @@ def scores_file(
         shape,
         label_types=source.schema.label_types,
         list_column=list_column,
+        signature=model.signature,
     ) as writer:
 
         def write(scored: Scored) -> None:

@@ -22,6 +22,7 @@ from gpu_pca.io.feature_labels import (
     dimension_axis,
     index_axis,
     is_numbering,
+    labelled_axis,
 )
 from gpu_pca.io.fetch.listing import suffix_of
 from gpu_pca.io.fetch.streams import reading
@@ -128,6 +129,8 @@ def _from_file(given: str | os.PathLike[str]) -> tuple[Any, FeatureAxes | None]:
     if table.n_features == 1 and schema.label_names:
         name = schema.label_names[0]
         return rows.values[:, 0], (LabelledAxis((name,), tuple(rows.labels[name])),)
+    if table.n_features == 2 and schema.feature_names:  # the labels are numbers, such as latitudes or wavelengths
+        return rows.values[:, 1], (labelled_axis(schema.feature_names[:1], rows.values[:, 0]),)
     return (rows.values[:, 0] if table.n_features == 1 else rows.values), None
 
 

@@ -117,7 +117,8 @@ def _for_each(read: Callable[[Listing, ReadOptions], Parts]) -> Reader:
 def _shards(sources: list[Source], listing: Listing, *notes: str) -> Parts:
     # Sub-folders may hold different things of one shape, such as embeddings of images and of their captions.
     if len(folders := list(dict.fromkeys(os.path.dirname(file.rstrip("/")) or "." for file in listing.files))) > 1:
-        notes += (f"{listing.name}: stacked the arrays of {len(folders):,} folders, {folders[0]} to {folders[-1]}.",)
+        first, *_, last = folders
+        notes += (f"{listing.name}: stacked the arrays of {len(folders):,} folders, {first!r} to {last!r}.",)
     return Parts(sources, listing.name, listing.notes + notes)
 
 

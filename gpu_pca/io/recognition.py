@@ -1,5 +1,6 @@
 """Telling the files that gpu-pca wrote from data. A file that cannot be read is not ours: its reader says why."""
 
+import json
 import re
 import zipfile
 from contextlib import suppress
@@ -13,6 +14,7 @@ MODEL, CHECKPOINT, ROWS = "a model", "a checkpoint", "scores or reconstructed ro
 IMAGE_MARK = "gpu-pca reconstruct"  # the Software tag of a PNG or a TIFF
 PARQUET_MARK = {b"written_by": b"gpu-pca"}
 PARQUET_LABELS = b"label_columns"  # their names as JSON, so that an id is not read back as a feature
+PARQUET_MODEL = b"model"  # in a file of scores, the model's `signature` as JSON
 # An .npy header has no room for a name, so ours has its padding inside the braces, and NumPy's after them.
 _NPY_MARK = re.compile(rb"\x93NUMPY.{4}\{[^\n]*,  +\}\n", re.DOTALL)
 # Nor has a CSV, and reconstructed rows have the header of their input. Their first row ends in a number whose
@@ -91,6 +93,17 @@ def list_column_of(path: Location) -> tuple[str] | None:
     with open_decompressed(path) as file:
         schema = parquet.read_schema(file)
     return (schema.names[-1],) if types.is_fixed_size_list(schema.types[-1]) else None
+
+
+def model_behind(path: Location) -> list[float] | None:
+    """Return the signature of the model that wrote these scores, if the file says."""
+    if path.suffix.lower() != ".parquet":
+        return None
+    from pyarrow.parquet import read_schema
+
+    with open_decompressed(path) as file:
+        signature: list[float] | None = json.loads((read_schema(file).metadata or {}).get(PARQUET_MODEL, "null"))
+    return signature
 
 
 def is_report(path: str | Location) -> bool:

@@ -184,6 +184,15 @@ def test_files_of_weights(tmp_path):
         assert_is(PCA(3, feature_weights=path).fit(TABLE), weighted(), TABLE)
 
 
+def test_a_table_of_weights_may_have_numbers_for_labels(tmp_path):
+    AREA.rename("weight").to_pandas()[::-1].to_csv(tmp_path / "area.csv")
+    spectra = TABLE.set_axis([str(400 + 10 * i) for i in range(TABLE.shape[1])], axis=1)
+    pd.Series(W, spectra.columns.rename("nm"), name="weight")[::-1].to_csv(tmp_path / "nm.csv")
+    pca = PCA(3, feature_weights=tmp_path / "area.csv").fit(FIELD)
+    assert_allclose(pca.explained_variance_, weighted(X, np.repeat(AREA.values, 4)).variances, rtol=1e-6)
+    assert_is(PCA(3, feature_weights=tmp_path / "nm.csv").fit(spectra), weighted(), spectra)
+
+
 @pytest.mark.slow
 def test_the_command_line(tmp_path):
     def run(*arguments):

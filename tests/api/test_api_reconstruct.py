@@ -14,7 +14,7 @@ from click.testing import CliRunner
 from oracle import planted, svd_pca
 from PIL import Image
 
-from gpu_pca import PCA
+from gpu_pca import PCA, InputError, load
 from gpu_pca.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:Text columns set aside")
@@ -269,3 +269,15 @@ def test_scores_that_cannot_be_restored_are_refused(X, photos):
     command("fit photos --patches 2x2 -k 3 -o patches.npz --scores p.csv")
     pd.read_csv("p.csv").drop(index=5).to_csv("p.csv", index=False)
     assert "do not make whole pictures" in refusal("p.csv", "patches.npz")
+
+
+@pytest.mark.parametrize("other", ["--scale", "--whiten", "--no-center"])
+def test_the_scores_of_another_model_are_refused(X, other):
+    command("fit x.npy -k 3 -o m.npz")
+    command("fit x.npy -k 2 --scores same.parquet")
+    command("reconstruct m.npz --from-scores same.parquet -o rows.npy")
+    command(f"fit x.npy -k 3 {other} --scores other.parquet")
+    command("reconstruct m.npz --from-scores other.parquet -o wrong.npy", status=2)
+    assert not Path("wrong.npy").exists()
+    with pytest.raises(InputError, match="another model"):
+        load("m.npz").inverse_transform("other.parquet")

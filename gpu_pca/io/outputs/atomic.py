@@ -74,14 +74,15 @@ def atomic_path(path: Location) -> Iterator[Path]:
 def unfinished(target: Path) -> Iterator[Path]:
     """Yield an unused hidden name beside `target`. Those that killed runs left for the same target are removed."""
     stem = target.name[:50]
-    _remove_abandoned(target.parent, stem)
+    remove_abandoned(target.parent, re.escape(stem))
     with temporary(target.with_name(f".{stem}.{_host()}-{os.getpid()}-{secrets.token_hex(4)}.part")) as partial:
         yield partial
-    _remove_abandoned(target.parent, stem)  # a requeued job may have begun too soon to tell
+    remove_abandoned(target.parent, re.escape(stem))  # a requeued job may have begun too soon to tell
 
 
-def _remove_abandoned(folder: Path, stem: str) -> None:
-    pattern = re.compile(rf"\.{re.escape(stem)}\.(?P<host>\w{{8}})-(?P<pid>\d{{1,9}})-[0-9a-f]{{8}}\.part")
+def remove_abandoned(folder: Path, stem: str = ".*") -> None:
+    """Remove the unfinished files of killed runs, for the targets whose names match the pattern `stem`."""
+    pattern = re.compile(rf"\.{stem}\.(?P<host>\w{{8}})-(?P<pid>\d{{1,9}})-[0-9a-f]{{8}}\.part(\.gone)*")
     with suppress(OSError):  # the folder cannot be listed, or the file is another user's
         for found in filter(None, map(pattern.fullmatch, os.listdir(folder))):
             path = folder / found.string

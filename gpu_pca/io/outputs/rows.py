@@ -51,11 +51,13 @@ def open_rows(
     label_types: LabelTypes | None = None,
     list_column: str | None = None,
     last_labels: Sequence[str] = (),
+    signature: Sequence[float] | None = None,
 ) -> Iterator[RowWriter]:
     """Yield a writer whose file appears when the block ends without an error. An .npy file holds no labels.
 
     `sample_shape` is given for reconstructed rows. A table has the columns named in `flags` as booleans, and the
-    labels in `last_labels` after the numbers. In Parquet, `list_column` names one column of lists that holds them all.
+    labels in `last_labels` after the numbers. In Parquet, `list_column` names one column of lists that holds them all,
+    and the `signature` of a model is kept with its scores.
     """
     check_rows_path(path)
     suffix, stored = path.suffix.lower(), np.dtype(dtype)
@@ -70,7 +72,7 @@ def open_rows(
             if suffix == ".csv":
                 writer = CsvWriter(file, columns, marked=sample_shape is not None)
             else:
-                writer = ParquetWriter(file, columns, label_types or {})
+                writer = ParquetWriter(file, columns, label_types or {}, signature)
             cleanup.callback(writer.close)
         yield writer
         writer.finish()

@@ -14,7 +14,7 @@ from pyarrow import compute
 
 from gpu_pca.arrays import SINGLE, Array, DType, spans
 from gpu_pca.io.arrow_buffers import POOL, arrow_texts, to_arrow, to_numpy
-from gpu_pca.io.recognition import FORMULA, PARQUET_LABELS, PARQUET_MARK, marked_csv_line
+from gpu_pca.io.recognition import FORMULA, PARQUET_LABELS, PARQUET_MARK, PARQUET_MODEL, marked_csv_line
 from gpu_pca.io.row_labels import NUMBERS, POSITIONS, LabelTypes, restored
 from gpu_pca.scratch import ScratchArray
 from gpu_pca.sizes import MIB
@@ -133,8 +133,11 @@ def _csv_texts(texts: Sequence[str]) -> Any:
 class ParquetWriter:
     """Writes row groups. Where the type of a label is known only from all its values, they wait in a scratch file."""
 
-    def __init__(self, file: BinaryIO, columns: OutputColumns, label_types: LabelTypes) -> None:
+    def __init__(
+        self, file: BinaryIO, columns: OutputColumns, label_types: LabelTypes, signature: Sequence[float] | None
+    ) -> None:
         self.file = file
+        self.marks = PARQUET_MARK | ({PARQUET_MODEL: json.dumps(signature).encode()} if signature else {})
         self.columns = columns
         self.headers = columns.headers
         number = pa.from_numpy_dtype(columns.dtype)
@@ -204,7 +207,7 @@ class ParquetWriter:
         if self.writer is None:
             labels = [*self.headers[: len(self.label_types)], *self.columns.last_labels]
             fields = zip(self.headers, self.label_types + self.later_types, strict=True)
-            self.schema = pa.schema(fields, {**PARQUET_MARK, PARQUET_LABELS: json.dumps(labels).encode()})
+            self.schema = pa.schema(fields, {**self.marks, PARQUET_LABELS: json.dumps(labels).encode()})
             self.writer = parquet.ParquetWriter(self.file, self.schema, use_dictionary=labels)
 
     def _put(self, group: Any) -> None:
