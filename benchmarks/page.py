@@ -18,6 +18,7 @@ HEADINGS = {
 }
 # A call that is behind by less is not counted as a loss.
 NOTICEABLE_SECONDS = 1e-3
+LONGER_SECONDS = 0.01
 
 METHOD = """\
 Every time is the best round's, on both sides. An error is the worst relative error of the variances, against LAPACK or
@@ -35,7 +36,7 @@ ARPACK in float64; for a call that gives scores or rows, theirs counts too. A mi
 | `gpu-pca bench INPUT -k N` | the comparison with the peers, on your own data |
 | `scripts/benchmark` | everything at smaller sizes, and prints the page |
 | `scripts/benchmark --full` | the full sizes, and rewrites this page. It needs 16 GB of memory and 20 GB of disk |
-| `scripts/benchmark --full --extra` | also the planner, imputing, scaling, object stores, reports and more workloads |
+| `scripts/benchmark --full --extra` | also the planner, imputing, scaling, object stores, browsers and more workloads |
 
 Results are kept in `.benchmarks/`, so a part can be run again (`-k wide`), or a run that was cut short can go on
 (`--resume`). `--minutes M` begins nothing after that long. Peers are no dependency: to include them, run
@@ -92,7 +93,9 @@ def draw_rows(calls):
     by_method = defaultdict(list)
     for call in calls:
         by_method[f"`{call['method']}`"].append(call)
-    for name, own in {**dict(sorted(by_method.items())), "**all**": calls}.items():
+    longer = [call for call in calls if call["peer"][0] >= LONGER_SECONDS]
+    groups = {**dict(sorted(by_method.items())), "all that take scikit-learn 10 ms or more": longer, "**all**": calls}
+    for name, own in filter(lambda group: group[1], groups.items()):
         ratios = list(map(ratio, own))
         wrong = sum(call["error"] > PROMISED_ERROR for call in own)
         peer_wrong = sum(call["peer"][2] > PROMISED_ERROR for call in own)

@@ -35,10 +35,10 @@ class Kind(NamedTuple):
 KINDS = {
     "32×32 PNG": Kind((32, 32), "png", {"tiny": 60, "quick": 20_000, "full": 60_000}),
     "64×64 JPEG": Kind((64, 64), "jpg", {"tiny": 60, "quick": 5_000, "full": 20_000}),
-    "224×224 JPEG": Kind((224, 224), "jpg", {"tiny": 52, "quick": 1_000, "full": 5_000}),
-    "640×480 JPEG": Kind((640, 480), "jpg", {"tiny": 0, "quick": 300, "full": 2_000}),
+    "224×224 JPEG": Kind((224, 224), "jpg", {"tiny": 52, "quick": 1_000, "full": 3_000}),
+    "640×480 JPEG": Kind((640, 480), "jpg", {"tiny": 0, "quick": 300, "full": 1_000}),
     "12-megapixel JPEG resized to 224×224": Kind(
-        (4000, 3000), "jpg", {"tiny": 0, "quick": 60, "full": 300}, (224, 224)
+        (4000, 3000), "jpg", {"tiny": 0, "quick": 60, "full": 200}, (224, 224)
     ),
 }
 

@@ -13,10 +13,8 @@ from report.browser import open_chromium, open_firefox
 from report.strays import windows
 from workloads import PHOTOS
 
-pytestmark = pytest.mark.extra
-
 COUNTS = {"tiny": 60, "quick": 1_000, "full": 10_000}
-STORED_SIZE = (320, 240)
+STORED_SIZE = (640, 480)
 BROWSERS = {"chromium": open_chromium, "firefox-esr": open_firefox}
 # Milliseconds from the start of the navigation until the explorer has drawn its points.
 DRAWN = """new Promise(function look(done) {
@@ -44,15 +42,14 @@ def fit_seconds(photos, resize, folder, *more):
     return time.perf_counter() - began
 
 
-@pytest.mark.parametrize("resize", ["64x48", "160x120"])
-def test_what_a_report_adds(in_turns, figure, size, photos, tmp_path, resize):
-    page = tmp_path / "page.html"
+def test_what_a_report_adds(in_turns, figure, size, photos, tmp_path):
+    page, resize = tmp_path / "page.html", "160x120"
     fit_seconds(photos, "8x6", tmp_path, "--report", page)  # or the first run alone would read from the disk
     runs = [partial(fit_seconds, photos, resize, tmp_path, *more) for more in ([], ["--report", page])]
     without, with_report = map(min, in_turns(*runs))
     added, megabytes = with_report / without - 1, page.stat().st_size / 1e6
     figure(
-        f"What `--report` adds to `fit -k 50 --scores --resize {resize}` on {COUNTS[size]:,} JPEGs of 320×240",
+        f"What `--report` adds to `fit -k 50 --scores --resize {resize}` on {COUNTS[size]:,} JPEGs of 640×480",
         f"{added:.0%} ({with_report:.1f} s against {without:.1f} s), for a page of {megabytes:.1f} MB",
         "25%, and 15 MB",
         added <= 0.25 and megabytes < 15,
@@ -66,6 +63,7 @@ def page(photos, tmp_path_factory):
     return folder / "page.html"
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("program", BROWSERS)
 def test_how_soon_a_report_opens(in_turns, figure, size, page, tmp_path, program):
     if not shutil.which(program):
