@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, Array, DType, even_spans, gpu_of, is_instance, to_host
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, gpu_of, is_instance, to_host
 from gpu_pca.backends.base import Backend
 from gpu_pca.backends.cpu.backend import SHARED_SIZE, CpuBackend, cpu_hardware
 from gpu_pca.backends.cpu.kernels import chosen_kernels
@@ -77,6 +77,8 @@ _on_cards: dict[int, _Prepared] = {}
 def few_scores(model: Model, rows: Any, options: Options) -> Array | None:
     """Return the scores, or None if there is anything to match, read, fill in or report. A pass then does the work."""
     is_limited = options.client or options.memory_limit or options.device_memory_limit
+    if not is_limited and _has_only_the_features(rows, model):
+        rows, model = rows.to_numpy(), replace(model, feature_names=None, feature_axes=None)
     if is_limited or not _are_plain(rows, model) or not (device := _device(rows, options)):
         return None
     finishing = model.finishing(rows.dtype, final=True)
@@ -143,6 +145,14 @@ def _kept_on_card(recipe: _Recipe) -> _Prepared:
             weakref.finalize(components, _on_cards.pop, id(components), None)
         scorer = _on_cards[id(components)] = _Prepared(map_arrays(recipe, np.copy), backend)
     return scorer
+
+
+def _has_only_the_features(rows: Any, model: Model) -> bool:
+    """Tell whether these are a few rows of a pandas frame, with the model's columns, in order and of one float type."""
+    if not is_instance(rows, "pandas", "DataFrame") or rows.size > MOST_VALUES:
+        return False
+    labels = model.feature_names or (model.feature_axes and model.feature_axes[0].labels)
+    return labels == tuple(rows.columns.tolist()) and set(rows.dtypes.tolist()) in ({SINGLE}, {DOUBLE})
 
 
 def _are_plain(rows: Any, model: Model) -> bool:

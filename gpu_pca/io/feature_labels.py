@@ -69,7 +69,7 @@ def as_written(label: Label) -> Label:
 
 def index_axis(index: Any) -> LabelledAxis:
     """Label an axis by a pandas index."""
-    values = index.to_numpy() if index.dtype.kind == "f" else index  # iterating an index would widen float32
+    values = index.to_numpy() if index.dtype.kind in "iuf" else index  # iterating is slow, and would widen float32
     levels = index.names if index.nlevels > 1 and None not in index.names else ()
     return labelled_axis(tuple(map(str, levels)), values)
 

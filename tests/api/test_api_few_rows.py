@@ -1,6 +1,7 @@
 """Small arrays are scored without a pass, and must get what a pass would give."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from oracle import planted, svd_pca
 
@@ -39,3 +40,14 @@ def test_many_rows_get_the_same_scores_and_a_bad_one_is_named(dtype, order):
         many[40_000, 7] = np.nan
         with pytest.raises(InputError, match="40000"):
             pca.transform(many)
+
+
+@pytest.mark.parametrize("columns", [list("abcdef"), range(6), np.arange(6) / 2], ids=["names", "default", "numbers"])
+def test_a_few_rows_of_a_frame_need_no_pass_unless_they_must_be_matched(monkeypatch, columns):
+    frame = pd.DataFrame(planted(50, 6, [6, 5, 4, 3, 2, 1], offset=3), columns=columns)
+    pca, expected = PCA(3).fit(frame), svd_pca(frame, 3).scores[:4]
+    np.testing.assert_allclose(pca.transform(frame.iloc[:4, ::-1]), expected, atol=1e-10)
+    with pytest.raises(InputError, match="row 2"):
+        pca.transform(frame[:4].mask(frame[:4] == frame.iloc[1, 1]))
+    monkeypatch.delattr("gpu_pca.api.fitted.open_scoring")
+    np.testing.assert_allclose(pca.transform(frame[:4]), expected, atol=1e-10)
