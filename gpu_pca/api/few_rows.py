@@ -151,7 +151,8 @@ def _has_only_the_features(rows: Any, model: Model) -> bool:
     """Tell whether these are a few rows of a pandas frame, with the model's columns, in order and of one float type."""
     if not is_instance(rows, "pandas", "DataFrame") or rows.size > MOST_VALUES:
         return False
-    labels = model.feature_names or (model.feature_axes and model.feature_axes[0].labels)
+    axes = model.feature_axes
+    labels = model.feature_names or (axes[0].labels if axes else tuple(range(model.n_features)))
     return labels == tuple(rows.columns.tolist()) and set(rows.dtypes.tolist()) in ({SINGLE}, {DOUBLE})
 
 

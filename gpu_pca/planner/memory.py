@@ -20,7 +20,7 @@ MAX_PARALLEL_SUM = 160 * MIB
 MIN_PARALLEL_BYTES = 2 * MIB
 # Up to these sizes, in memory and in a file, the caller's thread takes the rows as one block, and shares its products
 # with other threads. Tasks would spend much of so short a pass on their start and on the interpreter lock.
-ONE_BLOCK_BYTES, ONE_READ_BYTES = 96 * MIB, 8 * MIB
+ONE_BLOCK_BYTES, ONE_READ_BYTES = 96 * MIB, 32 * MIB
 MIN_LINES = 16
 # A panel takes one read for each row, however narrow it is. Below this width, one task with a wider panel is faster.
 MIN_PARALLEL_PANEL = 4096
@@ -74,7 +74,8 @@ def footprints(cost: Cost, reading: Reading, machine: Machine) -> Iterator[Footp
     is_plain = not (hardware.is_gpu or machine.segmented or reading.costly or reading.one_thread or reading.remote)
     if cost.shareable and is_plain and total_bytes <= (ONE_BLOCK_BYTES if reading.views else ONE_READ_BYTES):
         whole = _footprint(cost, reading, machine, max(1, reading.lines), tasks=1, threads=threads, ahead=0)
-        yield replace(whole, host_bytes=whole.host_bytes + int(2 * total_bytes))  # for the scores of its rows
+        # Its rows' scores need room too, which a block that is read has in that of the blocks before and after it.
+        yield replace(whole, host_bytes=whole.host_bytes + int(2 * total_bytes) * reading.views)
     if total_bytes < MIN_PARALLEL_BYTES and not reading.costly:
         threads = 1
     # A panel is read in one piece for each row, so it pays to make it wide.
