@@ -29,7 +29,8 @@ ARPACK in float64; for a call that gives scores or rows, theirs counts too. A mi
   is its fastest call, the cast to float32 included. Where that call errs by over 1e-5 and a slower one does not, both
   are shown. Memory is the process's peak resident size, with the interpreter and the rows.
 - **The draw** (`draw.py`) picks shapes, dtypes, containers, methods and k at random, on a seed that is not used for
-  tuning. Its mean depends on how many tiny calls a seed draws. Both sides run in one process. The peer is scikit-learn's fastest solver, on float32, whatever its error.
+  tuning. Its mean depends on how many tiny calls a seed draws. Both sides run in one process. The peer is
+  scikit-learn's fastest solver, on float32, whatever its error.
 
 | Command | Runs |
 |---|---|

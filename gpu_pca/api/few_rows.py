@@ -152,7 +152,7 @@ def _has_only_the_features(rows: Any, model: Model) -> bool:
     if not is_instance(rows, "pandas", "DataFrame") or rows.size > MOST_VALUES:
         return False
     axes = model.feature_axes
-    labels = model.feature_names or (axes[0].labels if axes else tuple(range(model.n_features)))
+    labels: Any = model.feature_names or (axes[0].labels if axes else tuple(range(model.n_features)))
     return labels == tuple(rows.columns.tolist()) and set(rows.dtypes.tolist()) in ({SINGLE}, {DOUBLE})
 
 

@@ -12,9 +12,11 @@ import psutil
 
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, result_dtype
 from gpu_pca.backends.cpu.backend import cpu_hardware
+from gpu_pca.backends.cpu.native import NativeBackend
 from gpu_pca.backends.threads import blas_limit
 from gpu_pca.cleanup import scratch_path, temporary
 from gpu_pca.core.job import Job
+from gpu_pca.core.transform import BATCH_BYTES
 from gpu_pca.io.fetch.urls import Location
 from gpu_pca.io.outputs.rows import open_rows
 from gpu_pca.io.source import Source
@@ -122,6 +124,7 @@ class Estimator:
         outputs = self.outputs
         scoring = self._scoring_bytes(is_kept=plan is not None and plan.cache == "memory")
         working = at_once * (self.processes * scoring + TABLE_BYTES * outputs.has_table)
+        working += 6 * BATCH_BYTES * (self.result.width > self.result.n_components and bool(outputs.scores))  # for ZCA
         working += RANKING_BYTES * bool(outputs.rankings) + DRAWING_BYTES * bool(outputs.report)
         if plan:
             kept = min(plan.cache_bytes, plan.host_bytes)
@@ -136,7 +139,13 @@ class Estimator:
         cost = with_filling(cost, source, k) if self.result.has_gaps else cost
         limit, reading = machine.usable_memory, Reading.by_rows(source, machine)
         reading = replace(reading, views=True, costly=False, overhead=0) if is_kept else reading
-        return fitting_beside(cost, reading, machine, limit, limit)[0].host_bytes
+        footprint = fitting_beside(cost, reading, machine, limit, limit)[0]
+        if not (cost.shareable and isinstance(self.job.backend, NativeBackend)):
+            return footprint.host_bytes
+        # The kernels need no work buffer, so of the room for those only the scores take any.
+        allowance = footprint.schedule.allowance
+        room = allowance.work_bytes * (allowance.tasks * cost.work_copies if allowance.tasks > 1 else 1)
+        return footprint.host_bytes - max(0, room - source.estimated_rows * cost.score_line_bytes)
 
     @property
     def _working_dtype(self) -> DType:

@@ -30,12 +30,15 @@ from gpu_pca.planner.plan import Plan
 from gpu_pca.planner.planner import Planner
 from gpu_pca.reductions.base import array_bytes
 from gpu_pca.runtime.progress import Progress
+from gpu_pca.runtime.segments import Schedule
+from gpu_pca.sizes import MIB
 from gpu_pca.solvers.base import Attempt, Need, Remedy, Solution
 from gpu_pca.solvers.columns import check_count, check_rows
 
 MAX_MEMORY_RETRIES = 4
 # A shorter solve gains less from BLAS's threads than the next pass loses to them, as they spin on its cores.
 SHORT_SOLVE_SECONDS = 0.02
+MOST_PIECE_SCORE_BYTES = 4 * MIB
 
 
 class Fit:
@@ -214,8 +217,16 @@ class Fit:
     def _read_ahead(self, memory_bytes: int) -> None:
         job = self.job
         schedule = reading_schedule(job.source, job.machine.reserving(0 if job.cluster else memory_bytes))
-        job.keep_rows(memory_bytes, schedule.part_rows)
+        self._keep_rows(memory_bytes, schedule)
         job.fill_cache(schedule)
+
+    def _keep_rows(self, memory_bytes: int, schedule: Schedule) -> None:
+        """Keep the rows in pieces that suit the scores too, which for narrow rows take far more room than they do."""
+        rows = schedule.part_rows
+        if self.later_reads:
+            room = min(MOST_PIECE_SCORE_BYTES, self.job.machine.memory_limit // (16 * self.job.machine.threads))
+            rows = min(rows, max(1, room // (16 * max(1, self.planner.problem.k))))
+        self.job.keep_rows(memory_bytes, rows)
 
     def _source_for(self, plan: Plan) -> Source:
         """Return the source as the plan needs it: kept, readable by columns, and weighted."""
@@ -224,9 +235,9 @@ class Fit:
             if plan.cost.by_columns:
                 self._read_ahead(plan.cache_bytes)
             else:
-                job.keep_rows(plan.cache_bytes, plan.schedule.part_rows)
+                self._keep_rows(plan.cache_bytes, plan.schedule)
         elif job.head_start and job.source.estimated_rows * job.source.row_bytes <= 2 * plan.spare_host_bytes:
-            job.keep_rows(3 * plan.spare_host_bytes, plan.schedule.part_rows)
+            self._keep_rows(3 * plan.spare_host_bytes, plan.schedule)
         elif job.cache and job.executor and plan.cost.by_columns and not job.cache.access.has_panels:
             job.fill_cache(job.executor.schedule)  # in the blocks of the attempt that began it
         return job.source if self.weights is None else weighted(job.source, self.weights)

@@ -73,9 +73,7 @@ def footprints(cost: Cost, reading: Reading, machine: Machine) -> Iterator[Footp
     total_bytes = reading.lines * max(cost.line_bytes, cost.work_line_bytes / 2)
     is_plain = not (hardware.is_gpu or machine.segmented or reading.costly or reading.one_thread or reading.remote)
     if cost.shareable and is_plain and total_bytes <= (ONE_BLOCK_BYTES if reading.views else ONE_READ_BYTES):
-        whole = _footprint(cost, reading, machine, max(1, reading.lines), tasks=1, threads=threads, ahead=0)
-        # Its rows' scores need room too, which a block that is read has in that of the blocks before and after it.
-        yield replace(whole, host_bytes=whole.host_bytes + int(2 * total_bytes) * reading.views)
+        yield _as_one_block(cost, reading, machine)
     if total_bytes < MIN_PARALLEL_BYTES and not reading.costly:
         threads = 1
     # A panel is read in one piece for each row, so it pays to make it wide.
@@ -110,6 +108,14 @@ def footprints(cost: Cost, reading: Reading, machine: Machine) -> Iterator[Footp
         ahead = threads if reading.costly else min(threads, 4) if hardware.is_gpu else 0 if reading.views else 1
         for count in dict.fromkeys((ahead, min(ahead, 1)) if block < reading.lines else (0,)):
             yield _footprint(cost, reading, machine, block, tasks=1, threads=threads, ahead=count)
+
+
+def _as_one_block(cost: Cost, reading: Reading, machine: Machine) -> Footprint:
+    """Return the footprint of a pass that holds all its lines and their scores once, and waits for nothing."""
+    lines, alone = max(1, reading.lines), (replace(cost, work_copies=1), replace(reading, views=True), machine)
+    footprint = _footprint(*alone, lines, tasks=1, threads=machine.threads, ahead=0)
+    line_bytes = cost.score_line_bytes + (0 if reading.views else cost.line_bytes)
+    return replace(footprint, host_bytes=footprint.host_bytes + int(lines * line_bytes))
 
 
 def _halvings(first: int, least: int) -> Iterator[int]:

@@ -74,6 +74,7 @@ def scoring_cost(source: Source, machine: Machine, k: int, held: DType, working:
         efficient_lines=256,
         work_copies=1 + sum(extras),
         shareable=not errors and source.schema.density is None,
+        score_line_bytes=24 * k,
         single_lines=is_gpu,  # or wide rows would need far more of a card to be scored than to be fitted
         task_bytes=8 * d * vectors,
         held_bytes=k * d * held.itemsize if is_gpu else 0,

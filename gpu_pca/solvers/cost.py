@@ -54,6 +54,7 @@ class Cost:
     block_copies: int = 0  # arrays of the block's size, for filling its gaps
     by_columns: bool = False
     shareable: bool = False  # nearly all of its work is in products, which threads can share within one block
+    score_line_bytes: int = 0  # for a line's products with the vectors, and their copies
     single_lines: bool = False  # rather than be refused, it takes blocks down to one line
 
     sum_bytes: int = 0  # one task's sums

@@ -64,6 +64,7 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
         passes=1 + (thin_passes > 0.5),
         seconds=rough + thin_passes * thin + eigen_seconds,
         solve_seconds=eigen_seconds,
+        score_line_bytes=24 * block,
         feeds=1 + thin_passes,
         # The matrix is the first pass's sum, and is held through the others.
         task_bytes=accurate.task_bytes + refinement_bytes(d, block) + 4 * d * min(d, 2048) * hardware.is_gpu,

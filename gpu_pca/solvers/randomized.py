@@ -76,6 +76,7 @@ def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
         work_line_bytes=d * itemsize if problem.density is None else 8,
         efficient_lines=4096 if problem.density is not None else 256 if hardware.is_gpu else 1024,
         shareable=problem.density is None and not problem.weighted,
+        score_line_bytes=24 * block,
         ends_in_double=problem.density is not None,
     )
 

@@ -89,6 +89,12 @@ def test_many_parquet_shards(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_scores_of_kept_pixels(folder):
+    options = ["-k", 3, "--feature-axis", -1, "--memory-limit", "60MB", "--scores", folder / "z.npy"]
+    assert growth(folder / "small", *sorted((folder / "photos").iterdir())[:100], *options) <= 60e6
+
+
+@pytest.mark.slow
 def test_a_very_wide_csv(tmp_path):
     for name, width in (("small.csv", 5), ("wide.csv", 850_000)):
         header = ",".join(f"cg{i:08}" for i in range(width))

@@ -220,5 +220,5 @@ def test_a_dense_array_does_not_stand_in_for_a_sparse_matrix(tmp_path):
 def test_arrays_from_several_folders_are_announced(tmp_path):
     for name in ("images/0.zarr", "texts/0.zarr"):
         write_zarr(tmp_path / name)
-    assert "2 folders, images to texts" in open_data(tmp_path).notes[0]
+    assert "2 folders, 'images' to 'texts'" in open_data(tmp_path).notes[0]
     assert open_data(tmp_path / "images").notes == ()
