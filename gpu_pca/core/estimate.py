@@ -35,8 +35,9 @@ SAMPLE_VALUES = 1 << 19  # of scores, which are written and deleted
 INTERPRETER_SECONDS, PAGE_SECONDS, FILE_SECONDS, WORKERS_SECONDS = 0.2, 1.5, 0.005, 1.0
 SAVED_BYTES_PER_SECOND, RANKED_ROWS_PER_SECOND = 7e8, 2e5
 PAGE_BYTES, PAGE_BYTES_PER_PICTURE = 2 * MIB, 1000
-# Memory: for code that is paged in as it first runs, Arrow in a worker, a table's writer, the ranking and the page.
-CODE_BYTES, ARROW_BYTES, TABLE_BYTES, RANKING_BYTES, DRAWING_BYTES = (size * MIB for size in (8, 72, 24, 32, 56))
+# Memory: for code that is paged in as it first runs, Arrow in a worker, the ranking, the page, and each writer.
+CODE_BYTES, ARROW_BYTES, RANKING_BYTES, DRAWING_BYTES = (size * MIB for size in (8, 72, 32, 56))
+WRITER_BYTES = {".csv": 24 * MIB, ".parquet": 56 * MIB}
 MARGIN = 1.08
 
 
@@ -67,8 +68,9 @@ class Outputs:
     report: Location | None = None
 
     @property
-    def has_table(self) -> bool:
-        return any(path and path.suffix.lower() != ".npy" for path in (self.scores, self.diagnostics))
+    def table_bytes(self) -> int:
+        """The memory of the writers of tables."""
+        return sum(WRITER_BYTES.get(path.suffix.lower(), 0) for path in (self.scores, self.diagnostics) if path)
 
     @property
     def rankings(self) -> int:
@@ -108,7 +110,7 @@ class Estimator:
 
     def __init__(self, job: Job, result: ModelSize, outputs: Outputs, began: float) -> None:
         self.job, self.result, self.outputs, self.began = job, result, outputs, began
-        if outputs.has_table:  # Arrow is loaded now, so that its memory is counted
+        if outputs.table_bytes:  # Arrow is loaded now, so that its memory is counted
             import_module("gpu_pca.io.outputs.tables")
         self.idle_bytes = resident_memory() + CODE_BYTES
         self.processes = 1  # those on this machine that work on the rows
@@ -123,7 +125,7 @@ class Estimator:
         """Return the most that the job's processes on this machine hold together, with the `plan` of any fit."""
         outputs = self.outputs
         scoring = self._scoring_bytes(is_kept=plan is not None and plan.cache == "memory")
-        working = at_once * (self.processes * scoring + TABLE_BYTES * outputs.has_table)
+        working = at_once * (self.processes * scoring + outputs.table_bytes)
         working += 6 * BATCH_BYTES * (self.result.width > self.result.n_components and bool(outputs.scores))  # for ZCA
         working += RANKING_BYTES * bool(outputs.rankings) + DRAWING_BYTES * bool(outputs.report)
         if plan:

@@ -204,11 +204,15 @@ def restored(texts: Any, wanted: Any) -> Any:
     import pyarrow as pa
     from pyarrow import compute, types
 
+    from gpu_pca.io.arrow_buffers import POOL, arrow_texts
+
     if wanted == pa.string():
         return texts
-    texts = compute.if_else(compute.equal(texts, ""), None, texts)
+    # Arrow would import pandas to convert a Python value, which takes a third of a second and 50 MB.
+    is_empty = compute.equal(texts, arrow_texts([""])[0], memory_pool=POOL)
+    texts = compute.if_else(is_empty, pa.nulls(1, pa.string())[0], texts, memory_pool=POOL)
     if types.is_dictionary(wanted):
         return restored(texts, wanted.value_type).dictionary_encode()
     if types.is_time(wanted):  # Arrow parses a time of day only after a date
         texts = compute.binary_join_element_wise("1970-01-01", texts, " ").cast(pa.timestamp(wanted.unit))
-    return texts.cast(wanted)
+    return compute.cast(texts, wanted, memory_pool=POOL)

@@ -34,6 +34,8 @@ def folder(tmp_path_factory):
         "fit table.csv -k 5 --scores {out}/z.parquet",
         "transform model.npz rows.npy -k 7 --dtype float16 -o {out}/z.npy",
         pytest.param("fit photos -k 20 --memory-limit 60MB --dtype float32 -o {out}/m.npz", marks=pytest.mark.slow),
+        pytest.param("fit photos --feature-axis -1 --resize 80x60 --scores {out}/z.parquet", marks=pytest.mark.slow),
+        pytest.param("fit photos -k 20 --zca --scores {out}/z.npy", marks=pytest.mark.slow),
         pytest.param("fit table.csv -k 5 --diagnostics {out}/rows.csv", marks=pytest.mark.slow),
     ],
 )

@@ -1,7 +1,6 @@
 """NumPy and BLAS. `a.T @ a` is a SYRK, and NumPy releases the interpreter lock for it."""
 
 import copy
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -204,10 +203,9 @@ class CpuBackend(Backend):
 
     def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
         order = len(matrix)
-        # For few vectors SciPy's subset driver is up to twice as fast, but it
-        # holds the interpreter lock, and with it Ctrl-C.
-        least = 48 if "scipy.linalg" in sys.modules else 1024  # where it saves more time than its import takes
-        if least <= order <= 2048 and 7 * count <= order:
+        # For few vectors SciPy's subset driver is up to twice as fast. Below these orders that saves a millisecond or
+        # two, and its import costs a command a hundred. Above them it holds the interpreter lock, and Ctrl-C, too long.
+        if 160 <= order <= 2048 and 7 * count <= order:
             from scipy.linalg import eigh
 
             with blas_limit(1):

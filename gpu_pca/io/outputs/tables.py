@@ -22,6 +22,7 @@ from gpu_pca.sizes import MIB
 _VALUES_FORMATTED_AT_ONCE = 1 << 15
 _MOST_THREADS = 8
 _ROW_GROUP_BYTES = 8 * MIB
+_TEXT_BYTES = 100  # what a label takes on its way into Arrow
 # A text such as 007 is a code, and would lose its zeros as a number. So would a long one its last digits as a float.
 _SPELLINGS = {
     pa.int64(): r"0|-?[1-9]\d*",
@@ -161,7 +162,7 @@ class ParquetWriter:
 
     def write(self, values: Array, labels: dict[str, Sequence[str]]) -> None:
         columns = self.columns
-        for rows in spans(len(values), max(1, _ROW_GROUP_BYTES // 2 // max(1, values[:1].nbytes))):
+        for rows in spans(len(values), _ROW_GROUP_BYTES // 2 // max(1, values[:1].nbytes + _TEXT_BYTES * len(labels))):
             part = values[rows] if columns.list_column else values[rows].T
             self.held_values.append(np.array(part, columns.dtype, order="C"))
             self.held.append([arrow_texts(labels[name][rows]) for name in (*columns.labels, *columns.last_labels)])
@@ -189,7 +190,7 @@ class ParquetWriter:
             numbers = [pa.FixedSizeListArray.from_arrays(to_arrow(values), values.shape[1])]
         else:
             numbers = list(map(to_arrow, np.concatenate(self.held_values, axis=1)))
-        labels, count = [pa.concat_arrays(parts) for parts in zip(*self.held, strict=True)], len(self.label_types)
+        labels, count = [pa.concat_arrays(parts, POOL) for parts in zip(*self.held, strict=True)], len(self.label_types)
         group = pa.Table.from_arrays([*labels[:count], *numbers, *labels[count:]], self.headers)
         self.held, self.held_values, self.held_bytes = [], [], 0
         self.backlog.add(self._keep if self.scratch else self._put, group)
@@ -208,7 +209,7 @@ class ParquetWriter:
             labels = [*self.headers[: len(self.label_types)], *self.columns.last_labels]
             fields = zip(self.headers, self.label_types + self.later_types, strict=True)
             self.schema = pa.schema(fields, {**self.marks, PARQUET_LABELS: json.dumps(labels).encode()})
-            self.writer = parquet.ParquetWriter(self.file, self.schema, use_dictionary=labels)
+            self.writer = parquet.ParquetWriter(self.file, self.schema, use_dictionary=labels, memory_pool=POOL)
 
     def _put(self, group: Any) -> None:
         self._open()
