@@ -100,14 +100,13 @@ def few_scores(model: Model, rows: Any, options: Options) -> Array | None:
 
 def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
     """Let each thread score blocks straight into the result, unless a GPU or a cluster may be the better place."""
+    if options.client is None and "distributed" in sys.modules:
+        return None
     components = recipe.projection.components
     products = rows.size * (len(components) + READING_COST)
     threads = min(available_threads(), max(1, products // SHARED_SIZE))
-    blocks = even_spans(len(rows), min(MOST_VALUES // max(components.shape), -(-len(rows) // threads)))
-    if blocks[0].stop < LEAST_BLOCK_ROWS:
-        blocks = even_spans(len(rows), LEAST_BLOCK_ROWS)
-    if options.client is None and "distributed" in sys.modules:
-        return None
+    most_rows = min(MOST_VALUES // max(components.shape), -(-len(rows) // threads))
+    blocks = even_spans(len(rows), max(most_rows, LEAST_BLOCK_ROWS))
     seconds = 0.5 * products / cpu_hardware(threads).single_rate
     if not isinstance(backend := select_backend(options.device, threads, None, None, seconds), NativeBackend):
         return None

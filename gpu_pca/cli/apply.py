@@ -140,6 +140,7 @@ def _shard_job(
     for shard in shards:
         check_list_column(list_column, folder / shard.name)
     reading = {name: value for name, value in flagged.reading.items() if name not in ("files_from", "exclude_rows")}
+    # A change in these settings, or in how the files are read, makes the outputs stale.
     settings = {name: value for name, value in flagged.stated.items() if OPTIONS[name].stored}
     identity = job_identity(model_path, {**settings, **reading, "list_column": list_column})
     return ShardJob(model, reading, flagged.options, list_column, folder.absolute(), identity), shards, notes
@@ -153,12 +154,12 @@ def _size_files(work: "ShardJob", shards: "list[Shard]", began: float) -> Reply:
     due = list(work.due(shards))
     record = {"due": len(due), "up_to_date": len(shards) - len(due)}
     count = f"{len(due):,} of {len(shards):,} files are to be scored."
-    size = sum(shard.size for shard in due)
+    sizes = [shard.size for shard in due]
     at_once, work = work.shared_out(len(due))
-    for largest in sorted(due, key=lambda shard: -shard.size):
+    for size, largest in sorted(zip(sizes, due, strict=True), key=lambda pair: -pair[0]):
         with suppress(EmptyTableError), work.open(largest) as job:
             estimator = _estimator(job, work.model, Outputs(work.folder / largest.name, work.list_column), began)
-            return dry_reply(job, estimator.estimate(None, len(due), size / largest.size, at_once), record, count)
+            return dry_reply(job, estimator.estimate(None, len(due), sum(sizes) / size, at_once), record, count)
     return Reply(record | {"estimate": Estimate.of_start_up(began)._asdict()}, count)
 
 

@@ -141,8 +141,7 @@ def fit(
     if report:  # drawn once the job has given back its memory
         write_report(report, model, summary, same_data=not update)
     sizes = sizes_of(source, model, model.n_samples - (earlier.n_samples if earlier else 0), output, scores)
-    if line := sizes_line(sizes):
-        progress.say(line)
+    progress.say(sizes_line(sizes))
     return Reply(
         model_record(model, inputs=list(map(shown, inputs)), sizes=sizes, **job.record()),
         model_text(model, None if "n_components" in flagged.stated else PRINTED_COMPONENTS),

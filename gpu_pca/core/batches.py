@@ -105,9 +105,15 @@ def flushed(total: Accumulator, options: Options) -> Accumulator:
 
 
 def solve_batches(total: Accumulator, options: Options, progress: Progress) -> Model:
-    if total.result or total.sums or options.keep_sums:
-        return total.result or flushed(total, options).solve(options, _purpose(total), progress)
-    # Every row is still waiting, and there are far fewer of them than features.
+    if total.result:
+        return total.result
+    if total.sums or options.keep_sums:
+        return flushed(total, options).solve(options, _purpose(total), progress)
+    return _fit_waiting(total, options, progress)
+
+
+def _fit_waiting(total: Accumulator, options: Options, progress: Progress) -> Model:
+    """Fit rows that are all still waiting, by their Gram matrix, since there are far fewer of them than features."""
     outline, (rows, weights) = total.outline, _waiting_rows(total)
     if np.dtype(outline.stored_dtype).itemsize < 8:  # wider integers were rounded, perhaps out of their range
         rows = rows.astype(outline.stored_dtype, copy=False)
