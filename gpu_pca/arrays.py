@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,6 +34,8 @@ def _is_sparse_in(module: str, value: object) -> bool:
 
 
 def is_sparse(value: object) -> bool:
+    if type(value) is np.ndarray:
+        return False
     return _is_sparse_in("scipy.sparse", value) or _is_sparse_in("cupyx.scipy.sparse", value)
 
 
@@ -85,6 +88,17 @@ def result_dtype(stored: DType) -> DType:
     return SINGLE if stored == SINGLE else DOUBLE
 
 
+def all_finite(array: Array) -> bool:
+    """Test an array on the host."""
+    return bool(np.logical_and.reduce(np.isfinite(array), axis=None))
+
+
+@cache
+def dtype_name(dtype: DType) -> str:
+    """NumPy spells a name out in Python each time, which a tiny fit notices."""
+    return dtype.name
+
+
 def largest(sizes: Array, count: int) -> Array:
     """The positions of the `count` largest, from the largest down. Ties keep their order."""
     if not (count := min(count, len(sizes))):
@@ -95,7 +109,7 @@ def largest(sizes: Array, count: int) -> Array:
 
 def spans(length: int, step: int) -> list[slice]:
     """Consecutive slices of at most `step` that cover `length`."""
-    return list(lazy_spans(length, step))
+    return [slice(0, length)] if 0 < length <= step else list(lazy_spans(length, step))
 
 
 def lazy_spans(length: int, step: int) -> Iterator[slice]:

@@ -1,7 +1,7 @@
 """What a pickled estimator holds, under names that stay the same when the code's change."""
 
 from importlib import import_module
-from typing import Any
+from typing import Any, Self
 
 from gpu_pca.errors import InputError
 
@@ -27,6 +27,12 @@ _STORED_NAMES = {home.partition(":")[2]: name for name, home in _CLASSES.items()
 
 class StablePickle:
     """A dataclass that is pickled as its stored name and its fields. A new field needs a default."""
+
+    def having(self, **changes: Any) -> Self:
+        """Do as `dataclasses.replace`, in a tenth of its time, for calls that take microseconds."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), **changes)
+        return other
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unpickle, (_STORED_NAMES[type(self).__name__], FORMAT_VERSION, vars(self))

@@ -9,7 +9,7 @@ import numpy as np
 from gpu_pca.api.frames import names_of_rows, scores_frame
 from gpu_pca.api.gaussian import log_densities
 from gpu_pca.api.notices import tell_omissions
-from gpu_pca.arrays import DOUBLE, Array, DType, beside, is_on_gpu, module_of, result_dtype
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, beside, is_on_gpu, module_of, result_dtype
 from gpu_pca.core.diagnostics import COLUMNS, Limits, stream_diagnostics
 from gpu_pca.core.features import in_component_order
 from gpu_pca.core.job import Job
@@ -121,6 +121,9 @@ def read_scores(model: Model, data: Any) -> Array:
     """Return scores as one array, from memory or from a file that `transform` wrote."""
     if (isinstance(data, np.ndarray) or is_on_gpu(data)) and data.shape[1:] == (0,):
         return data
+    is_plain = type(data) is np.ndarray and data.ndim == 2 and data.dtype in (SINGLE, DOUBLE) and data.size > 0
+    if is_plain and not (model.is_zca or model.read_options.cuts):
+        return model.scores_of(data)
     if model.is_zca:
         return model.scores_of(_whole(_open_whitened(model, data)))
     names = _score_columns(model, data)

@@ -10,6 +10,7 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, OneToOn
 from sklearn.exceptions import NotFittedError
 
 from gpu_pca.api.applying import gather
+from gpu_pca.api.few_rows import scores_of_rows
 from gpu_pca.api.fitted import FittedMethods, framed_scores, is_dask
 from gpu_pca.api.gaussian import check_mle_shape, most_likely_count
 from gpu_pca.api.notices import tell_omissions, tell_unmatched_names, warn
@@ -85,7 +86,7 @@ class Request(StablePickle):
     def finish(self, model: Model) -> Model:
         if self.is_mle:
             model = model.truncated(most_likely_count(model))
-        return replace(model, parameters={**model.parameters, **self.as_given})
+        return model.having(parameters=model.parameters | self.as_given)
 
 
 class _TooFewRowsError(InputError, NotFittedError):  # type: ignore[misc]
@@ -243,8 +244,12 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         Trailing axes are flattened. A row of weight w counts as w rows. `y` is ignored.
         """
         request = Request.of(self.__dict__)
-        with Fit(X, request.options, make_progress(self.verbose), sample_weight) as fit:
-            self._fit(fit, request)
+        fit = self._opened(X, request, sample_weight)
+        if short := fit.run_short():
+            self._take(fit, request.finish(short.model))
+            return self
+        with fit:
+            self._take(fit, request.finish(fit.run()))
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
@@ -253,11 +258,18 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         if is_dask(X) and library is None:
             return self.fit(X, sample_weight=sample_weight).transform(X)
         request = Request.of(self.__dict__)
-        with Fit(X, request.options, make_progress(self.verbose), sample_weight, later_reads=1) as fit:
-            model, job = self._fit(fit, request), fit.job
+        fit = self._opened(X, request, sample_weight, later_reads=1)
+        short = fit.run_short()
+        model = short and self._take(fit, request.finish(short.model))
+        if short and model and library is None and fit.source.schema.grid is None:
+            scores = scores_of_rows(model, short.rows, request.options, short.scores)
+            if scores is not None:
+                return scores
+        with fit:
+            model = model or self._take(fit, request.finish(fit.run()))
             if library is None:
-                return gather(job, model, "scores")
-            return framed_scores(job, model, X, library, self.get_feature_names_out())
+                return gather(fit.job, model, "scores")
+            return framed_scores(fit.job, model, X, library, self.get_feature_names_out())
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Add a batch of any size to a new, fitted or loaded model. A batch that is refused changes nothing.
@@ -310,16 +322,16 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
     def _model(self) -> Model:
         """The model as the attributes, and the arguments that need no new fit, stand now."""
         rest: Model = self._rest
-        now = Options.checked(**{name: getattr(self, name) for name in APPLIED})
-        fitted = {name: value for name, value in rest.parameters.items() if name not in APPLIED}
-        return replace(
-            rest,
+        applied = ((name, OPTIONS[name].checked(getattr(self, name))) for name in APPLIED)
+        parameters = {name: value for name, value in rest.parameters.items() if name not in APPLIED}
+        parameters |= {name: value for name, value in applied if name == "whiten" or value != OPTIONS[name].default}
+        return rest.having(
             components=np.asarray(self.components_),
             variances=np.asarray(self.explained_variance_),
             mean=np.asarray(self.mean_, np.float64),
-            scale=np.asarray(self.scale_, np.float64) if rest.parameters["scale"] or rest.feature_weights else None,
-            whiten=now.whiten,
-            parameters=fitted | {name: value for name, value in now.settings().items() if name in APPLIED},
+            scale=np.asarray(self.scale_, np.float64) if parameters["scale"] or rest.feature_weights else None,
+            whiten=parameters["whiten"],
+            parameters=parameters,
         )
 
     @property
@@ -348,13 +360,16 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
     def _scoring_options(self) -> Options:
         return machine_options(self.__dict__)
 
-    def _fit(self, fit: Fit, request: Request) -> Model:
+    def _opened(self, X: Any, request: Request, sample_weight: Any, later_reads: int = 0) -> Fit:
+        fit = Fit(X, request.options, make_progress(self.verbose), sample_weight, later_reads)
         if fit.sample_weight is None:
             request.check_shape(fit.source.n_rows, fit.source.n_features)
-        model = request.finish(fit.run())
+        return fit
+
+    def _take(self, fit: Fit, model: Model) -> Model:
         self._adopt(model)
         self.__dict__.pop("_batches", None)
-        tell_omissions(fit.job.source.original, model.report.skipped)
+        tell_omissions(fit.source.original, model.report.skipped)
         if model.report.omissions:
             warn(" ".join(model.report.omissions))
         return model
@@ -385,7 +400,7 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             mean_=model.mean,
             scale_=np.ones(model.n_features) if model.scale is None else model.scale,
             report_=model.report,
-            _rest=replace(model, components=None, variances=None, mean=None, scale=None),
+            _rest=model.having(components=None, variances=None, mean=None, scale=None),
         )
 
     def _describe(self, model: Model, n_samples: int) -> None:

@@ -6,37 +6,36 @@ the CPU, handing on each block's results in order would add a third to it.
 
 import sys
 import weakref
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, gpu_of, is_instance, to_host
-from gpu_pca.backends.base import Backend
+from gpu_pca.arrays import DOUBLE, Array, DType, all_finite, even_spans, gpu_of, is_instance, to_host
+from gpu_pca.backends.base import Allowance, Backend
 from gpu_pca.backends.cpu.backend import SHARED_SIZE, CpuBackend, cpu_hardware
 from gpu_pca.backends.cpu.kernels import chosen_kernels
 from gpu_pca.backends.cpu.native import READING_COST, NativeBackend
 from gpu_pca.backends.selection import select_backend
-from gpu_pca.backends.threads import blas_limit
 from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
 from gpu_pca.errors import NonFiniteError
 from gpu_pca.gpus import current_gpu
-from gpu_pca.io.options import ReadOptions
 from gpu_pca.reductions.base import map_arrays
 from gpu_pca.reductions.scores import Finishing, Projection
 from gpu_pca.runtime.resources import available_threads
 
 MOST_VALUES = 1 << 20
-MOST_COMPONENT_VALUES = 1 << 20
+MOST_COMPONENT_VALUES = 1 << 22
 MOST_PRODUCTS = 1 << 27
-# Up to this many values, a call of BLAS is over before one of the native kernels has been prepared.
-MOST_BLAS_VALUES = 1 << 16
+# Up to this many multiplications, double precision takes no time that one would notice.
+CHEAP_PRODUCTS = 1 << 20
+# Up to this many values, a float64 copy has been scored before one of the native kernels has been prepared.
+MOST_COPIED_VALUES = 1 << 15
 # For rows that are on a GPU, the limits on the values and the products are this many times as high.
 GPU_FACTOR = 64
 LEAST_BLOCK_ROWS = 64  # in fewer, packing the components anew for each block costs too much
-_AS_STORED = ReadOptions()
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,26 +75,61 @@ _on_cards: dict[int, _Prepared] = {}
 
 def few_scores(model: Model, rows: Any, options: Options) -> Array | None:
     """Return the scores, or None if there is anything to match, read, fill in or report. A pass then does the work."""
-    is_limited = options.client or options.memory_limit or options.device_memory_limit
-    if not is_limited and _has_only_the_features(rows, model):
-        rows, model = rows.to_numpy(), replace(model, feature_names=None, feature_axes=None)
-    if is_limited or not _are_plain(rows, model) or not (device := _device(rows, options)):
+    if type(rows) is np.ndarray or is_instance(rows, "cupy", "ndarray"):
+        is_matched = not (model.feature_names or model.feature_axes)
+    else:
+        is_matched = (rows := _values_in_order(rows, model)) is not None
+    is_plain = is_matched and rows.shape[1:] == (model.n_features,) and model.read_options.is_plain
+    is_numeric = is_plain and rows.dtype.kind in "fiu" and rows.itemsize <= 8 and rows.dtype.isnative
+    return scores_of_rows(model, rows, options) if is_numeric else None
+
+
+def scores_of_rows(model: Model, rows: Array, options: Options, known: Array | None = None) -> Array | None:
+    """Score rows that have the model's features, or return None as `few_scores` does. A fit may have `known` scores."""
+    if options.client or options.memory_limit or options.device_memory_limit or model.missing != "error":
         return None
-    finishing = model.finishing(rows.dtype, final=True)
-    is_exact = finishing.dtype == DOUBLE and options.precision == "auto" and rows.size <= MOST_VALUES
-    working = DOUBLE if is_exact else model.least_precision(rows.dtype, finishing.dtype, options.precision)
-    projection = Projection(model.components, model.mean, model.scale, working, finishing.takes(working))
-    recipe = _Recipe(projection, finishing, rows.dtype, device)
+    if model.is_zca or not (rows.size and 0 < model.components.size <= MOST_COMPONENT_VALUES):
+        return None
+    if not (device := _device(rows, options)):
+        return None
+    finishing, count = model.finishing(rows.dtype, final=True), model.n_components
     size = rows.size / (1 if gpu_of(rows) is None else GPU_FACTOR)
-    is_few = size <= MOST_VALUES and size * model.n_components <= MOST_PRODUCTS
+    is_few = size <= MOST_VALUES and size * count <= MOST_PRODUCTS
+    is_cheap = rows.size * (count + READING_COST) <= CHEAP_PRODUCTS
+    if is_cheap and (finishing.dtype == DOUBLE or device == "cpu") and options.precision == "auto":
+        working = DOUBLE
+    else:
+        working = model.least_precision(rows.dtype, finishing.dtype, options.precision)
     with suppress(NonFiniteError, MemoryError):
+        if known is not None:
+            return _finished(known[:, :count], finishing)
+        if device == "cpu" and working == DOUBLE and size <= MOST_COPIED_VALUES:
+            return _from_a_copy(model, rows, finishing)
+        projection = Projection(model.components, model.mean, model.scale, working, finishing.takes(working))
+        recipe = _Recipe(projection, finishing, rows.dtype, device)
         if device != "cpu":
             return _kept_on_card(recipe)(rows) if is_few else None
-        if is_few and (size <= MOST_BLAS_VALUES or not chosen_kernels().kernels):
+        if is_few and not chosen_kernels().kernels:
             return _Prepared(recipe, CpuBackend(1))(rows)
         if is_few or size > MOST_VALUES:
-            return _in_bulk(recipe, rows, replace(options, device="cpu", client=False) if is_few else options)
+            return _in_bulk(recipe, rows, options.having(device="cpu", client=False) if is_few else options)
     return None
+
+
+@np.errstate(all="ignore")
+def _from_a_copy(model: Model, rows: Array, finishing: Finishing) -> Array:
+    deviations = rows.astype(DOUBLE)
+    deviations -= model.mean
+    if model.scale is not None:
+        deviations /= model.scale
+    return _finished(deviations @ model.components.T.astype(DOUBLE, copy=False), finishing)
+
+
+@np.errstate(all="ignore")
+def _finished(scores: Array, finishing: Finishing) -> Array:
+    if not all_finite(scores := np.ascontiguousarray(finishing.apply(scores))):
+        raise NonFiniteError
+    return scores
 
 
 def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
@@ -103,15 +137,17 @@ def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
     if options.client is None and "distributed" in sys.modules:
         return None
     components = recipe.projection.components
-    products = rows.size * (len(components) + READING_COST)
-    threads = min(available_threads(), max(1, products // SHARED_SIZE))
+    products = rows.size * (len(components) + READING_COST) * recipe.projection.dtype.itemsize // 4
+    threads = min(available_threads(), products // SHARED_SIZE) if products >= 2 * SHARED_SIZE else 1
     most_rows = min(MOST_VALUES // max(components.shape), -(-len(rows) // threads))
     blocks = even_spans(len(rows), max(most_rows, LEAST_BLOCK_ROWS))
     seconds = 0.5 * products / cpu_hardware(threads).single_rate
     if not isinstance(backend := select_backend(options.device, threads, None, None, seconds), NativeBackend):
         return None
-    with blas_limit(1) if components.size > MOST_BLAS_VALUES else nullcontext():  # or its threads spin on the cores
-        scorer = _Prepared(recipe, backend.slot())
+    if len(blocks) == 1:  # its product is shared
+        with backend.job(Allowance(1, threads, 0, backend.allowance.work_bytes)):
+            return _Prepared(recipe, backend)(rows)
+    scorer = _Prepared(recipe, backend.slot())
     scores = np.empty((len(rows), len(components)), recipe.finishing.dtype)
 
     def score(block: slice) -> None:
@@ -120,7 +156,7 @@ def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
         else:
             scores[block] = scorer(rows[block])
 
-    with backend.job(replace(backend.allowance, threads=threads)):
+    with backend.job(Allowance(1, threads, 0, backend.allowance.work_bytes)):
         backend.share(score, blocks)
     return scores
 
@@ -146,19 +182,12 @@ def _kept_on_card(recipe: _Recipe) -> _Prepared:
     return scorer
 
 
-def _has_only_the_features(rows: Any, model: Model) -> bool:
-    """Tell whether these are a few rows of a pandas frame, with the model's columns, in order and of one float type."""
-    if not is_instance(rows, "pandas", "DataFrame") or rows.size > MOST_VALUES:
-        return False
+def _values_in_order(frame: Any, model: Model) -> Array | None:
+    """Return the values of a pandas frame that has just the model's columns, in order, and is plain."""
+    if not is_instance(frame, "pandas", "DataFrame"):
+        return None
+    from gpu_pca.io.tables.frames import plain_values
+
     axes = model.feature_axes
     labels: Any = model.feature_names or (axes[0].labels if axes else tuple(range(model.n_features)))
-    return labels == tuple(rows.columns.tolist()) and set(rows.dtypes.tolist()) in ({SINGLE}, {DOUBLE})
-
-
-def _are_plain(rows: Any, model: Model) -> bool:
-    if not (type(rows) is np.ndarray or is_instance(rows, "cupy", "ndarray")) or rows.shape[1:] != (model.n_features,):
-        return False
-    is_numeric = rows.dtype.kind in "fiu" and rows.itemsize <= 8 and rows.dtype.isnative
-    needs_more = model.feature_names or model.feature_axes or model.missing != "error" or model.is_zca
-    is_small = 0 < model.components.size <= MOST_COMPONENT_VALUES
-    return is_numeric and is_small and rows.size > 0 and not needs_more and model.read_options == _AS_STORED
+    return plain_values(frame) if labels == tuple(frame.columns.tolist()) else None

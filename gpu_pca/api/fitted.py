@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -12,7 +13,7 @@ from sklearn import get_config
 
 from gpu_pca.api import frames
 from gpu_pca.api.applying import Quantity, diagnostics_frame, gather, read_scores
-from gpu_pca.api.few_rows import few_scores
+from gpu_pca.api.few_rows import few_scores, scores_of_rows
 from gpu_pca.api.gaussian import covariance_matrix, linear_layer
 from gpu_pca.api.notices import tell_omissions, tell_unmatched_names, warn
 from gpu_pca.arrays import Array, beside, is_instance
@@ -24,6 +25,7 @@ from gpu_pca.core.model import Model
 from gpu_pca.core.model_file import save_model
 from gpu_pca.core.options import Options
 from gpu_pca.core.reconstruct import restore_shaped, write_imputed
+from gpu_pca.core.short_fit import all_rows, is_at_hand
 from gpu_pca.core.transform import open_scoring, write_scores
 from gpu_pca.errors import InputError
 from gpu_pca.io.fetch.urls import Location, locate
@@ -217,6 +219,12 @@ class FittedMethods(ABC):
 
             tell_omissions(source, {}, model)
             return lazy_results(X, source, model, quantity, self._scoring_options())
+        options = self._scoring_options()
+        if quantity == "scores" and not (self.verbose or source.schema.grid) and is_at_hand(source, options):
+            with suppress(InputError):  # a pass words it
+                if (scores := scores_of_rows(model, all_rows(source), options)) is not None:
+                    tell_omissions(source, {}, model)
+                    return scores
         return self._run(model, source, lambda job: gather(job, model, quantity))
 
     def _apply_framed(self, X: Any, library: str, columns: Any) -> Any:

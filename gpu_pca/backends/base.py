@@ -266,7 +266,10 @@ class Backend(ABC):
 
     @abstractmethod
     def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
-        """Return the largest eigenvalues, descending and on the host, and their vectors as rows, by a dense method."""
+        """Return the largest eigenvalues, descending and on the host, and `count` vectors as rows, by a dense method.
+
+        Where the method finds all the values, all are returned.
+        """
 
 
 def exact_in(stored: DType, working: DType) -> DType:

@@ -48,7 +48,7 @@ def select_backend(
 
     note = None
     if device == "auto":
-        if data_gpu is None and cpu_seconds < driver.start_seconds():
+        if data_gpu is None and not driver.pays_to_start(cpu_seconds):
             # Even loading the driver would take longer than many such jobs.
             if os.path.exists(DRIVER_NODE):
                 note = 'The CPU was used: the job is too small to pay for starting a GPU. device="cuda" insists.'
@@ -78,9 +78,14 @@ def other_gpus(first: Backend, count: int, device: str, memory_limit: int | None
     return opened
 
 
+def stays_on_cpu(device: str) -> bool:
+    """Tell whether a job of a few milliseconds, on rows that the host holds, is for the CPU."""
+    return device in ("cpu", "auto")
+
+
 def takes_time_to_start(device: str, cpu_seconds: float) -> bool:
     """Tell whether `select_backend` may spend seconds on starting CUDA."""
-    return device != "cpu" and not driver.has_started() and (device != "auto" or cpu_seconds >= driver.start_seconds())
+    return device != "cpu" and not driver.has_started() and (device != "auto" or driver.pays_to_start(cpu_seconds))
 
 
 def open_gpu(

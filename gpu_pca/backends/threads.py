@@ -1,19 +1,87 @@
-"""The host's threads: limiting BLAS's threads and leaving them as they were.
+"""The host's threads: a few that help with one task, and limiting BLAS's threads and leaving them as they were.
 
 OpenBLAS has one setting for the whole process, which overlapping fits must share. Under MKL or OpenMP each thread
 has its own.
 """
 
+import _thread
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 from threadpoolctl import OpenBLASController, get_cached_controller
+
+Item = TypeVar("Item")
 
 _lock = threading.Lock()
 _limits: list[int] = []  # those in force, on any thread
 _originals: dict[str, int] = {}  # the host program's settings, by library, while a limit is in force
+
+
+class Helpers:
+    """Threads that take up items beside the caller.
+
+    The caller waits neither for their start nor for their end. With a `ThreadPoolExecutor` it does, for as long as
+    a small product takes.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most, self._started = most, 0
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+
+    def share(self, work: Callable[[Item], None], items: Sequence[Item]) -> None:
+        """Do the work for each item. Once this returns or raises, no helper is at it."""
+        left, failures = deque(items), list[BaseException]()
+        locks = [threading.Lock() for _ in range(min(self._most, len(items) - 1))]
+
+        def run() -> None:
+            try:
+                for item in _drained(left):
+                    work(item)
+            finally:
+                left.clear()  # after an error or Ctrl-C, the others stop too
+
+        def help_under(lock: threading.Lock) -> None:
+            with lock:
+                try:
+                    run()
+                except BaseException as failure:
+                    failures.append(failure)
+
+        try:
+            for number, lock in enumerate(locks):
+                self._calls.put(partial(help_under, lock))
+                if number == self._started:
+                    _thread.start_new_thread(self._serve, ())
+                    self._started += 1
+            run()
+        finally:
+            left.clear()
+            for lock in locks:  # a helper that comes later finds nothing left
+                with lock:
+                    pass
+        if failures:
+            raise failures[0]
+
+    def dismiss(self) -> None:
+        for _ in range(self._most):
+            self._calls.put(None)
+
+    def _serve(self) -> None:
+        while call := self._calls.get():
+            call()
+            del call  # with the arrays that it refers to
+
+
+def _drained(items: deque[Item]) -> Iterator[Item]:
+    """Take the items of a queue, beside other threads that do the same."""
+    with suppress(IndexError):
+        while True:
+            yield items.popleft()
 
 
 def libraries() -> list[Any]:

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, Array, DType, spans, to_host
+from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, Array, DType, dtype_name, spans, to_host
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import FitReport, Model
-from gpu_pca.core.options import AtMost
+from gpu_pca.core.options import AtMost, Options
 from gpu_pca.errors import AccuracyWarning, advice
 from gpu_pca.io.marks import input_marks
 from gpu_pca.io.source import Source
@@ -49,44 +49,75 @@ def finalize(
     dtype: DType | None = None,
 ) -> Model:
     """Make the model. `began` is by `time.perf_counter`. `dtype` is that of the rows, if the source has only some."""
-    source, options, log = job.source.original, job.options, job.log
-    dtype = source.dtype if dtype is None else dtype
-    columns, known, ends = solution.columns, len(solution.values), solution.columns.spread_range
+    source, log = job.source.original, job.log
     with job.backend.activate():
-        components = to_host(solution.components)
-    complete(components, known)
-    signs = fix_signs(components)
-    if solution.left_vectors is not None:
-        job.own_scores = np.zeros((solution.left_vectors.shape[1], len(components)))
-        job.own_scores[:, :known] = to_host(solution.left_vectors).T * (signs[:known] * np.sqrt(solution.values))
-    variances, residuals = np.zeros((2, len(components)))
-    variances[:known], residuals[:known] = solution.values / columns.divisor, solution.residuals
-
-    parameters = options.settings()
-    if isinstance(options.n_components, AtMost):
-        parameters["n_components"] = len(components)
-    total = time.perf_counter() - began
-    report = FitReport(
-        solver=plan.solver.name,
+        solution = replace(solution, components=to_host(solution.components))
+    notes = [*notes, *source.schema.notes, *job.backend.notes]
+    flops = plan.cost.flops if solution.flops is None else solution.flops
+    report = report_of(source, solution, plan.solver.name, plan.describe(), log.count, flops, notes, began)
+    total = report.seconds["total"]
+    report = replace(
+        report,
         device=plan.device,
-        passes=log.count,
+        skipped=dict(log.skipped),
+        warnings=list(map(str, warned)),
+        seconds={**log.seconds, "solving": total - sum(log.seconds.values()), "total": total},
+        emulated=job.machine.hardware.emulated,
+    )
+    model, job.own_scores = model_of(source, job.options, solution, report, dtype)
+    for warning in warned:
+        warnings.warn(warning, AccuracyWarning, stacklevel=5)
+    return model
+
+
+def report_of(
+    source: Source,
+    solution: Solution,
+    solver: str,
+    plan: str,
+    passes: int,
+    flops: float,
+    notes: list[str],
+    began: float,
+) -> FitReport:
+    """Report a fit on the CPU that left nothing out, and has nothing to warn of."""
+    residuals, total = np.zeros(len(solution.components)), time.perf_counter() - began
+    residuals[: len(solution.values)] = solution.residuals
+    return FitReport(
+        solver=solver,
+        device="cpu",
+        passes=passes,
         residuals=residuals,
         converged=solution.converged,
         precision=solution.precision,
-        plan=plan.describe(),
-        input=source.describe(int(columns.n_samples)),
-        skipped=dict(log.skipped),
-        notes=[*dict.fromkeys(map(str, [*notes, *source.schema.notes, *job.backend.notes]))],
-        warnings=list(map(str, warned)),
-        seconds={**log.seconds, "solving": total - sum(log.seconds.values()), "total": total},
-        flops=plan.cost.flops if solution.flops is None else solution.flops,
+        plan=plan,
+        input=source.describe(int(solution.columns.n_samples)),
+        notes=[*dict.fromkeys(map(str, notes))],
+        seconds={"solving": total, "total": total},
+        flops=flops,
         peak_memory=peak_memory(),
         versions=versions(),
-        emulated=job.machine.hardware.emulated,
     )
-    for warning in warned:
-        warnings.warn(warning, AccuracyWarning, stacklevel=5)
-    return Model(
+
+
+def model_of(
+    source: Source, options: Options, solution: Solution, report: FitReport, dtype: DType | None = None
+) -> tuple[Model, Array | None]:
+    """Return the model of a solution on the host, and the rows' scores if the solution has its left vectors."""
+    dtype = source.dtype if dtype is None else dtype
+    columns, components, known = solution.columns, solution.components, len(solution.values)
+    complete(components, known)
+    signs, scores = fix_signs(components), None
+    if solution.left_vectors is not None:
+        scores = np.zeros((solution.left_vectors.shape[1], len(components)))
+        scores[:, :known] = to_host(solution.left_vectors).T * (signs[:known] * np.sqrt(solution.values))
+    variances = np.zeros(len(components))
+    variances[:known] = solution.values / columns.divisor
+    parameters = options.settings()
+    if isinstance(options.n_components, AtMost):
+        parameters["n_components"] = len(components)
+    ends = None if columns.spread_range is None else columns.spread_range.tolist()
+    model = Model(
         components=_owned(components, component_dtype(dtype, solution.values, columns.trace)),
         variances=variances,
         total_variance=float(columns.trace / columns.divisor),
@@ -95,26 +126,28 @@ def finalize(
         n_samples=int(columns.n_samples),
         divisor=float(columns.divisor),
         whiten=options.whiten,
-        stored_dtype=dtype.name,
+        stored_dtype=dtype_name(dtype),
         parameters=parameters,
         report=report,
         sums=solution.sums,
         tail=solution.tail,
         uncentred=None if options.center or columns.varies is None else np.stack([columns.mean, columns.varies]),
         column_variances=None if columns.diagonal is None else columns.diagonal / columns.divisor,
-        spread_range=None if ends is None else ((int(ends[0]), float(ends[2])), (int(ends[1]), float(ends[3]))),
+        spread_range=ends and ((int(ends[0]), ends[2]), (int(ends[1]), ends[3])),
         **described(source),
-    ).narrowed()
+    )
+    return model.narrowed(), scores
 
 
 def described(source: Source) -> dict[str, Any]:
     """Return the fields of a model that say what its rows are, and where they came from."""
+    options = source.schema.options
     return {
         "sample_shape": source.sample_shape,
         "feature_names": source.schema.feature_names,
         "feature_axes": source.schema.feature_axes,
         "is_image": source.schema.is_image,
-        "read_options": replace(source.schema.options, gaps=False),
+        "read_options": replace(options, gaps=False) if options.gaps else options,
         "input_marks": input_marks(source),
     }
 

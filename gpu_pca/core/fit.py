@@ -19,10 +19,11 @@ from gpu_pca.core.model import Model
 from gpu_pca.core.model_file import save_model
 from gpu_pca.core.options import Options
 from gpu_pca.core.resuming import begin_attempt, recover, resumed_plan, rewound_plan
+from gpu_pca.core.short_fit import ShortFit, short_fit
 from gpu_pca.io.aligned import aligned_to_rows
 from gpu_pca.io.marks import refuse_held
 from gpu_pca.io.opening import as_source, open_inputs
-from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.options import AS_STORED, ReadOptions
 from gpu_pca.io.source import Source
 from gpu_pca.io.transforms import LocatedSource, checked_weights, weighted
 from gpu_pca.planner.passes import reading_schedule
@@ -75,6 +76,11 @@ class Fit:
         if earlier:
             earlier.check_settings(self.options)
             refuse_held(self.source, earlier.outline.input_marks)
+
+    def run_short(self) -> ShortFit | None:
+        """Fit with no job, if the rows are few and nothing is to be told meanwhile. Otherwise `run` is needed."""
+        is_plain = self.sample_weight is None and not self.earlier and not self.progress.verbose
+        return short_fit(self.source, self.options) if is_plain else None
 
     def locate_rows(self) -> None:
         """Label each row with its input and its line, for the passes that follow the fit."""
@@ -248,5 +254,5 @@ def _opened(data: Any, options: Options, earlier: Accumulator | None, reading: d
         return data
     if earlier:
         return open_like(earlier.outline.with_missing(options.missing), data, **reading or {})
-    own = ReadOptions(gaps=options.missing != "error")
+    own = AS_STORED if options.missing == "error" else ReadOptions(gaps=True)
     return as_source(data, own) if reading is None else open_inputs(data, own.overridden(reading))

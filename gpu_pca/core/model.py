@@ -410,6 +410,8 @@ class Model(StablePickle):
 
     def restore(self, scores: Array) -> Array:
         """Return rows in the original units, on the device that holds their scores. What was dropped is NaN."""
+        if not self.is_zca and isinstance(scores, np.ndarray):
+            return self._restore(np, scores)
         with beside(scores) as xp:
             if not self.whitens_the_rest or scores.shape[1:] != (self.n_features,):
                 return self._restore(xp, scores)

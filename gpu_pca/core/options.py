@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from gpu_pca.io.aligned import Features
 
 # These are always recorded, and any other only where it is set, so that stored checkpoints stay valid.
-_ALWAYS_RECORDED = (
+_ALWAYS_RECORDED = {
     *("n_components", "center", "scale", "ddof", "whiten", "svd_solver"),
     *("tol", "iterated_power", "n_oversamples", "random_state", "precision"),
-)
+}
 _UNSET = vars(Settings())
 
 
@@ -89,7 +89,10 @@ class Options(Settings, StablePickle):
 
     @classmethod
     def checked(cls, **given: Any) -> "Options":
-        return cls(**{name: OPTIONS[name].checked(value) for name, value in given.items()})
+        unset = vars(DEFAULTS)
+        return DEFAULTS.having(
+            **{name: OPTIONS[name].checked(value) for name, value in given.items() if value is not unset[name]}
+        )
 
     def for_features(self, features: "Features") -> "Options":
         """Match any feature weights to these features."""
@@ -97,8 +100,9 @@ class Options(Settings, StablePickle):
 
     def settings(self) -> dict[str, Any]:
         """Return the options that a model stores. The others belong to one run on one machine."""
-        given = {name: getattr(self, name) for name in _UNSET}
-        return {name: value for name, value in given.items() if name in _ALWAYS_RECORDED or value != _UNSET[name]}
+        given = vars(self)
+        return {name: given[name] for name, unset in _UNSET.items() if name in _ALWAYS_RECORDED or given[name] != unset}
 
 
 OPTIONS = options_of(Options)
+DEFAULTS = Options()

@@ -8,6 +8,7 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, to_host
 from gpu_pca.core.job import Job
 from gpu_pca.core.options import Options
+from gpu_pca.core.short_fit import short_sums
 from gpu_pca.errors import InputError
 from gpu_pca.io.source import Source
 from gpu_pca.io.transforms import checked_weights, weighted
@@ -28,7 +29,9 @@ def scatter_of(
     source: Source, options: Options, progress: Progress, sample_weight: Any, remedy: str, held_bytes: int = 0
 ) -> tuple[ScatterStatistics, dict[str, str]]:
     """Return the sums, on the host, and the inputs that were skipped. `remedy` is for a matrix that cannot fit."""
-    options = replace(options, n_components=1, checkpoint=None)
+    options = options.having(n_components=1, checkpoint=None)
+    if sample_weight is None and not progress.verbose and (sums := short_sums(source, options)):
+        return checked_finite(sums.having(whole=sums.whole and options.keep_sums)), {}
     with Job(source, options, progress, flops=float(source.estimated_rows) * source.n_features**2) as job:
         plan = scatter_plan(job, None if sample_weight is None else 1.0, remedy, held_bytes)
         runner = job.runner(plan.schedule, None if sample_weight is None else _weighted(job, plan, sample_weight))

@@ -211,6 +211,8 @@ def _lies_on_grid(shape: tuple[int, ...], source: Source) -> bool:
 
 def aligned_to_rows(values: Any, argument: str, data: Any, source: Source) -> Any:
     """Put a pandas series or an xarray with a value for each row in the order of the rows of `data`."""
+    if values is None:
+        return None
     if _lies_on_grid(tuple(getattr(values, "shape", ())), source):
         if is_instance(values, "xarray", "DataArray") and set(values.dims) == set(source.schema.label_names):
             values = values.transpose(*source.schema.label_names)

@@ -182,7 +182,11 @@ class ReadOptions(StablePickle):
     @property
     def has_keywords(self) -> bool:
         """Whether anything is set that a user can give."""
-        return bool(_keywords(self) != _keywords(AS_STORED))
+        return self is not AS_STORED and bool(_keywords(self) != _keywords(AS_STORED))
+
+    @property
+    def is_plain(self) -> bool:
+        return self is AS_STORED or vars(self) == vars(AS_STORED)
 
     def changed(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults."""

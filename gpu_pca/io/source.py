@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpu_pca.arrays import Array, DType, gpu_of, is_sparse, module_of, to_host
+from gpu_pca.arrays import Array, DType, dtype_name, gpu_of, is_sparse, module_of, to_host
 from gpu_pca.errors import InputError, MissingValueError
 from gpu_pca.gpus import on_gpu
 from gpu_pca.io.feature_labels import FeatureAxes, LabelledAxis
@@ -289,7 +289,7 @@ class Source(ABC):
         known = counted if self.n_rows is None else self.n_rows
         rows = f"about {self.estimated_rows:,}" if known is None else f"{known:,}"
         shape = f" ({'×'.join(map(str, self.sample_shape))})" if len(self.sample_shape) > 1 else ""
-        return f"{self.name}: {rows} rows × {self.n_features:,} features{shape}, {self.dtype}"
+        return f"{self.name}: {rows} rows × {self.n_features:,} features{shape}, {dtype_name(self.dtype)}"
 
 
 def origin_of(source: Source, positions: Sequence[int]) -> Origin:

@@ -13,6 +13,7 @@ from gpu_pca.linalg.orthonormal import gaussian, row_norms
 # Of a residual. Eigenvalues then err by its square over the relative gap, and vectors by itself over that gap.
 TOLERANCE = 1e-9
 USUAL_STEPS = 14
+SMALL_ORDER = 64  # up to which no iteration is faster or smaller
 MAX_STEPS = 500
 RESIDUAL_PROBES = 24
 # The eigenvalues that a model leaves out, as Σλ² and Σλ³, which decide how far a row may lie from the model. Each λ is
@@ -22,7 +23,7 @@ PROBES = 8
 
 
 class Eigenpairs(NamedTuple):
-    values: Array  # descending, on the host
+    values: Array  # descending, on the host; all of them, where that cost nothing
     vectors: Array  # as rows
     converged: bool = True
 
@@ -36,6 +37,8 @@ def leading_eigenpairs(
     `reach`, any number may be: enough to sum to it, or else estimates that fall short.
     """
     order, kept = len(matrix), block or count
+    if order <= SMALL_ORDER:
+        return Eigenpairs(*backend.leading_eigh(matrix, order if reach else kept))
     block = block or block_size(count, OVERSAMPLES, order)
     dense_fits = _dense_bytes(order) <= memory and order <= backend.hardware.largest_eigh
     affordable_steps = _dense_seconds(order, count, backend.hardware) / _step_seconds(order, block, backend.hardware)
@@ -48,8 +51,7 @@ def leading_eigenpairs(
         if converged or not dense_fits:
             return Eigenpairs(krylov.values[:kept], krylov.vectors(kept), converged)
         del krylov
-    values, vectors = backend.leading_eigh(matrix, order if reach else kept)
-    return Eigenpairs(to_host(values), vectors)
+    return Eigenpairs(*backend.leading_eigh(matrix, order if reach else kept))
 
 
 def relative_residuals(matrix: Array, values: Array, vectors: Array) -> Array:
@@ -115,7 +117,7 @@ def tail_of_values(values: Array, trace: float, rest: float = 0.0, rest_count: i
     if not trace > 0:
         return None
     shares, each = np.maximum(values, 0) / trace, max(rest, 0.0) / trace / max(rest_count, 1)
-    return float((shares**2).sum() + rest_count * each**2), float((shares**3).sum() + rest_count * each**3)
+    return float(shares @ shares + rest_count * each**2), float((shares * shares) @ shares + rest_count * each**3)
 
 
 def tail_of_matrix(

@@ -332,8 +332,8 @@ class Krylov:
             values, vectors = self.backend.leading_eigh(reduced, count)
         else:
             values, columns = np.linalg.eigh(reduced)
-            values, vectors = values[::-1][:count], columns.T[::-1][:count].copy()
-        return values, vectors @ self._frame[: self.size, : self.size]
+            values, vectors = values[::-1], columns.T[::-1][:count].copy()
+        return values[:count], vectors @ self._frame[: self.size, : self.size]
 
     def _make_room(self, rows: int) -> None:
         """If `rows` more do not fit, restart from the leading Ritz vectors. It overwrites the trailing blocks."""

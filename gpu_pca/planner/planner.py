@@ -17,7 +17,7 @@ from gpu_pca.runtime.progress import format_duration
 from gpu_pca.runtime.segments import SUM_RATE
 from gpu_pca.settings import Settings
 from gpu_pca.sizes import MIB, format_size
-from gpu_pca.solvers import CHOICES
+from gpu_pca.solvers import CHOICES, covariance, gram
 from gpu_pca.solvers.base import MAX_KEPT_ORDER, Remedy, Solver
 from gpu_pca.solvers.completion import USUAL_ROUNDS
 from gpu_pca.solvers.cost import Cost, Problem
@@ -34,8 +34,8 @@ ITERATION_SECONDS = 0.01
 GUESSED_COMPONENTS = 64
 # Up to this many features, a solver that streams is the choice however many rows there prove to be.
 NARROW = 2048
-# Up to this many values, the cheapest solver is taken at once if it can have them as one block.
-QUICK_VALUES = 2e7
+# A direct solver that takes no longer than this is chosen without a look at the others.
+SHORT_SECONDS = ITERATION_SECONDS
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,6 @@ class Planner:
         if self.source.n_rows is None and asked == "auto" and (plan := self._streaming_plan()):
             return replace(plan, reason="the number of rows is unknown, and d×d is small")
         self._check_model_fits()
-        if asked == "auto" and (plan := self._quick_plan()):
-            return plan
         outcomes = [self.plan_for(solver) for solver in self._allowed]
         plans = sorted((plan for plan in outcomes if isinstance(plan, Plan)), key=lambda plan: plan.seconds)
         refusals = [refusal for refusal in outcomes if isinstance(refusal, Refusal)]
@@ -115,24 +113,15 @@ class Planner:
             else seconds
         )
 
-    def _quick_plan(self) -> Plan | None:
-        """Return the plan of a job so short that laying out the other solvers' memory would be much of its time."""
-        problem, hardware = self.problem, self.machine.hardware
-        if hardware.is_gpu or self.machine.driver or self.source.access.costly or problem.n * problem.d > QUICK_VALUES:
-            return None
-
-        def seconds(solver: Solver) -> float:
-            double = self._needs_double(solver) or self._affords_double(solver)
-            return self._handicapped(solver, self._cost(solver, double).seconds)
-
-        rivals = [one for one in self._allowed if one.squares and not one.iterative]
-        if not rivals or min(map(seconds, rivals)) > ITERATION_SECONDS:
-            rivals = self._allowed
-        plan = self.plan_for(min(rivals, key=seconds))
-        if isinstance(plan, Refusal) or plan.schedule.block < (problem.d if plan.cost.by_columns else problem.n):
-            return None
-        time = format_duration(plan.seconds)
-        return replace(plan, reason=f"the cheapest for {problem.n:,} × {problem.d:,}, at about {time} of arithmetic")
+    def short_choice(self) -> tuple[Solver, bool, Cost] | None:
+        """Return a direct solver, whether it works in double and its cost, if it is over within `SHORT_SECONDS`."""
+        n, d, choices = self.problem.n, self.problem.d, []
+        for solver, may_win in ((covariance.SOLVER, n > d // 2), (gram.SOLVER, n < d)):
+            if solver.has_sums if self.settings.keep_sums else may_win:
+                double = self._needs_double(solver) or self._affords_double(solver)
+                choices.append((solver, double, self._cost(solver, double)))
+        best = min(choices, key=lambda choice: choice[2].seconds)
+        return best if best[2].seconds <= SHORT_SECONDS else None
 
     def revise(self, plan: Plan, remedy: Remedy) -> Plan | None:
         """The fastest plan with a remedy that a solver needs. None if the settings or the memory rule that out."""

@@ -5,12 +5,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 
-from gpu_pca.arrays import Array, DType
+import numpy as np
+
+from gpu_pca.arrays import DOUBLE, Array, DType, is_on_gpu, module_of, to_host
 from gpu_pca.backends.base import Backend, exact_in
-from gpu_pca.backends.formulas import about_mean, short_shift
+from gpu_pca.backends.formulas import LEAST_SQUARES, about_mean, short_shift
+from gpu_pca.errors import NonFiniteError
 from gpu_pca.io.source import Batch
 from gpu_pca.pickling import StablePickle
 from gpu_pca.reductions.base import Reduction, Statistics, Stored
+
+SHORT_ROW = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +38,13 @@ class Moments(Statistics, StablePickle):
     @property
     def varies(self) -> Array:
         return (self.squares > 0) | (self.offset != 0)
+
+    def on_host(self) -> "Moments":
+        """Fetch the three vectors from a GPU with one wait."""
+        if not is_on_gpu(self.origin):
+            return self
+        vectors = to_host(module_of(self.origin).stack([self.origin, self.offset, self.squares]))
+        return Moments(self.rows, self.weight, *vectors)
 
     def merge(self, later: "Moments") -> "Moments":
         return self.merge_with_gap(later)[0]
@@ -66,6 +78,20 @@ def measure(backend: Backend, batch: Batch) -> Moments:
     origin, sums, squares = backend.column_sums(batch.values, batch.weights, origin_row)
     backend.check_finite(squares)
     return Moments(rows, weight, origin, *about_mean(sums, squares, weight))
+
+
+def centred_copy(values: Array) -> tuple[Moments, Array]:
+    """Return the moments of a few dense rows on the host, and the rows less their mean, in float64."""
+    rows, origin = len(values), values[0].astype(DOUBLE)
+    # By columns where the rows are short, since NumPy's loops run along the lines of an array.
+    centred = values.astype(DOUBLE, order="F" if len(origin) < SHORT_ROW < rows else "K")
+    centred -= origin
+    offset = np.ones(rows) @ centred / rows
+    centred -= offset
+    squares = np.einsum("ij,ij->j", centred, centred)
+    if not math.isfinite(squares.sum()):
+        raise NonFiniteError
+    return Moments(rows, float(rows), origin, offset, np.maximum(squares, LEAST_SQUARES * (offset != 0))), centred
 
 
 class BlockCentring:

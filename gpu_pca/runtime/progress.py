@@ -21,6 +21,8 @@ BAR_DELAY, BAR_PAUSE = 1.0, 0.2
 class Progress:
     """Says nothing."""
 
+    verbose = False
+
     def say(self, text: str) -> None:
         pass
 
@@ -51,6 +53,8 @@ def format_duration(seconds: float) -> str:
 
 class LogProgress(Progress):
     """Flushed, timestamped lines, for a batch job's log."""
+
+    verbose = True
 
     def say(self, text: str) -> None:
         stamp = f"{datetime.now():%Y-%m-%d %H:%M:%S}"

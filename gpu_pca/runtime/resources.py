@@ -57,14 +57,22 @@ def resident_memory() -> int:
 
 def peak_memory() -> int:
     """Return the process's peak resident size so far."""
-    # On Linux, getrusage starts from the peak of the parent process.
-    if status := _text(PROC / "status").partition("VmHWM:")[2]:
+    counted = _counted_peak()
+    # On Linux the count starts from the parent's peak. Until it rises, only a slower file tells this process's own.
+    if counted <= _FIRST_PEAK and (status := _text(PROC / "status").partition("VmHWM:")[2]):
         return 1024 * int(status.split(maxsplit=1)[0])
+    return counted
+
+
+def _counted_peak() -> int:
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+_FIRST_PEAK = _counted_peak()
 
 
 def _slurm(name: str) -> int:

@@ -4,16 +4,24 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, result_dtype, to_host
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, result_dtype
 from gpu_pca.backends.base import Backend, Hardware
 from gpu_pca.errors import InputError, advice
 from gpu_pca.io.source import Source
-from gpu_pca.linalg.eigenpairs import Tail, leading_eigenpairs, least_dense_order, least_eigen_bytes
-from gpu_pca.reductions.base import Reduction, Stored, Summed, map_arrays
+from gpu_pca.linalg.eigenpairs import (
+    Tail,
+    leading_eigenpairs,
+    least_dense_order,
+    least_eigen_bytes,
+    relative_residuals,
+    tail_of_matrix,
+    tail_of_values,
+)
+from gpu_pca.reductions.base import Reduction, Stored, Summed
 from gpu_pca.reductions.moments import Moments
 from gpu_pca.reductions.scatter import Earlier, LowRankScatter, ScatterStatistics
 from gpu_pca.settings import Settings
@@ -96,7 +104,7 @@ class Attempt:
 
     def summarise(self, moments: Moments | None) -> ColumnSummary:
         """Summarise the rows with these moments, together with those that `earlier_factor` stands for."""
-        moments = map_arrays(moments, to_host)
+        moments = moments and moments.on_host()
         if isinstance(self.earlier, LowRankScatter):
             moments = self.earlier.moments.merge(moments) if moments else self.earlier.moments
         assert moments is not None
@@ -106,7 +114,7 @@ class Attempt:
         """Return the rows R whose RᵀR an update without sums adds to the new rows' matrix, before scaling."""
         if not isinstance(self.earlier, LowRankScatter):
             return None
-        return self.backend.to_device(self.earlier.factor_beside(map_arrays(moments, to_host)))
+        return self.backend.to_device(self.earlier.factor_beside(moments and moments.on_host()))
 
     def need(self, remedy: Remedy, reason: str, within_seconds: float = math.inf) -> Need | None:
         """None if the planner could not meet it in that time, and the solver should go on as it is."""
@@ -207,22 +215,38 @@ def padded(backend: Backend, vectors: Array, count: int) -> Array:
     return components
 
 
-def leading_pairs(attempt: Attempt, columns: ColumnSummary, matrix: Array) -> tuple[int, Array, Array]:
-    """The number of components wanted, and the eigenvalues (on the host) and vectors of those that are not null."""
+class Pairs(NamedTuple):
+    """The leading eigenpairs that are not null, and what they leave of their matrix."""
+
+    wanted: int  # the number of components, null ones included
+    values: Array  # on the host
+    vectors: Array
+    residuals: Array
+    tail: Tail | None
+
+
+def leading_pairs(attempt: Attempt, columns: ColumnSummary, matrix: Array) -> Pairs:
     settings, values, vectors, converged = attempt.settings, np.empty(0), matrix[:0], True
-    while (sought := columns.to_seek(settings, values)) > len(values):
+    while (sought := columns.to_seek(settings, values)) > len(vectors):
         check_room(attempt, len(matrix), sought, least_eigen_bytes(len(matrix), sought))
         reach = (settings.share or 0.0) * columns.trace if sought < columns.rank else 0.0
         values, vectors, converged = leading_eigenpairs(
             attempt.backend, matrix, sought, attempt.solve_bytes, settings.random_state, reach
         )
+        if not settings.share or len(vectors) == len(matrix):
+            break
     if not converged:
         attempt.warnings.append(
             advice("The eigen-solve did not converge, so any variance may be off. Raise {memory_limit}.")
         )
     count = columns.count(settings, values)
     known = min(count, columns.count_nonzero(values))
-    return count, values[:known], vectors[:known]
+    kept, vectors = values[:known], vectors[:known]
+    if len(values) == len(matrix):
+        tail = tail_of_values(values[known : columns.rank], columns.trace)
+    else:
+        tail = tail_of_matrix(attempt.backend, matrix, columns.trace, kept, vectors)
+    return Pairs(count, kept, vectors, relative_residuals(matrix, kept, vectors), tail)
 
 
 def check_room(attempt: Attempt, order: int, count: int, needed: int) -> None:

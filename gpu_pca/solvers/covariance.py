@@ -1,13 +1,12 @@
 """Eigenvectors of the d×d scatter matrix. One pass; the choice when d×d fits and d is not far above k."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
-from gpu_pca.arrays import SINGLE, Array, DType, from_host, module_of, to_host
+from gpu_pca.arrays import SINGLE, Array, DType, from_host, is_on_gpu, module_of, to_host
 from gpu_pca.backends.base import Hardware
-from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order, likely_errors, relative_residuals, tail_of_matrix
+from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order, likely_errors
 from gpu_pca.linalg.orthonormal import add_outer
 from gpu_pca.reductions.base import map_arrays
 from gpu_pca.reductions.scatter import ByteScatterPass, LowRankScatter, ScatterPass, ScatterStatistics
@@ -54,9 +53,7 @@ def solve(attempt: Attempt) -> Solution | Need:
     sums = sum_scatter(attempt.passes, attempt.cost.exact, attempt.dtype)
     if isinstance(attempt.earlier, ScatterStatistics):
         sums = sums.merge(map_arrays(attempt.earlier, attempt.backend.to_device))
-    kept = map_arrays(sums, _host_copy) if attempt.keeps_sums else None
-    result = decompose(attempt, sums)
-    return result if isinstance(result, Need) else replace(result, sums=kept)
+    return decompose(attempt, sums, attempt.keeps_sums)
 
 
 def _foreseen_weakness(attempt: Attempt) -> Need | None:
@@ -86,10 +83,6 @@ def random_error(rows: int) -> float:
     return RUN_ERROR * math.sqrt(max(RUN_TERMS / max(rows, RUN_TERMS), 1e-3))
 
 
-def _host_copy(array: Array) -> Array:
-    return array.copy() if isinstance(array, np.ndarray) else to_host(array)
-
-
 def sum_scatter(passes: Passes, exact: bool, dtype: DType) -> ScatterStatistics:
     """The pass behind `fit`, `partial_fit` and `mean_and_covariance`."""
     source = passes.source
@@ -98,24 +91,28 @@ def sum_scatter(passes: Passes, exact: bool, dtype: DType) -> ScatterStatistics:
     return passes.reduce(ScatterPass(source.n_features, dtype))
 
 
-def decompose(attempt: Attempt, sums: ScatterStatistics) -> Solution | Need:
+def decompose(attempt: Attempt, sums: ScatterStatistics, keeps_sums: bool = False) -> Solution | Need:
     """The sums' matrix is overwritten."""
-    scatter, columns = sums.matrix, attempt.summarise(sums.moments)
+    scatter, moments = sums.matrix, sums.moments.on_host()
+    kept = None
+    if keeps_sums:
+        kept = ScatterStatistics(moments, to_host(scatter) if is_on_gpu(scatter) else scatter.copy(), sums.whole)
+    columns = attempt.summarise(moments)
     if need := attempt.need_double(columns.underflow):
         return need
-    diagonal = to_host(scatter.diagonal().copy())
-    if not np.isfinite(diagonal.sum() + columns.trace):
+    # In double precision the sums are finite if the moments are.
+    is_single = attempt.precision == "single"
+    diagonal = to_host(scatter.diagonal().copy()) if is_single else moments.squares
+    if not math.isfinite(diagonal.sum() + columns.trace):
         return attempt.need_range()
-    errors = np.maximum(diagonal_errors(sums), random_error(sums.moments.rows))
-    diagonal = standardise(attempt, columns, sums, diagonal)
-    count, values, vectors = leading_pairs(attempt, columns, scatter)
-    if attempt.precision == "single":
-        weakness = single_weakness(diagonal, errors, values, vectors, min(count, columns.rank))
-        if need := attempt.need_double(weakness):
+    scaled = standardise(attempt, columns, sums, diagonal)
+    count, values, vectors, residuals, tail = leading_pairs(attempt, columns, scatter)
+    if is_single:
+        errors = np.maximum(diagonal_errors(diagonal, moments.squares), random_error(moments.rows))
+        if need := attempt.need_double(single_weakness(scaled, errors, values, vectors, min(count, columns.rank))):
             return need
-    residuals = relative_residuals(scatter, values, vectors)
-    tail = tail_of_matrix(attempt.backend, scatter, columns.trace, values, vectors)
-    return Solution(columns, values, padded(attempt.backend, vectors, count), residuals, attempt.precision, tail=tail)
+    components = padded(attempt.backend, vectors, count)
+    return Solution(columns, values, components, residuals, attempt.precision, sums=kept, tail=tail)
 
 
 def standardise(attempt: Attempt, columns: ColumnSummary, sums: ScatterStatistics, diagonal: Array) -> Array:
@@ -133,11 +130,10 @@ def standardise(attempt: Attempt, columns: ColumnSummary, sums: ScatterStatistic
     return diagonal / columns.scale**2
 
 
-def diagonal_errors(sums: ScatterStatistics) -> Array:
+def diagonal_errors(diagonal: Array, squares: Array) -> Array:
     """Return the relative error of each entry of the matrix's diagonal, which the moments hold in float64."""
-    squares = to_host(sums.moments.squares)
     with np.errstate(all="ignore"):
-        return abs(to_host(sums.matrix.diagonal().copy()) - squares) / np.where(squares, squares, 1)
+        return abs(diagonal - squares) / np.where(squares, squares, 1)
 
 
 def along(vectors: Array, *columns: Array) -> Array:

@@ -1,12 +1,25 @@
 """Eigenvectors U of the n×n Gram matrix, then components from UᵀX. Two passes; the choice for wide data."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, EPS_DOUBLE, SINGLE, Array, DType, from_host, module_of, result_dtype, spans, to_host
+from gpu_pca.arrays import (
+    DOUBLE,
+    EPS_DOUBLE,
+    EPS_SINGLE,
+    SINGLE,
+    Array,
+    DType,
+    from_host,
+    module_of,
+    result_dtype,
+    spans,
+    to_host,
+)
 from gpu_pca.backends.base import Hardware, byte_shift
-from gpu_pca.linalg.eigenpairs import Tail, eigen_cost, least_dense_order, relative_residuals, tail_of_matrix
+from gpu_pca.linalg.eigenpairs import Tail, eigen_cost, least_dense_order
 from gpu_pca.linalg.orthonormal import add_outer, mix_rows, orthonormalise
 from gpu_pca.reductions.base import Stored
 from gpu_pca.reductions.gram import ByteGramPass, ComponentsPass, GramPass
@@ -22,6 +35,8 @@ SINGLE_RANGE = 1e-4
 AGREEMENT = 2e-6
 # Eigenvectors stand in for a pass for scores if the two differ by at most this share of each component's spread.
 SCORE_TOLERANCE = 1e-8
+# Components in float64 may be this far from orthonormal, as those of a dense eigensolver are.
+SKEW = 100 * EPS_DOUBLE
 
 
 def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
@@ -90,6 +105,23 @@ def solve(attempt: Attempt) -> Solution | Need:
     return left if isinstance(left, Need) else _components(attempt, left)
 
 
+def solve_centred(attempt: Attempt, moments: Moments, rows: Array) -> Solution | Need:
+    """Solve for a few rows that are at hand, centred and in float64. They are overwritten."""
+    columns = attempt.summarise(moments)
+    if not math.isfinite(columns.trace):
+        return attempt.need_range()
+    if not attempt.settings.center:
+        rows += columns.mean
+    if columns.scale is not None:
+        rows /= columns.scale
+    left = _LeftVectors(columns, *leading_pairs(attempt, columns, rows @ rows.T))
+    components = np.zeros((left.count, len(columns.mean)))
+    known = np.matmul(left.vectors / np.sqrt(left.values)[:, None], rows, out=components[: len(left.values)])
+    if _is_skewed(left.values, component_dtype(attempt.passes.source.dtype, left.values, columns.trace)):
+        orthonormalise(known)
+    return _solution(attempt, left, left.values, components)
+
+
 def _left_vectors(attempt: Attempt) -> _LeftVectors | Need:
     weights = attempt.passes.source.schema.weights
     roots = None if weights is None else attempt.backend.to_device(np.sqrt(weights[weights > 0]))
@@ -98,15 +130,13 @@ def _left_vectors(attempt: Attempt) -> _LeftVectors | Need:
         return need
     if not np.isfinite(_trace(gram)):
         return attempt.need_range()
-    count, values, vectors = leading_pairs(attempt, columns, gram)
+    count, values, vectors, residuals, tail = leading_pairs(attempt, columns, gram)
     if attempt.precision == "single" and _is_steep(values, expected := min(count, columns.rank)):
         errors = np.full(len(gram), random_error(len(columns.mean)))
         if need := attempt.need_double(
             single_weakness(to_host(gram.diagonal().copy()), errors, values, vectors, expected)
         ):
             return need
-    residuals = relative_residuals(gram, values, vectors)
-    tail = tail_of_matrix(attempt.backend, gram, columns.trace, values, vectors)
     return _LeftVectors(columns, count, values, vectors.copy() if roots is None else vectors * roots, residuals, tail)
 
 
@@ -132,10 +162,21 @@ def _components(attempt: Attempt, left: _LeftVectors) -> Solution | Need:
             _, singular, rotation = np.linalg.svd(lengths * orthonormalise(components[: len(values)]))
             mix_rows(rotation, components[: len(values)])
             values = left.values[0] * singular**2
-    elif dtype == SINGLE or EPS_DOUBLE * values[0] / values[-1] > np.finfo(result).eps:
+    elif dtype == SINGLE or _is_skewed(values, result):
         orthonormalise(components[: len(values)])
-    own = left.vectors if _gives_scores(attempt, left) else None
-    return Solution(columns, values, components, left.residuals, attempt.precision, tail=left.tail, left_vectors=own)
+    return _solution(attempt, left, values, components)
+
+
+def _is_skewed(values: Array, result: DType) -> bool:
+    """Tell whether UᵀX / √λ from float64 products is further from orthonormal than `result` would round it."""
+    return bool(len(values)) and EPS_DOUBLE * values[0] > (EPS_SINGLE if result == SINGLE else SKEW) * values[-1]
+
+
+def _solution(attempt: Attempt, left: _LeftVectors, values: Array, components: Array) -> Solution:
+    own = left.vectors if len(values) and _gives_scores(attempt, left) else None
+    return Solution(
+        left.columns, values, components, left.residuals, attempt.precision, tail=left.tail, left_vectors=own
+    )
 
 
 def _right_vectors(attempt: Attempt, left: _LeftVectors, dtype: DType, result: DType) -> Array:

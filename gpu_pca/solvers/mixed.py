@@ -93,7 +93,7 @@ def _rough_pairs(attempt: Attempt, operator: CovarianceOperator) -> Refinement |
     count = columns.count(settings, np.empty(0))
 
     # The columns' moments are accurate, which makes the diagonal a check of this very matrix.
-    error = float(covariance.diagonal_errors(sums).max())
+    error = float(covariance.diagonal_errors(to_host(sums.matrix.diagonal().copy()), squares).max())
     if not (error <= MAX_DIAGONAL_ERROR and math.isfinite(columns.trace)):
         return Need(Remedy.UNROUNDED, f"the {_kind(attempt)} sums of squares came out wrong")
 
@@ -103,6 +103,7 @@ def _rough_pairs(attempt: Attempt, operator: CovarianceOperator) -> Refinement |
     values, vectors, converged = leading_eigenpairs(
         backend, sums.matrix, count, memory, settings.random_state, block=block
     )
+    values = values[: len(vectors)]
     ceiling = ceiling_outside(sums.matrix, values, vectors, diagonal, error)
     if not (converged and values[count - 1] > ceiling):
         reason = f"{_kind(attempt)} sums cannot tell variance {count} from those after it"

@@ -6,7 +6,7 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, Array
 from gpu_pca.backends.base import Backend, Hardware, Standardised
-from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order, relative_residuals, tail_of_matrix
+from gpu_pca.linalg.eigenpairs import eigen_cost, least_dense_order
 from gpu_pca.linalg.orthonormal import orthonormalise
 from gpu_pca.reductions.rows import HeldRows, HoldingPass
 from gpu_pca.reductions.scatter import LowRankScatter
@@ -59,9 +59,7 @@ def decompose(attempt: Attempt, new: HeldRows | None) -> Solution:
     if not np.isfinite(columns.trace + float(gram.trace())):
         raise overflow_error(double=True)
     columns = replace(columns, rank=min(columns.rank, len(gram)))
-    count, values, vectors = leading_pairs(attempt, columns, gram)
-    residuals = relative_residuals(gram, values, vectors)
-    tail = tail_of_matrix(backend, gram, columns.trace, values, vectors)
+    count, values, vectors, residuals, tail = leading_pairs(attempt, columns, gram)
 
     left = vectors / put(np.sqrt(values))[:, None]
     components = left[:, : len(known)] @ known

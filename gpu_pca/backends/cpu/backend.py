@@ -2,20 +2,19 @@
 
 import copy
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import TypeVar
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, is_sparse, spans, to_host
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, all_finite, even_spans, is_sparse, spans, to_host
 from gpu_pca.backends.base import Allowance, Backend, Hardware, SymmetricSum, byte_shift, exact_in
 from gpu_pca.backends.cpu.kernels import Choice, chosen_kernels
-from gpu_pca.backends.threads import blas_limit
+from gpu_pca.backends.threads import Helpers, blas_limit
 from gpu_pca.errors import NonFiniteError
 from gpu_pca.io.source import Batch, Block
 from gpu_pca.prefetch import prefetch
@@ -57,13 +56,14 @@ def _hardware(threads: int, choice: Choice) -> Hardware:
 
 class CpuBackend(Backend):
     xp = np
+    has_scipy = False  # the caller has imported it
 
     def __init__(self, threads: int) -> None:
         self.hardware = cpu_hardware(threads)
         self.allowance = Allowance(tasks=1, threads=1, read_ahead=0, work_bytes=16 * MIB)
         self.notes = []
         self._buffers: dict[tuple[str, int], Array] = {}
-        self._pool: ThreadPoolExecutor | None = None
+        self._pool: Helpers | None = None
         self._step_pool: ThreadPoolExecutor | None = None
         self._step_threads = min(threads, STEP_THREADS)
 
@@ -71,12 +71,12 @@ class CpuBackend(Backend):
     def job(self, allowance: Allowance) -> Iterator[None]:
         self.allowance = allowance
         if allowance.tasks == 1 and allowance.threads > 1:
-            self._pool = ThreadPoolExecutor(allowance.threads - 1, thread_name_prefix="gpu-pca-cpu")
+            self._pool = Helpers(allowance.threads - 1)
         try:
             yield
         finally:
             if self._pool:
-                self._pool.shutdown(cancel_futures=True)
+                self._pool.dismiss()
             self._buffers, self._pool = {}, None
 
     def slot(self) -> "CpuBackend":
@@ -96,7 +96,7 @@ class CpuBackend(Backend):
         return to_host(array)
 
     def check_finite(self, array: Array) -> None:
-        if not np.isfinite(array).all():
+        if not all_finite(array):
             raise NonFiniteError
 
     def column_sums(self, values: Array, weights: Array | None, origin_row: int) -> tuple[Array, Array, Array]:
@@ -213,7 +213,7 @@ class CpuBackend(Backend):
             if len(values) == count:  # it can come back short on a cluster of equal values
                 return values[::-1].copy(), vectors.T[::-1].copy()
         values, vectors = np.linalg.eigh(matrix)
-        return values[::-1][:count].copy(), vectors.T[::-1][:count].copy()
+        return values[::-1].copy(), vectors.T[::-1][:count].copy()
 
     def buffer(self, purpose: str, shape: tuple[int, ...], dtype: DType) -> Array:
         """This slot's reused memory for a purpose. The threads among which `each` shares work have their own."""
@@ -242,30 +242,11 @@ class CpuBackend(Backend):
 
     def share(self, work: Callable[[Item], None], items: Sequence[Item]) -> None:
         """Do the work for each item: on this thread and, in a lone task, on its helpers too."""
-        left = deque(items)
-
-        def run() -> None:
-            try:
-                for item in _drained(left):
-                    work(item)
-            finally:
-                left.clear()  # after an error or Ctrl-C, the others stop too
-
-        others = [self._pool.submit(run) for _ in range(min(self.helpers, len(items)) - 1)] if self._pool else []
-        try:
-            run()
-        finally:
-            others = [other for other in others if not other.cancel()]
-            wait(others)
-        for other in others:
-            other.result()
-
-
-def _drained(items: deque[Item]) -> Iterator[Item]:
-    """Take the items of a queue, beside other threads that do the same."""
-    with suppress(IndexError):
-        while True:
-            yield items.popleft()
+        if self._pool and len(items) > 1:
+            self._pool.share(work, items)
+            return
+        for item in items:
+            work(item)
 
 
 class _TiledSum:

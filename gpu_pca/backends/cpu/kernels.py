@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 import threading
+from collections import deque
 from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -23,12 +24,12 @@ from gpu_pca.errors import InputError
 BYTES: DType = np.dtype(np.int8)
 # As in kernels/cpu/.
 SPARSE_ROW_BYTES, CACHE_LINE, DIGITS, BLOCK_LANES, BLOCK_DEPTH = 256, 64, 3, 1024, 256
+SPARE_SCRATCH = 3  # of threads that have ended, at about 2 MB each
 SETTING = "GPU_PCA_KERNELS"
 _REBUILD = "Install gpu-pca again, with g++ or clang++ on PATH"
 
 
-@dataclass(frozen=True)
-class Operand:
+class Operand(NamedTuple):
     """(values − shift) / scale · factor, which a product sums along `summed_axis`. It is never formed whole."""
 
     values: Array
@@ -47,7 +48,8 @@ class Operand:
 
     def part(self, lanes: slice, depth: slice) -> "Operand":
         rows, columns = (depth, lanes) if self.summed_axis == 0 else (lanes, depth)
-        shift, scale = (None if row is None else row[columns] for row in (self.shift, self.scale))
+        shift = None if self.shift is None else self.shift[columns]
+        scale = None if self.scale is None else self.scale[columns]
         factor = None if self.factor is None else self.factor[rows]
         return Operand(self.values[rows, columns], self.summed_axis, shift, scale, factor)
 
@@ -135,6 +137,21 @@ def sparse_groups(vectors: Array) -> Array:
     return memory[-memory.ctypes.data % CACHE_LINE :][: len(memory) - CACHE_LINE].view(dtype).reshape(groups, width, -1)
 
 
+class _Scratch:
+    """Memory that is taken from the `spare` ones if it can be, since new pages take longer than a small product."""
+
+    def __init__(self, size: int, spare: deque[Array]) -> None:
+        self.spare = spare
+        try:
+            self.memory = spare.pop()
+        except IndexError:  # mapped, since malloc would keep it resident after the thread
+            self.memory = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+        self.address = self.memory.ctypes.data
+
+    def __del__(self) -> None:
+        self.spare.append(self.memory)
+
+
 class Kernels:
     """One variant's library. Every shape is checked here, since the library trusts what it is given."""
 
@@ -149,6 +166,7 @@ class Kernels:
         library.scratch_bytes.restype = ctypes.c_int64
         self._scratch_bytes = library.scratch_bytes()
         self._local = threading.local()
+        self._spare_scratch: deque[Array] = deque(maxlen=SPARE_SCRATCH)
 
     def add_product(
         self,
@@ -256,11 +274,10 @@ class Kernels:
         return ctypes.byref(_Result(*layout, sign, reach, scratch, _address(units), run, _address(start), size))
 
     def _scratch(self) -> int:
-        """The address of this thread's memory for packed blocks, which is freed when the thread ends."""
+        """The address of this thread's memory for packed blocks, which it gives up when it ends."""
         if not hasattr(self._local, "scratch"):
-            # Mapped, since malloc would keep it resident after the thread.
-            self._local.scratch = np.frombuffer(mmap.mmap(-1, self._scratch_bytes, access=mmap.ACCESS_COPY), np.uint8)
-        return int(self._local.scratch.ctypes.data)
+            self._local.scratch = _Scratch(self._scratch_bytes, self._spare_scratch)
+        return int(self._local.scratch.address)
 
     def power_sums(self, values: Array, origin: Array) -> Array:
         """Two float64 rows: the column sums of values − origin, and those of its squares."""

@@ -59,6 +59,11 @@ def start_seconds() -> float:
     return WARM_SECONDS if has_started() else LOADING_SECONDS + KERNEL_SECONDS * _kernels_to_compile()
 
 
+def pays_to_start(cpu_seconds: float) -> bool:
+    """The first comparison spares a short job a look into the cache of kernels."""
+    return cpu_seconds >= WARM_SECONDS and cpu_seconds >= start_seconds()
+
+
 def start_message() -> str:
     text = "Starting the GPU: loading CuPy and CUDA's libraries"
     if not _kernels_to_compile():

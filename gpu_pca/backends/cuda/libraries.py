@@ -121,7 +121,7 @@ def leading_eigh(matrix: Array, count: int) -> tuple[Array, Array]:
     if failure := fetched[-1:].view(np.int32)[0]:
         raise np.linalg.LinAlgError(f"cuSOLVER's eigensolver did not converge (status {failure})")
     del on_device
-    return fetched[-2::-1][:count].copy(), vectors[::-1][:count].copy()
+    return fetched[-2::-1].copy(), vectors[::-1][:count].copy()
 
 
 @cache

@@ -11,17 +11,19 @@ import pyarrow as pa
 
 from gpu_pca.arrays import DOUBLE, Array, DType, is_instance, spans
 from gpu_pca.errors import InputError
+from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.io.arrow_buffers import arrow_texts, to_arrow
 from gpu_pca.io.feature_labels import LabelledAxis, as_written, index_axis
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.row_labels import NUMBERS, kept_type
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, fingerprint_of_values
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Source, fingerprint_of_values
 from gpu_pca.io.tables.cells import Kind, kind_of_column, quoted
 from gpu_pca.io.tables.columns import ROWS_WEIGHED, TableSource, is_placeholder, notation_of
 from gpu_pca.io.tables.converter import Converter
 from gpu_pca.sizes import MIB
 
 _SAMPLED_CELLS = 200
+_COPIED_BYTES = 2 * MIB
 _DASK_ROUND_BYTES = 64 * MIB
 
 
@@ -125,8 +127,7 @@ class FrameSource(_BaseFrameSource):
             and np.array_equal(self.columns.features, range(frame.shape[1]))
             and not self.schema.label_names
         ):
-            # pandas gives a view if it holds all the columns as one array.
-            self.amend(in_memory=np.may_share_memory(*(frame.iloc[:1].to_numpy(self.dtype) for _ in range(2))))
+            self.amend(in_memory=_is_one_array(frame, self.dtype))
         if options.feature_axis in (0, -2) and not self.schema.label_names:
             # Transposed, a default index is matched as default columns are.
             self.amend(row_axis=partial(LabelledAxis, (), tuple(range(len(frame)))))
@@ -142,6 +143,40 @@ class FrameSource(_BaseFrameSource):
 
     def fingerprint(self) -> dict[str, str]:
         return fingerprint_of_values(self)
+
+
+def plain_values(frame: Any) -> Array | None:
+    """Return the values of a frame whose columns all have one of NumPy's types of numbers, unless that copies many."""
+    dtypes = frame.dtypes.tolist()
+    if not frame.size or dtypes.count(first := dtypes[0]) < len(dtypes):
+        return None
+    if not (isinstance(first, np.dtype) and first.kind in "iuf" and first.itemsize <= 8 and first.isnative):
+        return None
+    return frame.to_numpy() if frame.size * first.itemsize <= _COPIED_BYTES or _is_one_array(frame, first) else None
+
+
+def _is_one_array(frame: Any, dtype: DType) -> bool:
+    """Tell whether pandas holds all the columns as one array, and so gives views of it."""
+    row = frame.iloc[:1]
+    return np.may_share_memory(row.to_numpy(dtype), row.to_numpy(dtype))
+
+
+def plain_source(frame: Any, options: ReadOptions) -> Source | None:
+    """Open a frame as the array of its values, if each column is a feature, and the rows have no names.
+
+    That spares the work for each column, which takes longer than fitting a wide frame does.
+    """
+    if options.gaps or options.having(columns=None).has_keywords or not _is_default_index(frame.index):
+        return None
+    headers = tuple(frame.columns.tolist())
+    names = headers if set(map(type, headers)) == {str} else None
+    if names and (is_placeholder(names[0]) or "" in names or len(set(names)) < len(names)):
+        return None
+    is_numbered = not names and isinstance(frame.columns, pd.RangeIndex)
+    if not (names or is_numbered) or options.columns not in (None, names) or (values := plain_values(frame)) is None:
+        return None
+    source = ArraySource(values, "the data frame", options)
+    return source.amend(feature_names=names, feature_axes=None if names else (LabelledAxis((), headers),))
 
 
 class DaskFrameSource(_BaseFrameSource):
