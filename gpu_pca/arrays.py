@@ -21,6 +21,7 @@ EPS_SINGLE = float(np.finfo(np.float32).eps)
 EPS_DOUBLE = float(np.finfo(np.float64).eps)
 # `cupy.asarray` does not wait for the card, but it pins a copy of the array, and that memory stays pinned.
 LARGEST_PINNED_COPY = 128 * 1024
+SHORT_ROW = 64
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -86,6 +87,18 @@ def beside(array: Array) -> Iterator[Any]:
 def result_dtype(stored: DType) -> DType:
     """float32 in gives float32 out, anything else float64."""
     return SINGLE if stored == SINGLE else DOUBLE
+
+
+def subtract_row(rows: Array, row: Array) -> None:
+    """Subtract a row from each of some rows on the host, in place."""
+    if len(row) >= SHORT_ROW or len(rows) < 16 * SHORT_ROW or not rows.flags.c_contiguous:
+        rows -= row
+        return
+    # NumPy starts its loop anew for each row, so short ones are laid side by side.
+    whole = len(rows) - len(rows) % SHORT_ROW
+    side_by_side = rows[:whole].reshape(-1, SHORT_ROW * len(row))
+    side_by_side -= row[None].repeat(SHORT_ROW, axis=0).ravel()
+    rows[whole:] -= row
 
 
 def all_finite(array: Array) -> bool:

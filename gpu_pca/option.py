@@ -40,7 +40,7 @@ class Option:
 
     def checked(self, value: Any) -> Any:
         """Return the value as it is stored, or refuse it."""
-        if value is self.default:
+        if type(value) is type(self.default) and value == self.default:
             return value
         try:
             return self.type.convert(value)
@@ -73,7 +73,7 @@ def accepting(test: Callable[[Any], object], convert: Callable[[Any], Any]) -> C
 
 
 def is_integer(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))
 
 
 def _is_boolean(value: object) -> bool:

@@ -18,7 +18,7 @@ _FLOATS = one_of("float16", "float32", "float64")
 
 
 def _count_or_share(value: Any) -> int | float:
-    if isinstance(value, Real) and not is_integer(value) and 0 < float(value) < 1:
+    if not is_integer(value) and isinstance(value, Real) and 0 < float(value) < 1:
         return float(value)
     return int(_COUNT.convert(value))
 
@@ -38,13 +38,15 @@ def _float_type(value: Any) -> str:
 
 
 def _seed(value: Any) -> int:
+    if value is None:
+        return 0
     import numpy as np
 
     if isinstance(value, np.random.RandomState):
         return int(value.randint(2**31 - 1))
     if isinstance(value, np.random.Generator):
         return int(value.integers(2**31 - 1))
-    return 0 if value is None else int(_COUNT.convert(value))
+    return int(_COUNT.convert(value))
 
 
 def _or_word(kind: ValueType, word: str) -> ValueType:

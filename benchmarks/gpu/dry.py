@@ -207,7 +207,7 @@ def _planted_results(thin_passes):
         zeros = np.zeros(len(moments.origin))
         return of(replace(moments, origin=zeros, offset=zeros, squares=zeros + TRACE / len(zeros)), *rest)
 
-    def leading_eigh(backend, matrix, count, solve=CudaBackend.leading_eigh):
+    def leading_eigh(backend, matrix, count, reach=0.0, solve=CudaBackend.leading_eigh):
         return 1 / np.arange(1.0, len(matrix) + 1), solve(backend, matrix, count)[1]
 
     def ritz_pairs(refinement, *products, solve=Refinement.ritz_pairs):

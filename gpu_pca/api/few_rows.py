@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, Array, DType, all_finite, even_spans, gpu_of, is_instance, to_host
-from gpu_pca.backends.base import Allowance, Backend
+from gpu_pca.arrays import DOUBLE, Array, DType, all_finite, even_spans, gpu_of, is_instance, subtract_row, to_host
+from gpu_pca.backends.base import Allowance, Backend, exact_in
 from gpu_pca.backends.cpu.backend import SHARED_SIZE, CpuBackend, cpu_hardware
 from gpu_pca.backends.cpu.kernels import chosen_kernels
 from gpu_pca.backends.cpu.native import READING_COST, NativeBackend
@@ -31,8 +31,8 @@ MOST_COMPONENT_VALUES = 1 << 22
 MOST_PRODUCTS = 1 << 27
 # Up to this many multiplications, double precision takes no time that one would notice.
 CHEAP_PRODUCTS = 1 << 20
-# Up to this many values, a float64 copy has been scored before one of the native kernels has been prepared.
-MOST_COPIED_VALUES = 1 << 15
+# Up to this size, BLAS has scored a shifted copy before one of the native kernels has been prepared.
+MOST_COPIED_BYTES = 1 << 19
 # For rows that are on a GPU, the limits on the values and the products are this many times as high.
 GPU_FACTOR = 64
 LEAST_BLOCK_ROWS = 64  # in fewer, packing the components anew for each block costs too much
@@ -96,15 +96,17 @@ def scores_of_rows(model: Model, rows: Array, options: Options, known: Array | N
     size = rows.size / (1 if gpu_of(rows) is None else GPU_FACTOR)
     is_few = size <= MOST_VALUES and size * count <= MOST_PRODUCTS
     is_cheap = rows.size * (count + READING_COST) <= CHEAP_PRODUCTS
-    if is_cheap and (finishing.dtype == DOUBLE or device == "cpu") and options.precision == "auto":
+    if is_cheap and finishing.dtype == DOUBLE and options.precision == "auto":
         working = DOUBLE
     else:
         working = model.least_precision(rows.dtype, finishing.dtype, options.precision)
     with suppress(NonFiniteError, MemoryError):
         if known is not None:
             return _finished(known[:, :count], finishing)
-        if device == "cpu" and working == DOUBLE and size <= MOST_COPIED_VALUES:
-            return _from_a_copy(model, rows, finishing)
+        if device == "cpu" and is_few and _suits_blas(rows, working, count) and model.may_shift_last():
+            return _by_blas(model, rows, working, finishing, shifts_first=False)
+        if device == "cpu" and size * working.itemsize <= MOST_COPIED_BYTES:
+            return _by_blas(model, rows, exact_in(rows.dtype, working), finishing, shifts_first=True)
         projection = Projection(model.components, model.mean, model.scale, working, finishing.takes(working))
         recipe = _Recipe(projection, finishing, rows.dtype, device)
         if device != "cpu":
@@ -116,13 +118,25 @@ def scores_of_rows(model: Model, rows: Array, options: Options, known: Array | N
     return None
 
 
+def _suits_blas(rows: Array, working: DType, count: int) -> bool:
+    """Tell whether BLAS can take the rows as they are, and is no slower than a kernel, whose threads must start."""
+    return rows.dtype == working and rows.flags.forc and (count > 4 or rows.nbytes <= MOST_COPIED_BYTES)
+
+
 @np.errstate(all="ignore")
-def _from_a_copy(model: Model, rows: Array, finishing: Finishing) -> Array:
-    deviations = rows.astype(DOUBLE)
-    deviations -= model.mean
-    if model.scale is not None:
-        deviations /= model.scale
-    return _finished(deviations @ model.components.T.astype(DOUBLE, copy=False), finishing)
+def _by_blas(model: Model, rows: Array, working: DType, finishing: Finishing, shifts_first: bool) -> Array:
+    """Score as `Projection` does. What is not subtracted of the mean at first is subtracted from the scores."""
+    components, rest = model.components.astype(working, copy=False), model.mean
+    if shifts_first:
+        subtract_row(rows := rows.astype(working), shift := rest.astype(working))
+        rest = None if working == DOUBLE else rest - shift
+        if model.scale is not None:
+            rows /= model.scale
+            rest = None if rest is None else rest / model.scale
+    scores = CpuBackend.matmul(rows, components.T).astype(finishing.takes(working), copy=False)
+    if rest is not None:
+        subtract_row(scores, (components @ rest.astype(working)).astype(scores.dtype, copy=False))
+    return _finished(scores, finishing)
 
 
 @np.errstate(all="ignore")
@@ -138,7 +152,7 @@ def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
         return None
     components = recipe.projection.components
     products = rows.size * (len(components) + READING_COST) * recipe.projection.dtype.itemsize // 4
-    threads = min(available_threads(), products // SHARED_SIZE) if products >= 2 * SHARED_SIZE else 1
+    threads = min(available_threads(), products // SHARED_SIZE) if products >= 4 * SHARED_SIZE else 1
     most_rows = min(MOST_VALUES // max(components.shape), -(-len(rows) // threads))
     blocks = even_spans(len(rows), max(most_rows, LEAST_BLOCK_ROWS))
     seconds = 0.5 * products / cpu_hardware(threads).single_rate

@@ -265,10 +265,11 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
+    def leading_eigh(self, matrix: Array, count: int, reach: float = 0.0) -> tuple[Array, Array]:
         """Return the largest eigenvalues, descending and on the host, and `count` vectors as rows, by a dense method.
 
-        Where the method finds all the values, all are returned.
+        Where the method finds all the values, all are returned. With a `reach`, the vectors may end with the first
+        whose value takes their sum past it.
         """
 
 

@@ -157,9 +157,9 @@ def conditioning_warning(solution: Solution, holds_more: Callable[[Solution], bo
     values, columns = solution.values, solution.columns
     if not len(values):
         return None
-    if (weak := np.flatnonzero(values < SQUARED_RANGE * values[0])).size:
+    if values[-1] < (least := SQUARED_RANGE * values[0]):
         return (
-            f"Variances {weak[0] + 1} to {len(values)} are below {SQUARED_RANGE:g} of the largest, and may be off "
+            f"Variances {np.count_nonzero(values >= least) + 1} to {len(values)} are below {SQUARED_RANGE:g} of the largest, and may be off "
             "by more than 1e-5. " + _REMEDY
         )
     has_zeros = len(values) < min(len(solution.components), columns.rank)

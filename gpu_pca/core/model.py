@@ -35,6 +35,8 @@ NARROW_DTYPES = ("float16", "float32")
 # Single precision rounds a score by up to 1e-7 of its row's length. Data that is not float32 itself accepts that only
 # where every component holds this share of the variance, which keeps the rounding well within 1e-5 of each spread.
 NARROWING_SHARE = 1e-5
+# The same for rows that are not shifted first, as a share of their squared length.
+UNSHIFTED_SHARE = 1e-4
 _STRIP_VALUES = 1 << 18
 
 # The options that change what a model does to rows, and need no new fit.
@@ -352,6 +354,17 @@ class Model(StablePickle):
             return DOUBLE
         share = SINGLE_SCORES_SHARE if stored == SINGLE else NARROWING_SHARE
         return DOUBLE if needs_double_scores(self.variances, self.total_variance, share) else SINGLE
+
+    def may_shift_last(self) -> bool:
+        """Tell whether rows may be multiplied as they are, and the mean's scores be subtracted afterwards.
+
+        A score is then rounded in proportion to its row's distance from zero, and no longer from the mean.
+        """
+        if self.scale is not None or not self.variances[-1] > 0:
+            return False
+        with np.errstate(over="ignore"):
+            squared_length = self.total_variance + self.mean @ self.mean
+        return bool(self.variances[-1] >= UNSHIFTED_SHARE * squared_length)
 
     def narrowed(self) -> "Model":
         """Return the model with float32 components if its `dtype` asks for that, and that spoils no score."""

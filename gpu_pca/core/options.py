@@ -5,7 +5,6 @@ Nothing heavy is imported here, since `--help` reads the table.
 
 import re
 from dataclasses import dataclass, replace
-from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -48,7 +47,7 @@ def _weights(value: Any) -> Any:
 
 _DEVICE = ValueType(
     "auto, cpu, cuda, or a numbered GPU such as cuda:1",
-    accepting(partial(re.fullmatch, r"auto|cpu|cuda(:[0-9]+)?"), str),
+    accepting(re.compile(r"auto|cpu|cuda(:[0-9]+)?").fullmatch, str),
     "DEVICE",
 )
 _SIZE = ValueType("a size: a number of bytes, or text such as 8GB", parse_size, "SIZE")

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
+import numpy as np
+
 from gpu_pca.arrays import DOUBLE, Array
 from gpu_pca.backends.base import Allowance, Backend
 from gpu_pca.backends.cpu.backend import SHARED_SIZE, CpuBackend
@@ -22,7 +24,7 @@ from gpu_pca.io.stacked import changed_file
 from gpu_pca.planner.plan import Machine
 from gpu_pca.planner.planner import SHORT_SECONDS, Planner
 from gpu_pca.reductions.base import Reduction, Stored, Summed
-from gpu_pca.reductions.moments import centred_copy
+from gpu_pca.reductions.moments import centred_copy, moments_of_copy
 from gpu_pca.reductions.scatter import ScatterStatistics
 from gpu_pca.runtime.cluster.clients import find_client
 from gpu_pca.runtime.resources import available_threads
@@ -33,7 +35,7 @@ from gpu_pca.solvers.cost import Cost
 
 MOST_VALUES = 1 << 23
 # Up to so many values and multiplications, NumPy has centred a float64 copy before a kernel's pass is under way.
-COPIED_VALUES, COPIED_PRODUCTS = 1 << 16, 1 << 22
+COPIED_TALL, COPIED_WIDE, COPIED_PRODUCTS = 220_000, 1 << 20, 1 << 28
 # No machine is asked how much it has free, so the arrays of a short fit stay within about this much.
 MEMORY = 128 * MIB
 _UNPLANNED = Cost(line_bytes=0, work_line_bytes=0, efficient_lines=0)
@@ -84,7 +86,7 @@ def short_fit(source: Source, options: Options) -> ShortFit | None:
         planner = Planner(source, options, Machine(backend.hardware, threads, MEMORY, MEMORY, 0))
         if not (choice := planner.short_choice()):
             return None
-        solver, double, cost = choice
+        solver, double, cost = (choice[0], True, _UNPLANNED) if is_copied else choice
     with suppress(InputError, NonFiniteError, MemoryError), _working(backend, threads, cost):
         passes = _OneBlock(source, backend)
         attempt = Attempt(passes, options, double, cost, MEMORY)
@@ -101,23 +103,17 @@ def short_fit(source: Source, options: Options) -> ShortFit | None:
 
 def short_sums(source: Source, options: Options) -> ScatterStatistics | None:
     """Sum the rows' scatter matrix accurately, or return None if that takes a planned pass."""
-    if not is_at_hand(source, options):
+    if not is_at_hand(source, options) or 32 * source.n_features**2 > MEMORY:
         return None
-    n, d = source.estimated_rows, source.n_features
-    if _is_copied(source) and n * d * d <= COPIED_PRODUCTS:
-        threads = 1
-    else:
-        threads = available_threads()
+    is_copied, flops = _is_copied(source), float(source.estimated_rows) * source.n_features**2
+    threads = 1 if is_copied else available_threads()
     backend = select_backend(options.device, threads, None, None, 0)
-    cost = Cost(0, 0, 0, flops=float(n) * d * d, exact=source.dtype.itemsize == 1)
-    if cost.flops > SHORT_SECONDS * backend.hardware.double_rate or 32 * d * d > MEMORY:
+    cost = _UNPLANNED if is_copied else Cost(0, 0, 0, flops=flops, exact=source.dtype.itemsize == 1)
+    if flops > SHORT_SECONDS * backend.hardware.double_rate:
         return None
     with suppress(InputError, NonFiniteError, MemoryError), _working(backend, threads, cost):
         passes = _OneBlock(source, backend)
-        if _is_copied(source) and n * d * d <= COPIED_PRODUCTS:
-            moments, centred = centred_copy(passes.rows)
-            return ScatterStatistics(moments, centred.T @ centred)
-        return covariance.sum_scatter(passes, cost.exact, DOUBLE)
+        return _sums_of_copy(passes.rows) if is_copied else covariance.sum_scatter(passes, cost.exact, DOUBLE)
     return None
 
 
@@ -149,7 +145,7 @@ def all_rows(source: Source) -> Array:
 def _is_copied(source: Source) -> bool:
     """Bytes are left to the pass whose sums have the same bits everywhere."""
     n, d = source.estimated_rows, source.n_features
-    return n * d <= COPIED_VALUES and n * d * min(n, d) <= COPIED_PRODUCTS and source.dtype.itemsize > 1
+    return n * d <= (COPIED_TALL if 2 * n > d else COPIED_WIDE) and n * d * min(n, d) <= COPIED_PRODUCTS and source.dtype.itemsize > 1
 
 
 @contextmanager
@@ -166,9 +162,16 @@ def _working(backend: Backend, threads: int, cost: Cost) -> Iterator[None]:
 
 
 def _solve_copy(solver: Solver, attempt: Attempt, passes: _OneBlock) -> Solution | Need:
-    moments, centred = centred_copy(passes.rows)
-    if solver is gram.SOLVER:
-        passes.count = 2
-        return gram.solve_centred(attempt, moments, centred)
-    passes.count = 1
-    return covariance.decompose(attempt, ScatterStatistics(moments, centred.T @ centred), attempt.keeps_sums)
+    if solver is covariance.SOLVER:
+        passes.count = 1
+        return covariance.decompose(attempt, _sums_of_copy(passes.rows), attempt.keeps_sums)
+    passes.count = 2
+    origin, offset, centred = centred_copy(passes.rows)
+    moments = moments_of_copy(len(centred), origin, offset, np.einsum("ij,ij->j", centred, centred))
+    return gram.solve_centred(attempt, moments, centred)
+
+
+def _sums_of_copy(rows: Array) -> ScatterStatistics:
+    origin, offset, centred = centred_copy(rows)
+    matrix = centred.T @ centred
+    return ScatterStatistics(moments_of_copy(len(rows), origin, offset, matrix.diagonal()), matrix)

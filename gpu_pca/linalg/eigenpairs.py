@@ -7,6 +7,7 @@ import numpy as np
 
 from gpu_pca.arrays import Array, module_of, spans, to_host
 from gpu_pca.backends.base import Backend, Hardware
+from gpu_pca.backends.cpu.backend import LAST_STAGED_ORDER
 from gpu_pca.linalg.krylov import MIN_BLOCKS, OVERSAMPLES, MatrixKrylov, block_size, matrix_krylov_bytes, step_seconds
 from gpu_pca.linalg.orthonormal import gaussian, row_norms
 
@@ -15,6 +16,7 @@ TOLERANCE = 1e-9
 USUAL_STEPS = 14
 SMALL_ORDER = 64  # up to which no iteration is faster or smaller
 MAX_STEPS = 500
+TRIDIAGONAL_SECONDS = 2.4e-7  # for each entry of a vector of a tridiagonal matrix, on one core
 RESIDUAL_PROBES = 24
 # The eigenvalues that a model leaves out, as Σλ² and Σλ³, which decide how far a row may lie from the model. Each λ is
 # a share of the trace, so that its powers stay in range.
@@ -38,10 +40,12 @@ def leading_eigenpairs(
     """
     order, kept = len(matrix), block or count
     if order <= SMALL_ORDER:
-        return Eigenpairs(*backend.leading_eigh(matrix, order if reach else kept))
+        return Eigenpairs(*backend.leading_eigh(matrix, order if reach else kept, reach))
     block = block or block_size(count, OVERSAMPLES, order)
     dense_fits = _dense_bytes(order) <= memory and order <= backend.hardware.largest_eigh
-    affordable_steps = _dense_seconds(order, count, backend.hardware) / _step_seconds(order, block, backend.hardware)
+    affordable_steps = _dense_seconds(order, order if reach else count, backend.hardware) / _step_seconds(
+        order, block, backend.hardware
+    )
     is_leaner = matrix_krylov_bytes(order, block) < _dense_bytes(order) or order > backend.hardware.largest_eigh
     if affordable_steps >= USUAL_STEPS or (not dense_fits and is_leaner):
         krylov = MatrixKrylov(backend, matrix, count, memory, np.random.default_rng(seed), block)
@@ -51,7 +55,7 @@ def leading_eigenpairs(
         if converged or not dense_fits:
             return Eigenpairs(krylov.values[:kept], krylov.vectors(kept), converged)
         del krylov
-    return Eigenpairs(*backend.leading_eigh(matrix, order if reach else kept))
+    return Eigenpairs(*backend.leading_eigh(matrix, order if reach else kept, reach))
 
 
 def relative_residuals(matrix: Array, values: Array, vectors: Array) -> Array:
@@ -105,7 +109,9 @@ def _dense_bytes(order: int) -> int:
 def _dense_seconds(order: int, count: int, hardware: Hardware) -> float:
     """Half of tridiagonalising is bound by memory, so it gains little from more cores or a GPU's rate."""
     rate = min(hardware.double_rate, 5e12 if hardware.is_gpu else 3e11)
-    return (7 if order <= 2048 and 7 * count <= order else 10) * order**3 / rate
+    if hardware.is_gpu or order > LAST_STAGED_ORDER:
+        return (7 if order <= 2048 and 7 * count <= order else 10) * order**3 / rate
+    return (3.5 * order**3 + 4.0 * order**2 * count) / rate + TRIDIAGONAL_SECONDS * order * min(count, order / 6)
 
 
 def _step_seconds(order: int, block: int, hardware: Hardware) -> float:

@@ -410,12 +410,16 @@ def matrix_krylov_bytes(order: int, block: int) -> int:
 def correction_degree(order: int, block: int, hardware: Hardware) -> int:
     """Products with the matrix in each step: about as many as take the time of the rest of the step."""
     product, rest = step_seconds(order, block, hardware)
-    return int(min(MAX_DEGREE, 1 + rest // product)) if hardware.is_gpu else 1 + (rest > product)
+    return (
+        int(min(MAX_DEGREE, 1 + rest // product))
+        if hardware.is_gpu
+        else 1 + (rest > product) + 2 * (rest > 4 * product)
+    )
 
 
 def step_seconds(order: int, block: int, hardware: Hardware) -> tuple[float, float]:
     """Estimate the times of one product and of the rest of a step, which on a GPU is mostly the host's work on H."""
-    latency = 3e-4 if hardware.device == "cpu" else 6e-3
+    latency = 6e-4 + 4e-8 * min(order, 5 * block) ** 2 if hardware.device == "cpu" else 6e-3
     return 2 * order**2 * block / hardware.double_rate, step_flops(order, block) / hardware.double_rate + latency
 
 

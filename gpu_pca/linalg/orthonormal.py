@@ -1,7 +1,7 @@
 """Making rows orthonormal, in float64. Small factorisations are done on the host, whose LAPACK reports failure."""
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import cache, reduce
 from operator import add
 from typing import Any
 
@@ -19,7 +19,7 @@ def gaussian(xp: Any, rng: np.random.Generator, rows: int, width: int) -> Array:
 
 def row_norms(rows: Array) -> Array:
     xp = module_of(rows)
-    return xp.sqrt(np.einsum("ij,ij->i", rows, rows) if xp is np else (rows * rows).sum(axis=1))
+    return xp.sqrt(np.vecdot(rows, rows) if xp is np else (rows * rows).sum(axis=1))
 
 
 def extend_basis(block: Array, basis: Array, rng: np.random.Generator, frame: Array = None) -> Array:
@@ -79,6 +79,9 @@ def orthonormalise(rows: Array) -> Array:
     for turn in range(6):
         products = to_host(reduce(add, (strip @ strip.T for _, strip in strips(rows))))
         norms = np.sqrt(products.diagonal())
+        if len(rows) == 1:
+            rows /= float(norms[0])
+            return norms[:, None]
         cosines = products / norms / norms[:, None]
         if abs(skew := cosines - np.eye(len(rows))).max() < NEGLIGIBLE**0.5 / len(rows):  # first order is enough
             skew = np.tril(skew, -1)
@@ -102,15 +105,24 @@ def complete(components: Array, known: int) -> None:
     rest = components[known:]
     if not len(rest):
         return
-    rng = np.random.default_rng(0)
-    for row in rest:
-        row[:] = rng.standard_normal(len(row))
+    if rest.size <= len(_first_normals()):
+        rest[...] = _first_normals()[: rest.size].reshape(rest.shape)
+    else:
+        rng = np.random.default_rng(0)
+        for row in rest:
+            row[:] = rng.standard_normal(len(row))
     for _ in range(2):
         if known:
             along = sum(strip[known:] @ strip[:known].T for _, strip in strips(components))
             for columns, strip in strips(components):
                 rest[:, columns] = strip[known:] - along @ strip[:known]
         orthonormalise(rest)
+
+
+@cache
+def _first_normals() -> Array:
+    """Seeding a generator takes longer than the rest of a small completion."""
+    return np.random.default_rng(0).standard_normal(1 << 14)
 
 
 class Tsqr:

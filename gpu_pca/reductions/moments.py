@@ -7,15 +7,13 @@ from functools import reduce
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, Array, DType, is_on_gpu, module_of, to_host
+from gpu_pca.arrays import DOUBLE, Array, DType, is_on_gpu, module_of, subtract_row, to_host
 from gpu_pca.backends.base import Backend, exact_in
 from gpu_pca.backends.formulas import LEAST_SQUARES, about_mean, short_shift
 from gpu_pca.errors import NonFiniteError
 from gpu_pca.io.source import Batch
 from gpu_pca.pickling import StablePickle
 from gpu_pca.reductions.base import Reduction, Statistics, Stored
-
-SHORT_ROW = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,18 +78,18 @@ def measure(backend: Backend, batch: Batch) -> Moments:
     return Moments(rows, weight, origin, *about_mean(sums, squares, weight))
 
 
-def centred_copy(values: Array) -> tuple[Moments, Array]:
-    """Return the moments of a few dense rows on the host, and the rows less their mean, in float64."""
-    rows, origin = len(values), values[0].astype(DOUBLE)
-    # By columns where the rows are short, since NumPy's loops run along the lines of an array.
-    centred = values.astype(DOUBLE, order="F" if len(origin) < SHORT_ROW < rows else "K")
-    centred -= origin
-    offset = np.ones(rows) @ centred / rows
-    centred -= offset
-    squares = np.einsum("ij,ij->j", centred, centred)
+def centred_copy(values: Array) -> tuple[Array, Array, Array]:
+    """Return the origin and the offset of a few dense rows on the host, and the rows less their mean, in float64."""
+    centred = values.astype(DOUBLE)
+    subtract_row(centred, origin := centred[0].copy())
+    subtract_row(centred, offset := np.full(len(values), 1 / len(values)) @ centred)
+    return origin, offset, centred
+
+
+def moments_of_copy(rows: int, origin: Array, offset: Array, squares: Array) -> Moments:
     if not math.isfinite(squares.sum()):
         raise NonFiniteError
-    return Moments(rows, float(rows), origin, offset, np.maximum(squares, LEAST_SQUARES * (offset != 0))), centred
+    return Moments(rows, float(rows), origin, offset, np.maximum(squares, LEAST_SQUARES * (offset != 0)))
 
 
 class BlockCentring:

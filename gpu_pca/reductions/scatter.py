@@ -7,7 +7,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from gpu_pca.arrays import SINGLE, Array, DType, from_host, module_of, spans, to_host
+from gpu_pca.arrays import SINGLE, Array, DType, from_host, is_on_gpu, module_of, spans, to_host
 from gpu_pca.backends.base import Backend, Standardised, byte_shift
 from gpu_pca.backends.formulas import half_units
 from gpu_pca.io.source import Batch
@@ -17,9 +17,9 @@ from gpu_pca.reductions.base import Reduction, Statistics, Stored
 from gpu_pca.reductions.moments import BlockCentring, Moments, measure
 
 # Multiples of 3 and of a vector's length. Much wider, and the blocks off the diagonal cost more than is gained.
-FOLDED_WIDTH, FOLDED_BYTES = 48, 96
+FOLDED_WIDTH, FOLDED_BYTES, FOLDED_ON_CPU = 48, 96, 24
 # Fewer rows than this are not worth a second set of sums.
-MIN_ROWS = 4096
+MIN_ROWS = 1 << 15
 
 Sums = TypeVar("Sums", bound=Statistics)
 
@@ -100,7 +100,7 @@ class ByteSums(Statistics):
         put, sums, rows, matrix = partial(from_host, module_of(self.sums)), to_host(self.sums), self.rows, self.products
         whole = np.rint(sums / rows)
         rest = sums - rows * whole
-        add_outer(matrix, put(np.stack([whole, rest])), put(-np.stack([sums, whole])))
+        add_outer(matrix, put(np.array([whole, rest])), put(-np.array([sums, whole])))
         add_outer(matrix, put(rest[None]), put(-rest[None] / rows))
         origin, offset = put(whole + byte_shift(stored)), put(rest / rows)
         moments = Moments(rows, float(rows), origin, offset, matrix.diagonal().copy())
@@ -218,7 +218,8 @@ def side_by_side(batch: Batch) -> int:
     """How many of its rows to read as one."""
     rows, width = batch.values.shape
     is_plain = batch.weights is None and hasattr(batch.values, "flags") and batch.values.flags.c_contiguous
-    wanted = FOLDED_BYTES if batch.values.dtype.itemsize == 1 else FOLDED_WIDTH
+    wanted = FOLDED_WIDTH if is_on_gpu(batch.values) else FOLDED_ON_CPU
+    wanted = FOLDED_BYTES if batch.values.dtype.itemsize == 1 else wanted
     return max(1, wanted // width) if is_plain and rows >= MIN_ROWS else 1
 
 

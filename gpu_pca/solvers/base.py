@@ -13,6 +13,7 @@ from gpu_pca.backends.base import Backend, Hardware
 from gpu_pca.errors import InputError, advice
 from gpu_pca.io.source import Source
 from gpu_pca.linalg.eigenpairs import (
+    SMALL_ORDER,
     Tail,
     leading_eigenpairs,
     least_dense_order,
@@ -199,7 +200,7 @@ def overflow_error(double: bool) -> InputError:
 
 def needs_double_scores(values: Array, total: float, share: float = SINGLE_SCORES_SHARE) -> bool:
     """Tell whether a variance is below `share` of the total. Eigenvalues and their trace will do as well."""
-    return bool(values[values > 0].min(initial=total) < share * total)
+    return bool(np.count_nonzero(values[values < share * total]))
 
 
 def component_dtype(stored: DType, values: Array, trace: float) -> DType:
@@ -227,13 +228,14 @@ class Pairs(NamedTuple):
 
 def leading_pairs(attempt: Attempt, columns: ColumnSummary, matrix: Array) -> Pairs:
     settings, values, vectors, converged = attempt.settings, np.empty(0), matrix[:0], True
-    while (sought := columns.to_seek(settings, values)) > len(vectors):
-        check_room(attempt, len(matrix), sought, least_eigen_bytes(len(matrix), sought))
+    while (sought := columns.to_seek(settings, values)) > len(values):
+        if len(matrix) > SMALL_ORDER:
+            check_room(attempt, len(matrix), sought, least_eigen_bytes(len(matrix), sought))
         reach = (settings.share or 0.0) * columns.trace if sought < columns.rank else 0.0
         values, vectors, converged = leading_eigenpairs(
             attempt.backend, matrix, sought, attempt.solve_bytes, settings.random_state, reach
         )
-        if not settings.share or len(vectors) == len(matrix):
+        if not settings.share or len(values) == len(matrix):
             break
     if not converged:
         attempt.warnings.append(

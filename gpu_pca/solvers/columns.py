@@ -48,10 +48,11 @@ class ColumnSummary:
     def of(cls, moments: Moments, settings: Settings, name: str) -> "ColumnSummary":
         n_samples, divisor = sample_count(moments.rows, moments.weight, settings.ddof, name)
         mean, squares, varies = moments.mean, moments.squares, moments.varies
-        if not np.isfinite(squares.sum()):
+        narrowest, widest = int(np.where(varies, squares, np.inf).argmin()), int(squares.argmax())
+        low, high = float(squares[narrowest]), float(squares[widest])
+        if not math.isfinite(total := float(squares.sum())):
             raise InputError("The values are so large that their squares overflow. Divide the data by a constant.")
-        narrowest = int(np.where(varies, squares, np.inf).argmin())
-        least = float(squares[narrowest]) / max(moments.weight, moments.rows) if varies[narrowest] else math.inf
+        least = low / max(moments.weight, moments.rows) if varies[narrowest] else math.inf
         if least < DOUBLE_SMALLEST_VARIANCE:
             raise InputError(
                 f"Column {narrowest} varies so little that its squares underflow. Scale it, or the weights, up."
@@ -59,16 +60,17 @@ class ColumnSummary:
         scale = np.where(varies, np.sqrt(squares / divisor), 1.0) if settings.scale else None
         if settings.factors is not None:
             scale = (1.0 if scale is None else scale) / settings.factors
-        with np.errstate(over="ignore"):  # the solvers answer a trace that is not finite
-            diagonal = squares if settings.center else squares + moments.weight * mean * mean
-            diagonal = diagonal if scale is None else diagonal / (scale * scale)
-            trace = float(diagonal.sum())
+        diagonal, trace, least_diagonal = squares, total, low or math.inf
+        if scale is not None or not settings.center:
+            with np.errstate(over="ignore"):  # the solvers answer a trace that is not finite
+                diagonal = squares if settings.center else squares + moments.weight * mean * mean
+                diagonal = diagonal if scale is None else diagonal / (scale * scale)
+                trace, least_diagonal = float(diagonal.sum()), float(diagonal.min(initial=np.inf, where=diagonal > 0))
         # Centring takes one dimension from the rows. Without it, the constant columns together give one.
-        rows, columns = (moments.rows - 1, varies.sum()) if settings.center else (moments.rows, varies.sum() + 1)
+        varying = np.count_nonzero(varies)
+        rows, columns = (moments.rows - 1, varying) if settings.center else (moments.rows, varying + 1)
         rank = int(min(rows, columns, np.count_nonzero(diagonal)))
-        ends = [narrowest, int(squares.argmax())]
-        spreads = np.array([*ends, *np.sqrt(squares[ends] / divisor)])
-        least_diagonal = float(diagonal.min(initial=np.inf, where=diagonal > 0))
+        spreads = np.array([narrowest, widest, math.sqrt(low / divisor), math.sqrt(high / divisor)])
         return cls(
             n_samples,
             divisor,
@@ -119,14 +121,14 @@ class ColumnSummary:
     def count_reaching(self, share: float, values: Array) -> int | None:
         """How many of these leading eigenvalues pass a share of the trace; None if they fall short."""
         values = values[: self.rank]
-        count = int(np.searchsorted(np.cumsum(values), share * self.trace, side="right")) + 1
+        count = int(values.cumsum().searchsorted(share * self.trace, side="right")) + 1
         if count <= len(values):
             return count
         return max(1, self.rank) if len(values) == self.rank else None
 
     def count_nonzero(self, values: Array) -> int:
         """Count the eigenvalues of a float64 sum of squares that lie above its rounding."""
-        return int((values[: self.rank] > rounding_level(self.trace)).sum())
+        return int(np.count_nonzero(values[: self.rank] > rounding_level(self.trace)))
 
     def stored(self) -> Stored:
         return dict(zip(_STORED, vars(self).values(), strict=True))

@@ -35,8 +35,8 @@ SINGLE_RANGE = 1e-4
 AGREEMENT = 2e-6
 # Eigenvectors stand in for a pass for scores if the two differ by at most this share of each component's spread.
 SCORE_TOLERANCE = 1e-8
-# Components in float64 may be this far from orthonormal, as those of a dense eigensolver are.
-SKEW = 100 * EPS_DOUBLE
+# Components in float64 may be this far from orthonormal, by an estimate that errs on the high side.
+SKEW = 1e-12
 
 
 def cost(problem: Problem, hardware: Hardware, double: bool) -> Cost:
@@ -253,7 +253,7 @@ def _centre(gram: Array, along: Array, whole: bool) -> None:
     half = means - along * (means @ along) / (2 * length)
     if whole:
         half = np.rint(2 * half) / 2
-    add_outer(gram, from_host(xp, np.stack([half, along])), from_host(xp, -np.stack([along, half])))
+    add_outer(gram, from_host(xp, np.array([half, along])), from_host(xp, -np.array([along, half])))
 
 
 SOLVER = Solver("gram_eigh", cost, solve)

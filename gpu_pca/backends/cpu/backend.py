@@ -38,6 +38,12 @@ MAX_CANCELLATION = 1e4
 SHORT_STEP_FLOPS, STEP_THREADS = 8e9, 8
 # Products with fewer multiplications than this are over before another thread has woken.
 SHARED_SIZE = 1 << 23
+# An eigen-solve in stages pays from the first order for a few vectors, and from the second for many. Below the third
+# it saves a millisecond, and importing SciPy costs a command a hundred. Above the last it holds the interpreter lock,
+# and so Ctrl-C, too long.
+FIRST_STAGED_ORDER, STAGED_ORDER, IMPORTING_ORDER, LAST_STAGED_ORDER = 32, 100, 160, 2048
+# Between these orders, SciPy's own BLAS would wake its threads and gain nothing from them.
+UNTHREADED_ORDER, THREADED_ORDER = 64, 600
 
 
 def cpu_hardware(threads: int) -> Hardware:
@@ -56,6 +62,7 @@ def _hardware(threads: int, choice: Choice) -> Hardware:
 
 class CpuBackend(Backend):
     xp = np
+    _is_limited = False
     has_scipy = False  # the caller has imported it
 
     def __init__(self, threads: int) -> None:
@@ -159,7 +166,8 @@ class CpuBackend(Backend):
         self.each(subtract, spans(len(values), CACHED_BYTES // 4 // values.shape[1]), values.size)
         return out
 
-    def matmul(self, left: Array, right: Array) -> Array:
+    @staticmethod
+    def matmul(left: Array, right: Array) -> Array:
         if left.dtype == DOUBLE or len(right) <= SINGLE_TERMS:
             return left @ right
         total = np.zeros((len(left), right.shape[1]))
@@ -173,7 +181,17 @@ class CpuBackend(Backend):
         return self.allowance.threads_per_task > 1 or self.allowance.tasks == 1
 
     def without_blas_threads(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._needs_blas_threads else blas_limit(1)
+        return nullcontext() if self._needs_blas_threads else self._one_blas_thread()
+
+    @contextmanager
+    def _one_blas_thread(self) -> Iterator[None]:
+        """Limit BLAS on the solver's thread, once however deeply this is nested."""
+        was_limited, self._is_limited = self._is_limited, True
+        try:
+            with nullcontext() if was_limited else blas_limit(1):
+                yield
+        finally:
+            self._is_limited = was_limited
 
     @contextmanager
     def iterating(self, step_flops: float) -> Iterator[None]:
@@ -201,17 +219,17 @@ class CpuBackend(Backend):
     def symmetric_sum(self, order: int) -> SymmetricSum:
         return _TiledSum(self, order)
 
-    def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
+    def leading_eigh(self, matrix: Array, count: int, reach: float = 0.0) -> tuple[Array, Array]:
         order = len(matrix)
-        # For few vectors SciPy's subset driver is up to twice as fast. Below these orders that saves a millisecond or
-        # two, and its import costs a command a hundred. Above them it holds the interpreter lock, and Ctrl-C, too long.
-        if 160 <= order <= 2048 and 7 * count <= order:
-            from scipy.linalg import eigh
+        is_worth_staging = 7 * count <= order or (order >= STAGED_ORDER and (reach or 2 * count <= order))
+        if (
+            is_worth_staging
+            and (FIRST_STAGED_ORDER if self.has_scipy else IMPORTING_ORDER) <= order <= LAST_STAGED_ORDER
+        ):
+            from gpu_pca.backends.cpu.lapack import staged_eigh
 
-            with blas_limit(1):
-                values, vectors = eigh(matrix, subset_by_index=(order - count, order - 1), check_finite=False)
-            if len(values) == count:  # it can come back short on a cluster of equal values
-                return values[::-1].copy(), vectors.T[::-1].copy()
+            with self._one_blas_thread() if UNTHREADED_ORDER < order < THREADED_ORDER else nullcontext():
+                return staged_eigh(matrix, count, reach)
         values, vectors = np.linalg.eigh(matrix)
         return values[::-1].copy(), vectors.T[::-1][:count].copy()
 

@@ -185,7 +185,7 @@ class CudaBackend(Backend):
         usable = has_room and self.paths.works("integers") and self.paths.works("digits")
         return self.paths.digits(left, dtype, self.paths, self.allowance.work_bytes) if usable else None
 
-    def leading_eigh(self, matrix: Array, count: int) -> tuple[Array, Array]:
+    def leading_eigh(self, matrix: Array, count: int, reach: float = 0.0) -> tuple[Array, Array]:
         return libraries.leading_eigh(matrix, count)
 
 
