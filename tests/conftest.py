@@ -30,10 +30,22 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def scores_come_from_a_pass(request, monkeypatch):
-    """Test data is small enough for the shortcut for a few rows, which only the tests of the API are to take."""
-    if request.path.parent.name != "api":
-        monkeypatch.setattr("gpu_pca.api.few_rows.MOST_PRODUCTS", 0)
+def results_come_from_a_job(request, monkeypatch):
+    """Test data is small enough for the shortcuts for a few rows, which only the tests of the API are to take."""
+    if request.path.parent.name != "api" and "either_way" not in request.fixturenames:
+        without_shortcuts(monkeypatch)
+
+
+@pytest.fixture(params=["planned", "short"])
+def either_way(request, monkeypatch):
+    """Run a test by a job, and again with the shortcuts."""
+    if request.param == "planned":
+        without_shortcuts(monkeypatch)
+
+
+def without_shortcuts(monkeypatch):
+    monkeypatch.setattr("gpu_pca.api.few_rows.MOST_COMPONENT_VALUES", 0)
+    monkeypatch.setattr("gpu_pca.core.short_fit.MOST_VALUES", 0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

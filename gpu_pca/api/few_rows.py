@@ -6,18 +6,30 @@ the CPU, handing on each block's results in order would add a third to it.
 
 import sys
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, Array, DType, all_finite, even_spans, gpu_of, is_instance, subtract_row, to_host
+from gpu_pca.arrays import (
+    DOUBLE,
+    SHORT_ROW,
+    Array,
+    DType,
+    all_finite,
+    even_spans,
+    gpu_of,
+    is_instance,
+    subtract_row,
+    to_host,
+)
 from gpu_pca.backends.base import Allowance, Backend, exact_in
 from gpu_pca.backends.cpu.backend import SHARED_SIZE, CpuBackend, cpu_hardware
 from gpu_pca.backends.cpu.kernels import chosen_kernels
 from gpu_pca.backends.cpu.native import READING_COST, NativeBackend
 from gpu_pca.backends.selection import select_backend
+from gpu_pca.backends.threads import blas_limit
 from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
 from gpu_pca.errors import NonFiniteError
@@ -29,12 +41,12 @@ from gpu_pca.runtime.resources import available_threads
 MOST_VALUES = 1 << 20
 MOST_COMPONENT_VALUES = 1 << 22
 MOST_PRODUCTS = 1 << 27
-# Up to this many multiplications, double precision takes no time that one would notice.
-CHEAP_PRODUCTS = 1 << 20
 # Up to this size, BLAS has scored a shifted copy before one of the native kernels has been prepared.
 MOST_COPIED_BYTES = 1 << 19
 # For rows that are on a GPU, the limits on the values and the products are this many times as high.
 GPU_FACTOR = 64
+MOST_UNTHREADED = 1 << 16  # values in a matrix that BLAS multiplies by a vector on one thread
+ROW_COST = 24  # a row takes as long as this many more values would
 LEAST_BLOCK_ROWS = 64  # in fewer, packing the components anew for each block costs too much
 
 
@@ -95,8 +107,7 @@ def scores_of_rows(model: Model, rows: Array, options: Options, known: Array | N
     finishing, count = model.finishing(rows.dtype, final=True), model.n_components
     size = rows.size / (1 if gpu_of(rows) is None else GPU_FACTOR)
     is_few = size <= MOST_VALUES and size * count <= MOST_PRODUCTS
-    is_cheap = rows.size * (count + READING_COST) <= CHEAP_PRODUCTS
-    if is_cheap and finishing.dtype == DOUBLE and options.precision == "auto":
+    if finishing.dtype == DOUBLE and options.precision == "auto" and rows.size <= MOST_VALUES:
         working = DOUBLE
     else:
         working = model.least_precision(rows.dtype, finishing.dtype, options.precision)
@@ -105,7 +116,7 @@ def scores_of_rows(model: Model, rows: Array, options: Options, known: Array | N
             return _finished(known[:, :count], finishing)
         if device == "cpu" and is_few and _suits_blas(rows, working, count) and model.may_shift_last():
             return _by_blas(model, rows, working, finishing, shifts_first=False)
-        if device == "cpu" and size * working.itemsize <= MOST_COPIED_BYTES:
+        if device == "cpu" and is_few and size * working.itemsize <= MOST_COPIED_BYTES:
             return _by_blas(model, rows, exact_in(rows.dtype, working), finishing, shifts_first=True)
         projection = Projection(model.components, model.mean, model.scale, working, finishing.takes(working))
         recipe = _Recipe(projection, finishing, rows.dtype, device)
@@ -113,14 +124,14 @@ def scores_of_rows(model: Model, rows: Array, options: Options, known: Array | N
             return _kept_on_card(recipe)(rows) if is_few else None
         if is_few and not chosen_kernels().kernels:
             return _Prepared(recipe, CpuBackend(1))(rows)
-        if is_few or size > MOST_VALUES:
-            return _in_bulk(recipe, rows, options.having(device="cpu", client=False) if is_few else options)
+        return _in_bulk(recipe, rows, options.having(device="cpu", client=False) if is_few else options)
     return None
 
 
 def _suits_blas(rows: Array, working: DType, count: int) -> bool:
-    """Tell whether BLAS can take the rows as they are, and is no slower than a kernel, whose threads must start."""
-    return rows.dtype == working and rows.flags.forc and (count > 4 or rows.nbytes <= MOST_COPIED_BYTES)
+    """Tell whether BLAS can take the rows as they are. For a few scores of long rows, a kernel is faster."""
+    is_as_fast = count > 4 or rows.shape[1] < SHORT_ROW or rows.nbytes <= MOST_COPIED_BYTES
+    return bool(is_as_fast and rows.dtype == working and rows.flags.forc)
 
 
 @np.errstate(all="ignore")
@@ -151,17 +162,20 @@ def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
     if options.client is None and "distributed" in sys.modules:
         return None
     components = recipe.projection.components
-    products = rows.size * (len(components) + READING_COST) * recipe.projection.dtype.itemsize // 4
-    threads = min(available_threads(), products // SHARED_SIZE) if products >= 4 * SHARED_SIZE else 1
+    values = (rows.size + len(rows) * ROW_COST) * recipe.projection.dtype.itemsize // 4
+    products = values * (len(components) + READING_COST)
+    threads = min(available_threads(), products // SHARED_SIZE) if products >= 3 * SHARED_SIZE else 1
     most_rows = min(MOST_VALUES // max(components.shape), -(-len(rows) // threads))
     blocks = even_spans(len(rows), max(most_rows, LEAST_BLOCK_ROWS))
     seconds = 0.5 * products / cpu_hardware(threads).single_rate
     if not isinstance(backend := select_backend(options.device, threads, None, None, seconds), NativeBackend):
         return None
-    if len(blocks) == 1:  # its product is shared
-        with backend.job(Allowance(1, threads, 0, backend.allowance.work_bytes)):
-            return _Prepared(recipe, backend)(rows)
-    scorer = _Prepared(recipe, backend.slot())
+    with blas_limit(1) if components.size > MOST_UNTHREADED else nullcontext():  # or its threads spin on the cores
+        scorer = _Prepared(recipe, backend if len(blocks) == 1 else backend.slot())
+    job = backend.job(Allowance(1, threads, 0, backend.allowance.work_bytes))
+    if len(blocks) == 1:  # the threads share its product
+        with job:
+            return scorer(rows)
     scores = np.empty((len(rows), len(components)), recipe.finishing.dtype)
 
     def score(block: slice) -> None:
@@ -170,7 +184,7 @@ def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
         else:
             scores[block] = scorer(rows[block])
 
-    with backend.job(Allowance(1, threads, 0, backend.allowance.work_bytes)):
+    with job:
         backend.share(score, blocks)
     return scores
 

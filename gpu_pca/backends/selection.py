@@ -78,11 +78,6 @@ def other_gpus(first: Backend, count: int, device: str, memory_limit: int | None
     return opened
 
 
-def stays_on_cpu(device: str) -> bool:
-    """Tell whether a job of a few milliseconds, on rows that the host holds, is for the CPU."""
-    return device in ("cpu", "auto")
-
-
 def takes_time_to_start(device: str, cpu_seconds: float) -> bool:
     """Tell whether `select_backend` may spend seconds on starting CUDA."""
     return device != "cpu" and not driver.has_started() and (device != "auto" or driver.pays_to_start(cpu_seconds))

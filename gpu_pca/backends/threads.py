@@ -96,6 +96,11 @@ def blas_threads() -> int | None:
         return max((_originals.get(library.filepath) or library.num_threads for library in found), default=None)
 
 
+def is_blas_alone() -> bool:
+    """Tell whether a limit of ours keeps BLAS to one thread just now."""
+    return 1 in _limits
+
+
 @contextmanager
 def blas_limit(threads: int) -> Iterator[None]:
     """Limit BLAS, on each thread that calls BLAS. Where the setting is shared, the lowest limit in force holds."""

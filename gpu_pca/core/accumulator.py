@@ -16,6 +16,7 @@ from gpu_pca.core.finalize import conditioning_warning, finalize
 from gpu_pca.core.job import Job
 from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
+from gpu_pca.core.short_fit import has_room
 from gpu_pca.core.summing import checked_finite, scatter_plan
 from gpu_pca.errors import AccuracyWarning, InputError, advice
 from gpu_pca.io.source import Access, Block, Schema, Source
@@ -154,6 +155,8 @@ class Accumulator(StablePickle):
 
     def check_room(self, options: Options, purpose: Purpose) -> None:
         """Refuse a matrix that could be summed and not solved."""
+        if has_room(self.outline.n_features) and not options.memory_limit and not options.device_memory_limit:
+            return
         with self._job(self.outline.n_features, options, purpose, Progress()) as job:
             _dense_plan(job, purpose)
 

@@ -158,8 +158,9 @@ def conditioning_warning(solution: Solution, holds_more: Callable[[Solution], bo
     if not len(values):
         return None
     if values[-1] < (least := SQUARED_RANGE * values[0]):
+        first = np.count_nonzero(values >= least) + 1
         return (
-            f"Variances {np.count_nonzero(values >= least) + 1} to {len(values)} are below {SQUARED_RANGE:g} of the largest, and may be off "
+            f"Variances {first} to {len(values)} are below {SQUARED_RANGE:g} of the largest, and may be off "
             "by more than 1e-5. " + _REMEDY
         )
     has_zeros = len(values) < min(len(solution.components), columns.rank)

@@ -1,7 +1,7 @@
-"""Fits that are over in a few milliseconds, of which opening a job and planning its memory would take most.
+"""Fits that are over in some milliseconds, of which opening a job and planning its memory would take much.
 
 The rows are one block, and the solvers are the usual ones. Whatever is unusual, such as a bad value, a warning or a
-second attempt, is left to a planned fit, which then starts from the beginning.
+second attempt, is left to a planned fit, which starts from the beginning.
 """
 
 import time
@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpu_pca.arrays import DOUBLE, Array
-from gpu_pca.backends.base import Allowance, Backend
-from gpu_pca.backends.cpu.backend import SHARED_SIZE, CpuBackend
-from gpu_pca.backends.selection import select_backend, stays_on_cpu
+from gpu_pca.backends.base import Allowance
+from gpu_pca.backends.cpu.backend import SHARED_SIZE, UNTHREADED_ORDER, CpuBackend
+from gpu_pca.backends.selection import select_backend
 from gpu_pca.core.finalize import conditioning_warning, model_of, report_of
 from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
@@ -24,7 +24,7 @@ from gpu_pca.io.stacked import changed_file
 from gpu_pca.planner.plan import Machine
 from gpu_pca.planner.planner import SHORT_SECONDS, Planner
 from gpu_pca.reductions.base import Reduction, Stored, Summed
-from gpu_pca.reductions.moments import centred_copy, moments_of_copy
+from gpu_pca.reductions.moments import CentredCopy
 from gpu_pca.reductions.scatter import ScatterStatistics
 from gpu_pca.runtime.cluster.clients import find_client
 from gpu_pca.runtime.resources import available_threads
@@ -34,11 +34,14 @@ from gpu_pca.solvers.base import Attempt, Need, Solution, Solver
 from gpu_pca.solvers.cost import Cost
 
 MOST_VALUES = 1 << 23
-# Up to so many values and multiplications, NumPy has centred a float64 copy before a kernel's pass is under way.
+# Up to so many values of tall or of wide data, and so many multiplications, BLAS is done with a centred float64 copy
+# sooner than the kernels are with the rows themselves.
 COPIED_TALL, COPIED_WIDE, COPIED_PRODUCTS = 220_000, 1 << 20, 1 << 28
-# No machine is asked how much it has free, so the arrays of a short fit stay within about this much.
+# The machine is not asked how much memory is free, so a solver's own arrays stay within this much.
 MEMORY = 128 * MIB
-_UNPLANNED = Cost(line_bytes=0, work_line_bytes=0, efficient_lines=0)
+# What a planned fit has words or a remedy for.
+_UNUSUAL = (InputError, NonFiniteError, MemoryError)
+_ROUNDED, _EXACT = Cost(0, 0, 0), Cost(0, 0, 0, exact=True)
 
 
 class ShortFit(NamedTuple):
@@ -47,12 +50,117 @@ class ShortFit(NamedTuple):
     rows: Array
 
 
-class _OneBlock:
-    """`Passes` over rows that are in memory, on the caller's thread."""
+def is_at_hand(source: Source, options: Options) -> bool:
+    """Tell whether the rows are few and quickly read, and no option asks for what only a job has."""
+    schema, access = source.schema, source.access
+    if not schema.n_rows or schema.n_rows * source.n_features > MOST_VALUES or not access.has_panels or access.costly:
+        return False
+    is_plain = schema.density is None and schema.weights is None and access.gpu is None and access.dask_array is None
+    needs_job = options.memory_limit or options.checkpoint or options.missing != "error"
+    is_here = options.device in ("cpu", "auto") and find_client(options.client, source, options.device) is None
+    return is_plain and is_here and not needs_job
 
-    def __init__(self, source: Source, backend: Backend) -> None:
-        self.source, self.backend, self.count = source, backend, 0
-        self.rows = all_rows(source)
+
+def all_rows(source: Source) -> Array:
+    """Read rows that are at hand. As a panel, they come without their labels."""
+    rows = source.panel(slice(0, source.n_features)).read().values
+    if changed := changed_file(source):
+        raise InputError(f"An input changed while it was being read: {changed}.")
+    return rows
+
+
+def short_fit(source: Source, options: Options) -> ShortFit | None:
+    """Fit the rows, or return None if that takes a planned fit."""
+    began = time.perf_counter()
+    if options.svd_solver != "auto" or options.precision == "single" or not is_at_hand(source, options):
+        return None
+    n, d = source.estimated_rows, source.n_features
+    block = _OneBlock(source, options, min(n, d))
+    if not (choice := block.choose(options)):
+        return None
+    solver, double, cost = choice
+    with suppress(*_UNUSUAL), block.working():
+        attempt = Attempt(block, options, double, cost, MEMORY)
+        solution = block.solve_copy(solver, attempt) if block.is_copied else solver.solve(attempt)
+        if isinstance(solution, Need) or attempt.warnings or conditioning_warning(solution, lambda _: True):
+            return None
+        plan = f"Plan: {solver.name} on cpu, in one block\n  why: {n:,} × {d:,} is too little to plan for"
+        plan += f"\n  kernels: {block.backend.hardware.kernels}"
+        notes = [*source.schema.notes, *block.backend.notes]
+        report = report_of(source, solution, solver.name, plan, block.count, block.products, notes, began)
+        return ShortFit(*model_of(source, options, solution, report), block.rows)
+    return None
+
+
+def short_sums(source: Source, options: Options) -> ScatterStatistics | None:
+    """Sum the rows' scatter matrix accurately, or return None if that takes a planned pass."""
+    if not is_at_hand(source, options) or not has_room(source.n_features):
+        return None
+    block = _OneBlock(source, options, source.n_features)
+    if block.products > SHORT_SECONDS * block.backend.hardware.double_rate:
+        return None
+    with suppress(*_UNUSUAL), block.working():
+        if block.is_copied:
+            return ScatterStatistics.of_copy(CentredCopy.of(block.rows))
+        return covariance.sum_scatter(block, source.dtype.itemsize == 1, DOUBLE)
+    return None
+
+
+def has_room(order: int) -> bool:
+    """Tell whether a matrix of this order, its copies and its eigen-solve are too small to plan for."""
+    return 64 * order**2 <= MEMORY
+
+
+class _OneBlock:
+    """`Passes` over rows that are in memory, on the caller's thread, for a matrix of some order."""
+
+    rows: Array  # while it is `working`
+
+    def __init__(self, source: Source, options: Options, order: int) -> None:
+        n, d = source.estimated_rows, source.n_features
+        self.source, self.count = source, 0
+        self.products = float(n) * d * order
+        # Bytes are left to the pass whose sums have the same bits everywhere.
+        is_small = n * d <= (COPIED_TALL if 2 * n > d else COPIED_WIDE) and self.products <= COPIED_PRODUCTS
+        self.is_copied = is_small and source.dtype.itemsize > 1
+        self.is_alone = self.is_copied or (is_small and self.products <= SHARED_SIZE)
+        self.threads = 1 if self.is_alone else available_threads()
+        backend = select_backend(options.device, self.threads, None, None, 0)
+        assert isinstance(backend, CpuBackend)
+        # Components of bytes keep their bits too, so theirs is the eigensolver that a command would take.
+        backend.has_scipy = source.dtype.itemsize > 1
+        self.backend = backend
+
+    def choose(self, options: Options) -> tuple[Solver, bool, Cost] | None:
+        """Choose as `Planner.short_choice`, which is not asked where the answer is plain."""
+        n, d = self.source.estimated_rows, self.source.n_features
+        if self.is_alone and not options.keep_sums and not d // 2 < n < d:
+            is_exact = not self.is_copied and (n >= d or not options.rescales)
+            return covariance.SOLVER if n >= d else gram.SOLVER, True, _EXACT if is_exact else _ROUNDED
+        choice = Planner(self.source, options, Machine(self.backend.hardware, 1, MEMORY, MEMORY, 0)).short_choice()
+        if not choice or not has_room(d if choice[0].has_sums else n):
+            return None
+        return (choice[0], True, _ROUNDED) if self.is_copied else choice
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        backend, self.rows = self.backend, all_rows(self.source)
+        if self.is_alone:
+            with backend.activate():
+                yield
+            return
+        # BLAS's threads would spin on the cores that the kernels need.
+        limit = backend.without_blas_threads() if self.source.n_features > UNTHREADED_ORDER else nullcontext()
+        with backend.job(Allowance(1, self.threads, 0, backend.allowance.work_bytes)), backend.activate(), limit:
+            yield
+
+    def solve_copy(self, solver: Solver, attempt: Attempt) -> Solution | Need:
+        copy = CentredCopy.of(self.rows)
+        if solver is covariance.SOLVER:
+            self.count = 1
+            return covariance.decompose(attempt, ScatterStatistics.of_copy(copy), attempt.keeps_sums)
+        self.count = 2
+        return gram.solve_centred(attempt, copy.moments(np.einsum("ij,ij->j", copy.rows, copy.rows)), copy.rows)
 
     def reduce(self, work: Reduction[Summed], solver_state: Stored | None = None) -> Summed:
         self.count += 1
@@ -69,109 +177,4 @@ class _OneBlock:
         return {}
 
     def say(self, text: str) -> None:
-        pass
-
-
-def short_fit(source: Source, options: Options) -> ShortFit | None:
-    """Fit the rows, or return None if that takes a planned fit."""
-    began = time.perf_counter()
-    if options.svd_solver != "auto" or options.precision == "single" or not is_at_hand(source, options):
-        return None
-    n, d = source.estimated_rows, source.n_features
-    is_copied = _is_copied(source)
-    threads = 1 if is_copied else available_threads()
-    backend = select_backend(options.device, threads, None, None, 0)
-    solver, double, cost = covariance.SOLVER if n >= d or options.keep_sums else gram.SOLVER, True, _UNPLANNED
-    if not is_copied or d // 2 < n < d or options.keep_sums:
-        planner = Planner(source, options, Machine(backend.hardware, threads, MEMORY, MEMORY, 0))
-        if not (choice := planner.short_choice()):
-            return None
-        solver, double, cost = (choice[0], True, _UNPLANNED) if is_copied else choice
-    with suppress(InputError, NonFiniteError, MemoryError), _working(backend, threads, cost):
-        passes = _OneBlock(source, backend)
-        attempt = Attempt(passes, options, double, cost, MEMORY)
-        solution = _solve_copy(solver, attempt, passes) if is_copied else solver.solve(attempt)
-        if isinstance(solution, Need) or attempt.warnings or conditioning_warning(solution, lambda _: True):
-            return None
-        plan = f"Plan: {solver.name} on cpu, in one block\n  why: {n:,} × {d:,} takes less time to fit than to plan"
-        plan += f"\n  kernels: {backend.hardware.kernels}"
-        flops, notes = float(n) * d * min(n, d), [*source.schema.notes, *backend.notes]
-        report = report_of(source, solution, solver.name, plan, passes.count, flops, notes, began)
-        return ShortFit(*model_of(source, options, solution, report), passes.rows)
-    return None
-
-
-def short_sums(source: Source, options: Options) -> ScatterStatistics | None:
-    """Sum the rows' scatter matrix accurately, or return None if that takes a planned pass."""
-    if not is_at_hand(source, options) or 32 * source.n_features**2 > MEMORY:
-        return None
-    is_copied, flops = _is_copied(source), float(source.estimated_rows) * source.n_features**2
-    threads = 1 if is_copied else available_threads()
-    backend = select_backend(options.device, threads, None, None, 0)
-    cost = _UNPLANNED if is_copied else Cost(0, 0, 0, flops=flops, exact=source.dtype.itemsize == 1)
-    if flops > SHORT_SECONDS * backend.hardware.double_rate:
-        return None
-    with suppress(InputError, NonFiniteError, MemoryError), _working(backend, threads, cost):
-        passes = _OneBlock(source, backend)
-        return _sums_of_copy(passes.rows) if is_copied else covariance.sum_scatter(passes, cost.exact, DOUBLE)
-    return None
-
-
-def is_at_hand(source: Source, options: Options) -> bool:
-    """Tell whether the rows are few and quickly read, and no option asks for what only a job has."""
-    schema, access = source.schema, source.access
-    if not schema.n_rows or schema.n_rows * source.n_features > MOST_VALUES or not access.has_panels or access.costly:
-        return False
-    if (
-        schema.density is not None
-        or schema.weights is not None
-        or access.gpu is not None
-        or access.dask_array is not None
-    ):
-        return False
-    if options.memory_limit or options.checkpoint or options.missing != "error" or not stays_on_cpu(options.device):
-        return False
-    return find_client(options.client, source, options.device) is None
-
-
-def all_rows(source: Source) -> Array:
-    """Read the rows that are at hand. As a panel, they come without their labels."""
-    rows = source.panel(slice(0, source.n_features)).read().values
-    if changed := changed_file(source):
-        raise InputError(f"An input changed while it was being read: {changed}.")
-    return rows
-
-
-def _is_copied(source: Source) -> bool:
-    """Bytes are left to the pass whose sums have the same bits everywhere."""
-    n, d = source.estimated_rows, source.n_features
-    return n * d <= (COPIED_TALL if 2 * n > d else COPIED_WIDE) and n * d * min(n, d) <= COPIED_PRODUCTS and source.dtype.itemsize > 1
-
-
-@contextmanager
-def _working(backend: Backend, threads: int, cost: Cost) -> Iterator[None]:
-    assert isinstance(backend, CpuBackend)
-    backend.has_scipy = not cost.exact
-    if cost is _UNPLANNED:
-        with backend.activate():
-            yield
-        return
-    limit = backend.without_blas_threads() if cost.flops > SHARED_SIZE else nullcontext()
-    with backend.job(Allowance(1, threads, 0, MEMORY // 8)), backend.activate(), limit:
-        yield
-
-
-def _solve_copy(solver: Solver, attempt: Attempt, passes: _OneBlock) -> Solution | Need:
-    if solver is covariance.SOLVER:
-        passes.count = 1
-        return covariance.decompose(attempt, _sums_of_copy(passes.rows), attempt.keeps_sums)
-    passes.count = 2
-    origin, offset, centred = centred_copy(passes.rows)
-    moments = moments_of_copy(len(centred), origin, offset, np.einsum("ij,ij->j", centred, centred))
-    return gram.solve_centred(attempt, moments, centred)
-
-
-def _sums_of_copy(rows: Array) -> ScatterStatistics:
-    origin, offset, centred = centred_copy(rows)
-    matrix = centred.T @ centred
-    return ScatterStatistics(moments_of_copy(len(rows), origin, offset, matrix.diagonal()), matrix)
+        """Only a fit that is not verbose is short."""

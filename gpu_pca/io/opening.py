@@ -16,7 +16,7 @@ from gpu_pca.errors import InputError
 from gpu_pca.io.aligned import axes_of, chosen_features
 from gpu_pca.io.arrays.batches import BatchSource, is_stream, outline, pillow_images
 from gpu_pca.io.arrays.encoding import decoded
-from gpu_pca.io.arrays.memory import ArraySource
+from gpu_pca.io.arrays.memory import ArraySource, FrameValues
 from gpu_pca.io.arrays.objects import as_array, is_container, open_object, unpacked_series
 from gpu_pca.io.feature_labels import dimension_axis, feature_axes_of
 from gpu_pca.io.fetch.ahead import side_by_side
@@ -49,6 +49,8 @@ def as_source(data: Any, options: ReadOptions) -> Source:
     is_plain = type(data) is np.ndarray and data.dtype.kind in "biuf" and not options.has_keywords
     if is_plain and layout_on_disk(data) is None:  # no stage has anything to do, and a tiny job would notice them
         return ArraySource(data, options=options)
+    if is_instance(data, "pandas", "DataFrame") and not options.has_keywords:
+        return FrameValues.of(data, options) or open_frame(data, options)
     if not isinstance(data, str | os.PathLike | Listing | list | tuple):
         return assembled([_read_object(data, options)], [], options)
     items, options = listed_inputs(data if options.files_from and isinstance(data, list) else [data], options)

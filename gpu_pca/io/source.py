@@ -229,6 +229,10 @@ class Source(ABC):
         """
         return self if self.schema.options.gaps == allowed else None
 
+    def for_faults(self) -> Source:
+        """Return the same rows from the source that best names a bad value among them."""
+        return self
+
     def fingerprint(self) -> dict[str, str]:
         """Return what must be unchanged for a checkpoint to be resumed, under names that a message can quote."""
         return {str(path.resolve()): version_of(path) for path in self.access.files}

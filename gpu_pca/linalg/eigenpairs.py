@@ -16,7 +16,8 @@ TOLERANCE = 1e-9
 USUAL_STEPS = 14
 SMALL_ORDER = 64  # up to which no iteration is faster or smaller
 MAX_STEPS = 500
-TRIDIAGONAL_SECONDS = 2.4e-7  # for each entry of a vector of a tridiagonal matrix, on one core
+# Of a solve in stages, on one core: the order cubed in a second, and the time for each entry of a vector.
+TRIDIAGONALISING_RATE, TRIDIAGONAL_SECONDS = 1.6e10, 3e-7
 RESIDUAL_PROBES = 24
 # The eigenvalues that a model leaves out, as Σλ² and Σλ³, which decide how far a row may lie from the model. Each λ is
 # a share of the trace, so that its powers stay in range.
@@ -109,9 +110,9 @@ def _dense_bytes(order: int) -> int:
 def _dense_seconds(order: int, count: int, hardware: Hardware) -> float:
     """Half of tridiagonalising is bound by memory, so it gains little from more cores or a GPU's rate."""
     rate = min(hardware.double_rate, 5e12 if hardware.is_gpu else 3e11)
-    if hardware.is_gpu or order > LAST_STAGED_ORDER:
-        return (7 if order <= 2048 and 7 * count <= order else 10) * order**3 / rate
-    return (3.5 * order**3 + 4.0 * order**2 * count) / rate + TRIDIAGONAL_SECONDS * order * min(count, order / 6)
+    if hardware.is_gpu or order > LAST_STAGED_ORDER or 7 * count > order:
+        return (7 if order <= LAST_STAGED_ORDER and 7 * count <= order else 10) * order**3 / rate
+    return order**3 / TRIDIAGONALISING_RATE + TRIDIAGONAL_SECONDS * order * count
 
 
 def _step_seconds(order: int, block: int, hardware: Hardware) -> float:

@@ -146,6 +146,6 @@ class Tsqr:
 
 def add_outer(matrix: Array, left: Array, right: Array) -> None:
     """matrix += leftᵀ·right for a few float64 rows, without a temporary of the matrix's size."""
-    step = max(1 << 18, matrix.size // 32) // matrix.shape[1]
+    step = max(1 << 14 if module_of(matrix) is np else 1 << 18, matrix.size // 32) // matrix.shape[1]
     for rows in spans(len(matrix), step):
         matrix[rows] += left[:, rows].T * right if len(left) == 1 else left[:, rows].T @ right

@@ -34,8 +34,9 @@ ITERATION_SECONDS = 0.01
 GUESSED_COMPONENTS = 64
 # Up to this many features, a solver that streams is the choice however many rows there prove to be.
 NARROW = 2048
-# A direct solver that takes no longer than this is chosen without a look at the others.
-SHORT_SECONDS = ITERATION_SECONDS
+# A direct solver that takes no longer than this is chosen without a look at the others. With its steps and what it has
+# to save, no iteration would win.
+SHORT_SECONDS = 0.025
 
 
 @dataclass(frozen=True)

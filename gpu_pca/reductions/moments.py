@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -78,18 +79,26 @@ def measure(backend: Backend, batch: Batch) -> Moments:
     return Moments(rows, weight, origin, *about_mean(sums, squares, weight))
 
 
-def centred_copy(values: Array) -> tuple[Array, Array, Array]:
-    """Return the origin and the offset of a few dense rows on the host, and the rows less their mean, in float64."""
-    centred = values.astype(DOUBLE)
-    subtract_row(centred, origin := centred[0].copy())
-    subtract_row(centred, offset := np.full(len(values), 1 / len(values)) @ centred)
-    return origin, offset, centred
+class CentredCopy(NamedTuple):
+    """A few dense rows on the host, less their mean `origin + offset`, in float64."""
 
+    rows: Array
+    origin: Array
+    offset: Array
 
-def moments_of_copy(rows: int, origin: Array, offset: Array, squares: Array) -> Moments:
-    if not math.isfinite(squares.sum()):
-        raise NonFiniteError
-    return Moments(rows, float(rows), origin, offset, np.maximum(squares, LEAST_SQUARES * (offset != 0)))
+    @classmethod
+    def of(cls, values: Array) -> "CentredCopy":
+        rows = values.astype(DOUBLE)
+        subtract_row(rows, origin := rows[0].copy())
+        subtract_row(rows, offset := np.full(len(rows), 1 / len(rows)) @ rows)
+        return cls(rows, origin, offset)
+
+    def moments(self, squares: Array) -> Moments:
+        """Return the moments, given the sums of the columns' squares."""
+        if not math.isfinite(squares.sum()):
+            raise NonFiniteError
+        squares = np.maximum(squares, LEAST_SQUARES * (self.offset != 0))
+        return Moments(len(self.rows), float(len(self.rows)), self.origin, self.offset, squares)
 
 
 class BlockCentring:

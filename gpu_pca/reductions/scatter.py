@@ -14,10 +14,10 @@ from gpu_pca.io.source import Batch
 from gpu_pca.linalg.orthonormal import Tsqr, add_outer
 from gpu_pca.pickling import StablePickle
 from gpu_pca.reductions.base import Reduction, Statistics, Stored
-from gpu_pca.reductions.moments import BlockCentring, Moments, measure
+from gpu_pca.reductions.moments import BlockCentring, CentredCopy, Moments, measure
 
 # Multiples of 3 and of a vector's length. Much wider, and the blocks off the diagonal cost more than is gained.
-FOLDED_WIDTH, FOLDED_BYTES, FOLDED_ON_CPU = 48, 96, 24
+FOLDED_WIDTH, FOLDED_BYTES, FOLDED_ON_CPU = 48, 96, 18
 # Fewer rows than this are not worth a second set of sums.
 MIN_ROWS = 1 << 15
 
@@ -32,6 +32,11 @@ class ScatterStatistics(Statistics, StablePickle):
     matrix: Array  # about the mean
     # They are `ByteSums.centred`, so rounding gives back the whole numbers, and a merge can be exact.
     whole: bool = False
+
+    @classmethod
+    def of_copy(cls, copy: CentredCopy) -> "ScatterStatistics":
+        matrix = copy.rows.T @ copy.rows
+        return cls(copy.moments(matrix.diagonal()), matrix)
 
     def merge(self, later: "ScatterStatistics") -> "ScatterStatistics":
         if self.whole and later.whole:
@@ -220,7 +225,7 @@ def side_by_side(batch: Batch) -> int:
     is_plain = batch.weights is None and hasattr(batch.values, "flags") and batch.values.flags.c_contiguous
     wanted = FOLDED_WIDTH if is_on_gpu(batch.values) else FOLDED_ON_CPU
     wanted = FOLDED_BYTES if batch.values.dtype.itemsize == 1 else wanted
-    return max(1, wanted // width) if is_plain and rows >= MIN_ROWS else 1
+    return wanted // width if is_plain and rows >= MIN_ROWS and 2 * width < wanted else 1
 
 
 def fold_narrow(

@@ -200,7 +200,7 @@ class FilledRunner:
 
 def explain_non_finite(source: Source, clean_rows: int, takes_gaps: bool = False) -> InputError:
     """Return an error that names the first infinity past `clean_rows` or, unless gaps are taken, the first NaN."""
-    parts = leaves(source.original) if source.access.once else [source]
+    parts = leaves(source.original) if source.access.once else [source.for_faults()]
     found = (_first_refusal(part, 0 if source.access.once else clean_rows, takes_gaps) for part in parts)
     return next(filter(None, found), None) or TooLargeError(
         f"The values of {source.name} are so large that sums of them overflow. Divide the data by a constant."

@@ -67,9 +67,9 @@ class ColumnSummary:
                 diagonal = diagonal if scale is None else diagonal / (scale * scale)
                 trace, least_diagonal = float(diagonal.sum()), float(diagonal.min(initial=np.inf, where=diagonal > 0))
         # Centring takes one dimension from the rows. Without it, the constant columns together give one.
-        varying = np.count_nonzero(varies)
+        varying = int(np.count_nonzero(varies))
         rows, columns = (moments.rows - 1, varying) if settings.center else (moments.rows, varying + 1)
-        rank = int(min(rows, columns, np.count_nonzero(diagonal)))
+        rank = min(rows, columns, int(np.count_nonzero(diagonal)))
         spreads = np.array([narrowest, widest, math.sqrt(low / divisor), math.sqrt(high / divisor)])
         return cls(
             n_samples,

@@ -7,6 +7,8 @@ from oracle import planted, svd_pca
 
 from gpu_pca import PCA, AccuracyWarning, InputError
 
+pytestmark = pytest.mark.usefixtures("either_way")
+
 
 def counts_with_a_sentinel(value):
     X = np.random.default_rng(0).poisson(0.03, (5000, 12))

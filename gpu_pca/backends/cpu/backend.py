@@ -14,7 +14,7 @@ import numpy as np
 from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, all_finite, even_spans, is_sparse, spans, to_host
 from gpu_pca.backends.base import Allowance, Backend, Hardware, SymmetricSum, byte_shift, exact_in
 from gpu_pca.backends.cpu.kernels import Choice, chosen_kernels
-from gpu_pca.backends.threads import Helpers, blas_limit
+from gpu_pca.backends.threads import Helpers, blas_limit, is_blas_alone
 from gpu_pca.errors import NonFiniteError
 from gpu_pca.io.source import Batch, Block
 from gpu_pca.prefetch import prefetch
@@ -38,12 +38,12 @@ MAX_CANCELLATION = 1e4
 SHORT_STEP_FLOPS, STEP_THREADS = 8e9, 8
 # Products with fewer multiplications than this are over before another thread has woken.
 SHARED_SIZE = 1 << 23
-# An eigen-solve in stages pays from the first order for a few vectors, and from the second for many. Below the third
-# it saves a millisecond, and importing SciPy costs a command a hundred. Above the last it holds the interpreter lock,
-# and so Ctrl-C, too long.
-FIRST_STAGED_ORDER, STAGED_ORDER, IMPORTING_ORDER, LAST_STAGED_ORDER = 32, 100, 160, 2048
-# Between these orders, SciPy's own BLAS would wake its threads and gain nothing from them.
-UNTHREADED_ORDER, THREADED_ORDER = 64, 600
+# An eigen-solve in stages pays for a few vectors from the first order on. Below the second it saves a millisecond,
+# and importing SciPy costs a command a hundred. Above the third it holds the interpreter lock, and so Ctrl-C, too long.
+FIRST_STAGED_ORDER, IMPORTING_ORDER, LAST_STAGED_ORDER = 32, 160, 2048
+# Between these orders it pays for half the vectors too. Above them, NumPy's solve has more use of threads.
+STAGED_ORDER, THREADED_ORDER = 100, 600
+UNTHREADED_ORDER = 64  # up to which BLAS wakes no thread for a solve
 
 
 def cpu_hardware(threads: int) -> Hardware:
@@ -62,7 +62,6 @@ def _hardware(threads: int, choice: Choice) -> Hardware:
 
 class CpuBackend(Backend):
     xp = np
-    _is_limited = False
     has_scipy = False  # the caller has imported it
 
     def __init__(self, threads: int) -> None:
@@ -181,17 +180,7 @@ class CpuBackend(Backend):
         return self.allowance.threads_per_task > 1 or self.allowance.tasks == 1
 
     def without_blas_threads(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._needs_blas_threads else self._one_blas_thread()
-
-    @contextmanager
-    def _one_blas_thread(self) -> Iterator[None]:
-        """Limit BLAS on the solver's thread, once however deeply this is nested."""
-        was_limited, self._is_limited = self._is_limited, True
-        try:
-            with nullcontext() if was_limited else blas_limit(1):
-                yield
-        finally:
-            self._is_limited = was_limited
+        return nullcontext() if self._needs_blas_threads else blas_limit(1)
 
     @contextmanager
     def iterating(self, step_flops: float) -> Iterator[None]:
@@ -221,17 +210,21 @@ class CpuBackend(Backend):
 
     def leading_eigh(self, matrix: Array, count: int, reach: float = 0.0) -> tuple[Array, Array]:
         order = len(matrix)
-        is_worth_staging = 7 * count <= order or (order >= STAGED_ORDER and (reach or 2 * count <= order))
-        if (
-            is_worth_staging
-            and (FIRST_STAGED_ORDER if self.has_scipy else IMPORTING_ORDER) <= order <= LAST_STAGED_ORDER
-        ):
+        if self._pays_to_stage(order, count, reach):
             from gpu_pca.backends.cpu.lapack import staged_eigh
 
-            with self._one_blas_thread() if UNTHREADED_ORDER < order < THREADED_ORDER else nullcontext():
+            # SciPy has a BLAS of its own, whose threads would spin beside NumPy's.
+            with blas_limit(1) if order > UNTHREADED_ORDER and not is_blas_alone() else nullcontext():
                 return staged_eigh(matrix, count, reach)
         values, vectors = np.linalg.eigh(matrix)
         return values[::-1].copy(), vectors.T[::-1][:count].copy()
+
+    def _pays_to_stage(self, order: int, count: int, reach: float) -> bool:
+        if not (FIRST_STAGED_ORDER if self.has_scipy else IMPORTING_ORDER) <= order <= LAST_STAGED_ORDER:
+            return False
+        if STAGED_ORDER <= order < THREADED_ORDER:
+            return bool(reach) or 2 * count <= order
+        return 7 * count <= order
 
     def buffer(self, purpose: str, shape: tuple[int, ...], dtype: DType) -> Array:
         """This slot's reused memory for a purpose. The threads among which `each` shares work have their own."""

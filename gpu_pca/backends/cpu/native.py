@@ -20,6 +20,7 @@ from gpu_pca.backends.cpu.kernels import (
     chosen_kernels,
     sparse_groups,
 )
+from gpu_pca.backends.threads import is_blas_alone
 from gpu_pca.sizes import MIB
 
 # One call of a kernel has at most this many multiplications, a fraction of a second, so that Ctrl-C is answered.
@@ -29,11 +30,13 @@ LARGEST_PART, SMALLEST_PART = 2048, 96
 # Reading and packing a value takes about as long as this many multiplications.
 READING_COST = 12
 # A thread is worth waking for this many terms of a small product, and for the column sums of this many values.
-LEAST_SHARED_DEPTH, SHARED_VALUES = 256, 1 << 18
+LEAST_SHARED_DEPTH, SHARED_VALUES = 128, 1 << 18
 # In narrower rows, splitting the scores into digits takes longer than the integer products save.
 LEAST_FIXED_POINT_WIDTH = 2048
 # Sums in the product's own type are moved to float64 after this many rows, which bounds their rounding.
 RUN_ROWS = 8192
+# With this many vectors BLAS is as fast, and the threads that the eigen-solve has left spinning are its own.
+BLAS_VECTORS = 200
 # One call of the kernel has about this many stored values at most, so that Ctrl-C is answered.
 CALL_VALUES = 1 << 25
 
@@ -125,6 +128,9 @@ class NativeBackend(CpuBackend):
         self.share(project, even_spans(len(out), -(-len(out) // shares)))
 
     def combine(self, left: Array, block: Standardised) -> Iterator[tuple[slice, Array]]:
+        if len(left) >= BLAS_VECTORS and self._pool and not is_blas_alone():
+            yield from super().combine(left, block)
+            return
         most = min(self.allowance.work_bytes, 4 * MIB * self.helpers) // (DOUBLE.itemsize * len(left))
         for columns in even_spans(block.values.shape[1], most):
             total = np.zeros((len(left), columns.stop - columns.start))
@@ -146,7 +152,7 @@ class NativeBackend(CpuBackend):
         short_runs: bool = False,
     ) -> None:
         """total += sign · leftᵀ·right, in short calls that a lone task shares out. `lower` asks for that triangle."""
-        if total.size * left.depth < SHARED_SIZE:
+        if total.size * left.depth * max(dtype.itemsize, 4) // (8 if lower else 4) < 2 * SHARED_SIZE:
             self.kernels.add_product(total, left, right, dtype, sign, 0 if lower else None, short_runs)
             return
 
@@ -165,9 +171,9 @@ class NativeBackend(CpuBackend):
         Threads share a small, deep sum by its depth, each with a copy, since each part packs its operands anew.
         """
         helpers = self.helpers
-        is_deep = depth >= helpers * max(LEAST_SHARED_DEPTH, *total.shape)
+        is_deep = depth >= helpers * max(LEAST_SHARED_DEPTH, max(total.shape) // 2)
         copies = helpers if is_deep and (helpers - 1) * total.nbytes <= self.allowance.work_bytes else 1
-        wanted = 4 * helpers if helpers > copies else 1
+        wanted = min(4 * helpers, total.size * depth // (2 * SHARED_SIZE)) if helpers > copies else 1
         while len(parts := _parts(total.shape, side, lower)) < wanted and side > SMALLEST_PART:
             side //= 2
         shares = even_spans(depth, -(-depth // copies))

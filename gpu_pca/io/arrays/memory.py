@@ -1,6 +1,7 @@
 """NumPy and CuPy arrays that the caller holds."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -9,13 +10,15 @@ from gpu_pca.gpus import on_gpu
 from gpu_pca.io.arrays.encoding import Encoding
 from gpu_pca.io.options import AS_STORED, ReadOptions
 from gpu_pca.io.source import Access, Batch, Block, Schema, Source, fingerprint_of_values
+from gpu_pca.io.tables import open_frame
 
 
 class ArraySource(Source):
-    def __init__(self, array: Array, name: str = "the array", options: ReadOptions = AS_STORED) -> None:
+    def __init__(self, array: Array, name: str = "the array", options: ReadOptions = AS_STORED, **labels: Any) -> None:
+        """`labels` are more fields of the schema."""
         gpu = gpu_of(array)
         self.array = np.asarray(array) if gpu is None and not np.ma.is_masked(array) else array
-        schema = Schema.of_array(name, array.shape, array.dtype, options=options)
+        schema = Schema.of_array(name, array.shape, array.dtype, options=options, **labels)
         # Flattening other layouts would copy the whole array, so they are flattened block by block.
         is_flat = array.ndim == 2 or self.array[:1].flags.c_contiguous
         super().__init__(schema, Access(has_panels=is_flat, in_memory=is_flat and schema.dtype == array.dtype, gpu=gpu))
@@ -32,6 +35,25 @@ class ArraySource(Source):
 
     def fingerprint(self) -> dict[str, str]:
         return fingerprint_of_values(self)
+
+
+class FrameValues(ArraySource):
+    """A pandas frame that is no more than an array with labels. A table's work for each column may outlast its fit."""
+
+    def __init__(self, frame: Any, values: Array, options: ReadOptions, labels: dict[str, Any]) -> None:
+        super().__init__(values, "the data frame", options, **labels)
+        self.frame = frame
+
+    @classmethod
+    def of(cls, frame: Any, options: ReadOptions) -> "FrameValues | None":
+        from gpu_pca.io.tables.frames import plain_labels, plain_values
+
+        if options.gaps or (labels := plain_labels(frame)) is None or (values := plain_values(frame)) is None:
+            return None
+        return cls(frame, values, options, labels)
+
+    def for_faults(self) -> Source:
+        return open_frame(self.frame, self.schema.options)
 
 
 class _View(Block):

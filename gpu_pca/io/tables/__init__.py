@@ -16,11 +16,10 @@ def open_frame(data: Any, options: ReadOptions) -> Source:
         from gpu_pca.io.tables.arrow import ArrowSource, with_any_lengths
 
         return with_any_lengths(ArrowSource(data, options))
-    from gpu_pca.io.tables.frames import DaskFrameSource, FrameSource, plain_source
+    from gpu_pca.io.tables.frames import DaskFrameSource, FrameSource
 
-    if is_instance(data, "pandas", "DataFrame"):
-        return plain_source(data, options) or FrameSource(data, options)
-    return DaskFrameSource(data, options)
+    kind = FrameSource if is_instance(data, "pandas", "DataFrame") else DaskFrameSource
+    return kind(data, options)
 
 
 def _is_arrow(data: object) -> bool:

@@ -11,12 +11,11 @@ import pyarrow as pa
 
 from gpu_pca.arrays import DOUBLE, Array, DType, is_instance, spans
 from gpu_pca.errors import InputError
-from gpu_pca.io.arrays.memory import ArraySource
 from gpu_pca.io.arrow_buffers import arrow_texts, to_arrow
 from gpu_pca.io.feature_labels import LabelledAxis, as_written, index_axis
 from gpu_pca.io.options import ReadOptions
 from gpu_pca.io.row_labels import NUMBERS, kept_type
-from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, Source, fingerprint_of_values
+from gpu_pca.io.source import Access, Batch, Block, LoadedBlock, fingerprint_of_values
 from gpu_pca.io.tables.cells import Kind, kind_of_column, quoted
 from gpu_pca.io.tables.columns import ROWS_WEIGHED, TableSource, is_placeholder, notation_of
 from gpu_pca.io.tables.converter import Converter
@@ -161,22 +160,15 @@ def _is_one_array(frame: Any, dtype: DType) -> bool:
     return np.may_share_memory(row.to_numpy(dtype), row.to_numpy(dtype))
 
 
-def plain_source(frame: Any, options: ReadOptions) -> Source | None:
-    """Open a frame as the array of its values, if each column is a feature, and the rows have no names.
-
-    That spares the work for each column, which takes longer than fitting a wide frame does.
-    """
-    if options.gaps or options.having(columns=None).has_keywords or not _is_default_index(frame.index):
+def plain_labels(frame: Any) -> dict[str, Any] | None:
+    """Return the schema's labels of the features, if every column is one under its own name, and no row has a name."""
+    if not _is_default_index(frame.index):
         return None
     headers = tuple(frame.columns.tolist())
-    names = headers if set(map(type, headers)) == {str} else None
-    if names and (is_placeholder(names[0]) or "" in names or len(set(names)) < len(names)):
-        return None
-    is_numbered = not names and isinstance(frame.columns, pd.RangeIndex)
-    if not (names or is_numbered) or options.columns not in (None, names) or (values := plain_values(frame)) is None:
-        return None
-    source = ArraySource(values, "the data frame", options)
-    return source.amend(feature_names=names, feature_axes=None if names else (LabelledAxis((), headers),))
+    if type(frame.columns) is pd.RangeIndex:
+        return {"feature_axes": (LabelledAxis((), headers),)}
+    is_named = set(map(type, headers)) == {str} and "" not in headers and not is_placeholder(headers[0])
+    return {"feature_names": headers} if is_named and len(set(headers)) == len(headers) else None
 
 
 class DaskFrameSource(_BaseFrameSource):
@@ -274,6 +266,8 @@ def _label_type(column: Any) -> Any:
 
 
 def _is_default_index(index: Any) -> bool:
+    if type(index) is pd.RangeIndex and index.name is None and (index.start, index.step) == (0, 1):
+        return True
     if index.name is not None or index.dtype.kind not in "iu":
         return not len(index)
     return bool(index.equals(pd.RangeIndex(len(index))))
