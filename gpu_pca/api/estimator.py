@@ -28,6 +28,7 @@ from gpu_pca.io.aligned import aligned_to_rows
 from gpu_pca.io.fetch.urls import locate
 from gpu_pca.io.opening import as_source
 from gpu_pca.io.options import ReadOptions
+from gpu_pca.io.source import Source
 from gpu_pca.pickling import StablePickle
 from gpu_pca.runtime.progress import make_progress
 
@@ -246,10 +247,10 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         request = Request.of(self.__dict__)
         fit = self._opened(X, request, sample_weight)
         if short := fit.run_short():
-            self._take(fit, request.finish(short.model))
+            self._take(fit.source, request.finish(short.model))
             return self
         with fit:
-            self._take(fit, request.finish(fit.run()))
+            self._run_planned(fit, request)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
@@ -260,13 +261,13 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
         request = Request.of(self.__dict__)
         fit = self._opened(X, request, sample_weight, later_reads=1)
         short = fit.run_short()
-        model = short and self._take(fit, request.finish(short.model))
+        model = short and self._take(fit.source, request.finish(short.model))
         if short and model and library is None and fit.source.schema.grid is None:
             scores = scores_of_rows(model, short.rows, request.options, short.scores)
             if scores is not None:
                 return scores
         with fit:
-            model = model or self._take(fit, request.finish(fit.run()))
+            model = model or self._run_planned(fit, request)
             if library is None:
                 return gather(fit.job, model, "scores")
             return framed_scores(fit.job, model, X, library, self.get_feature_names_out())
@@ -366,10 +367,14 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             request.check_shape(fit.source.n_rows, fit.source.n_features)
         return fit
 
-    def _take(self, fit: Fit, model: Model) -> Model:
+    def _run_planned(self, fit: Fit, request: Request) -> Model:
+        model = request.finish(fit.run())
+        return self._take(fit.job.source, model)
+
+    def _take(self, source: Source, model: Model) -> Model:
         self._adopt(model)
         self.__dict__.pop("_batches", None)
-        tell_omissions(fit.source.original, model.report.skipped)
+        tell_omissions(source.original, model.report.skipped)
         if model.report.omissions:
             warn(" ".join(model.report.omissions))
         return model

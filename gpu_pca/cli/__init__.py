@@ -1,5 +1,7 @@
 """The command line. Commands import the engine when they run, so that --help answers at once."""
 
+import atexit
+import gc
 import io
 import logging
 import sys
@@ -50,3 +52,5 @@ def main() -> None:
     """PCA for data that is too large or too wide for other tools, on GPUs and CPUs."""
     # What tifffile logs about a damaged file is in our own message already.
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)
+    # A last collection among all that was imported would take a tenth of a second.
+    atexit.register(gc.freeze)

@@ -13,12 +13,13 @@ from typing import Any, Generic, Self, TypeVar
 
 from gpu_pca.backends.base import Backend
 from gpu_pca.backends.threads import blas_limit
+from gpu_pca.io.cache import CachedSource
 from gpu_pca.io.source import Source
 from gpu_pca.io.transforms import fetched_ahead
 from gpu_pca.reductions.base import Pass, Reduction, map_arrays
 from gpu_pca.runtime.journal import Journal
 from gpu_pca.runtime.segments import SUM_RATE, Schedule, Segment, Segmenter, Throughput
-from gpu_pca.runtime.task import Control, Outcome, Slots, fold_segment
+from gpu_pca.runtime.task import Cancelled, Control, Outcome, Slots, fold_segment
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -37,15 +38,15 @@ class TaskPool(ThreadPoolExecutor):
 
     def __init__(self, width: int) -> None:
         super().__init__(width, thread_name_prefix="gpu-pca-task")
-        self.width = width
-        self._running: set[Future[Any]] = set()
+        self.width = self._room = width
+        self._submitted: set[Future[Any]] = set()
 
     def submit(self, function: Callable[..., Result], /, *arguments: Any, **keywords: Any) -> Future[Result]:
-        """Submit, and return when a thread is free, so that the scheduler waits here, where Ctrl-C is noticed."""
+        """Submit, and return when there is room for more, so that the scheduler waits here, where Ctrl-C is noticed."""
         future = super().submit(function, *arguments, **keywords)
-        self._running = {other for other in self._running if not other.done()} | {future}
-        while len(self._running) >= self.width:
-            self._running = wait(self._running, SIGNAL_SECONDS, FIRST_COMPLETED).not_done
+        self._submitted = {other for other in self._submitted if not other.done()} | {future}
+        while len(self._submitted) >= self._room:
+            self._submitted = wait(self._submitted, SIGNAL_SECONDS, FIRST_COMPLETED).not_done
         return future
 
     def ordered_map(
@@ -61,52 +62,86 @@ class TaskPool(ThreadPoolExecutor):
 
         Task i is not drawn before result i − width − waiting is consumed, which bounds the memory in flight.
         """
-        steps, window = _Steps(work, tasks, consume), min(expected + 1, MAX_WINDOW)
+        steps, window = _Steps(work, tasks, consume, self.width + waiting, stop), min(expected + 1, MAX_WINDOW)
         while not steps.exhausted:
-            graph: dict[Any, Any] = {}
-            for i in range(window):
-                waits = [key for key in (("draw", i - 1), ("consume", i - self.width - waiting)) if key[1] >= 0]
-                graph["draw", i] = (steps.draw, *waits)
-                graph["fold", i] = (steps.fold, ("draw", i))
-                graph["consume", i] = (steps.consume, ("fold", i), *([("consume", i - 1)] if i else []))
-            self._compute(graph, ("consume", window - 1), stop)
-            window = min(4 * window, MAX_WINDOW)
+            # A task waits behind each thread, which so goes on without a turn of the scheduler.
+            self._compute([steps.take] * window, 2 * self.width, stop)
+            window = min(max(window, 4 * self.width), MAX_WINDOW)
 
     def run_one(self, work: Callable[[], None], stop: threading.Event) -> None:
-        self._compute({("fold", 0): (work,)}, ("fold", 0), stop)
+        self._compute([work], 1, stop)
 
-    def _compute(self, graph: dict[Any, Any], key: tuple[str, int], stop: threading.Event) -> None:
-        """Run a graph. On an error or Ctrl-C, set `stop` and wait for the running tasks."""
-        from dask.threaded import get
+    def _compute(self, calls: list[Callable[[], None]], room: int, stop: threading.Event) -> None:
+        """Run calls as a graph. On an error or Ctrl-C, set `stop` and wait for the running tasks."""
+        from dask.local import get_async
 
+        graph, self._room = {("fold", number): (one,) for number, one in enumerate(calls)}, room
         try:
-            get(graph, key, pool=self)
+            get_async(self.submit, room, graph, list(graph))
         except BaseException:
             stop.set()
-            wait(self._running)
+            wait(self._submitted)
             raise
 
 
 class _Steps(Generic[Task, Result]):
-    """The steps of a map. Each empties the list it is given, so that data is freed before Dask lets go of it."""
+    """The state of an ordered map, which each of Dask's tasks takes one step further."""
 
     def __init__(
-        self, work: Callable[[Task], Result], tasks: Iterator[Task], consume: Callable[[Result], None]
+        self,
+        work: Callable[[Task], Result],
+        tasks: Iterator[Task],
+        consume: Callable[[Result], None],
+        most_in_flight: int,
+        stop: threading.Event,
     ) -> None:
         self._work, self._tasks, self._consume = work, tasks, consume
-        self.exhausted = False
+        self._most_in_flight, self._stop = most_in_flight, stop
+        self._drawing, self._changed = threading.Lock(), threading.Condition()
+        self._drawn = self._consumed = 0
+        self._results: dict[int, Result] = {}
+        self._has_failed = self.exhausted = False
 
-    def draw(self, *_: object) -> list[Task]:
-        task = next(self._tasks, None)
-        self.exhausted = task is None
-        return [] if task is None else [task]
+    def take(self) -> None:
+        """Draw the next task, do its work, and consume the results whose turn has come."""
+        try:
+            if drawn := self._draw():
+                number, task = drawn
+                self._results[number] = self._work(task)
+                del drawn, task
+                self._drain()
+        except BaseException:
+            with self._changed:
+                self._has_failed = True
+                self._changed.notify_all()
+            raise
 
-    def fold(self, drawn: list[Task]) -> list[Result]:
-        return [self._work(drawn.pop())] if drawn else []
+    def _draw(self) -> tuple[int, Task] | None:
+        with self._drawing:
+            with self._changed:
+                self._changed.wait_for(lambda: self._has_failed or self._drawn - self._consumed < self._most_in_flight)
+            if self._has_failed or self.exhausted:
+                return None
+            if self._stop.is_set():
+                raise Cancelled
+            if (task := next(self._tasks, None)) is None:
+                self.exhausted = True
+                return None
+            self._drawn += 1
+            return self._drawn - 1, task
 
-    def consume(self, folded: list[Result], *_: object) -> None:
-        if folded:
-            self._consume(folded.pop())
+    def _drain(self) -> None:
+        """The thread that takes a result out is the only one to consume, until it has counted that result."""
+        while True:
+            with self._changed:
+                if self._has_failed or self._consumed not in self._results:
+                    return
+                result = self._results.pop(self._consumed)
+            self._consume(result)
+            del result
+            with self._changed:
+                self._consumed += 1
+                self._changed.notify_all()
 
 
 @dataclass(frozen=True)
@@ -236,7 +271,8 @@ class ThreadExecutor(Executor):
     def _usual_size(self, run: PassRun) -> int:
         """Return a size that pays for the merge, yet gives each task the same number of segments."""
         work, allowance, block = run.work, self.schedule.allowance, self.schedule.block
-        if self.source.access.sequential and not work.by_columns:
+        is_kept = isinstance(self.source, CachedSource) and self.source.cache is not None
+        if self.source.access.sequential and not work.by_columns and not is_kept:
             return block  # its blocks hold their rows
         wanted = work.least_segment(allowance.work_bytes)
         if not work.yields_per_batch:  # merges are made one at a time, and must keep up with all the tasks

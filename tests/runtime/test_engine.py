@@ -143,6 +143,34 @@ def test_tasks_in_flight_are_bounded_and_consumed_in_order():
     assert consumed == list(range(60)) and 1 < max(ahead) <= 4
 
 
+@pytest.mark.parametrize("stage", ["draw", "work", "consume"])
+def test_an_error_ends_a_map_and_nothing_past_it_is_consumed(stage):
+    consumed, stop = [], threading.Event()
+
+    def step(name, number):
+        if (name, number) == (stage, 9):
+            time.sleep(0.02)  # while the others run out of room
+            raise KeyError(name)
+        return number
+
+    tasks = (step("draw", number) for number in range(60))
+    with TaskPool(3) as pool, pytest.raises(KeyError, match=stage):
+        pool.ordered_map(lambda n: step("work", n), tasks, lambda n: consumed.append(step("consume", n)), 60, stop)
+    assert consumed == list(range(len(consumed))) and len(consumed) <= 9 and stop.is_set()
+
+
+def test_many_cores_parse_a_long_table_to_the_same_rows_and_notes(tmp_path, monkeypatch):
+    X = planted(12_000, 30, falling).round(6)
+    lines = [",".join(map(repr, row)) for row in X.tolist()]
+    (path := tmp_path / "x.csv").write_text("\n".join([*lines[:9000], "," * 29, *lines[9000:]]))
+    monkeypatch.setattr("pyarrow.cpu_count", lambda: 8)
+    monkeypatch.setattr("gpu_pca.io.tables.text._PARSING_BYTES", 1)
+    monkeypatch.setattr("gpu_pca.core.job.available_threads", lambda: 2)
+    with pytest.warns(UserWarning, match="no values, the first at line 9001"):
+        scores = PCA(3, device="cpu").fit_transform(path)
+    np.testing.assert_allclose(scores, svd_pca(X, 3).scores, atol=1e-9)
+
+
 def test_tasks_stay_on_the_same_threads_from_pass_to_pass():
     used = set()
     with TaskPool(2) as pool:

@@ -1,6 +1,7 @@
 """A Parquet file: plain columns, or a column of lists."""
 
 import copy
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -251,7 +252,8 @@ def _partition(path: Location) -> list[tuple[str, str]]:
 
 @contextmanager
 def open_parquet(path: Location, metadata: Any = None) -> Iterator[Any]:
-    with reading(str(path)), path.open("rb") as file:
+    # Arrow reads a file of its own without the interpreter lock.
+    with reading(str(path)), path.open("rb") if isinstance(path, Url) else pa.OSFile(os.fsencode(path)) as file:
         yield parquet.ParquetFile(
             file, metadata=metadata, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
         )

@@ -1,10 +1,11 @@
 """CSV and other delimited text, split by Arrow's parser on several threads."""
 
+import copy
 import io
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import chardet
 import numpy as np
@@ -46,8 +47,9 @@ _BYTES_PER_CHARACTER = 8
 _BYTES_PER_ARROW_CELL = 40
 _BYTES_PER_LABEL = 100
 _BYTES_PER_NAME = 150
-# Pieces are parsed side by side while they take no more than this.
+# Pieces are parsed side by side while they take no more than this, unless a job has more room.
 _PARSING_BYTES = 32 * MIB
+_MOST_PARSING_THREADS = 8  # more would wait for the one that reads
 
 
 class _Piece(NamedTuple):
@@ -81,15 +83,22 @@ class TextSource(UntypedSource):
         self.step = MIB if self.is_typed else MIB // 2  # the characters parsed at a time
         step_rows = min(self.step, 2 * size) / row_length + 1
         row_bytes = _BYTES_PER_CHARACTER * row_length + _BYTES_PER_ARROW_CELL * (self.width + 1)
-        piece_bytes = step_rows * (row_bytes + _BYTES_PER_LABEL * (1 + len(self.schema.label_names)))
-        threads = int(min(pa.cpu_count(), _PARSING_BYTES / piece_bytes, size / self.step))
+        self.piece_bytes = step_rows * (row_bytes + _BYTES_PER_LABEL * (1 + len(self.schema.label_names)))
+        self.python_bytes = BYTES_PER_CELL * min(CELLS_AT_ONCE, step_rows * self.width) + _BYTES_PER_NAME * self.width
+        self.n_pieces = size / self.step
+        self.amend(n_rows=None if has_more else count, guessed_rows=max(count, round(size / row_length)))
+        self._parse_within(_PARSING_BYTES)
+
+    def _parse_within(self, memory: float) -> None:
+        threads = int(min(pa.cpu_count(), memory / self.piece_bytes, self.n_pieces))
         self.threads = threads if threads > 1 else 0
-        python_bytes = BYTES_PER_CELL * min(CELLS_AT_ONCE, step_rows * self.width) + _BYTES_PER_NAME * self.width
-        self.amend(
-            n_rows=None if has_more else count,
-            guessed_rows=max(count, round(size / row_length)),
-            read_overhead=int(max(1, threads) * piece_bytes + python_bytes),
-        )
+        self.amend(read_overhead=int(max(1, threads) * self.piece_bytes + self.python_bytes))
+
+    def for_tasks(self, client: Any, decoder_bytes: int) -> "TextSource":
+        """Parse more pieces side by side, if there is room."""
+        roomy = copy.copy(self)
+        roomy._parse_within(min(decoder_bytes / 2, _MOST_PARSING_THREADS * self.piece_bytes))
+        return roomy if client is None and roomy.threads > self.threads else self
 
     def _find_encoding(self) -> str:
         with open_decompressed(self.path) as file:
@@ -185,7 +194,7 @@ class TextSource(UntypedSource):
         if len(table) != piece.n_lines or text.count('"', text.rfind("\n", 0, -1) + 1) % 2:
             return None
         (rows,) = table.combine_chunks(POOL).to_batches()
-        values = np.asarray(rows.select(features).to_tensor(null_to_nan=True, memory_pool=POOL))
+        values = np.asarray(rows.select(features).to_tensor(null_to_nan=True, row_major=False, memory_pool=POOL))
         is_number = np.isfinite(values)
         if not is_number.all() and not (self.converter.gaps and is_number.any(1).all() and not np.isinf(values).any()):
             return None
