@@ -100,10 +100,10 @@ def decompose(attempt: Attempt, sums: ScatterStatistics, keeps_sums: bool = Fals
     columns = attempt.summarise(moments)
     if need := attempt.need_double(columns.underflow):
         return need
-    # In double precision the sums are finite if the moments are.
+    # In double precision the sums, which were taken about a point near the mean, are finite if twice the moments are.
     is_single = attempt.precision == "single"
     diagonal = to_host(scatter.diagonal().copy()) if is_single else moments.squares
-    if not math.isfinite(diagonal.sum() + columns.trace):
+    if not math.isfinite(2 * float(diagonal.sum()) + columns.trace):
         return attempt.need_range()
     scaled = standardise(attempt, columns, sums, diagonal)
     count, values, vectors, residuals, tail = leading_pairs(attempt, columns, scatter)

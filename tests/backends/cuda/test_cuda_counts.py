@@ -110,13 +110,13 @@ def test_the_photo_job_from_files_to_scores(dry, card, crossings, target):
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("name", ["mid-784", "mid-128", "mid-384", "mid-768"])
 def test_mid_size_floats_ask_little_more_of_a_card_than_cumls_recipe(dry, name, card):
-    from counts import STALL, seconds
+    from counts import seconds
     from dry import dry_recipe
 
     workload, fit = dry(name, card)
-    ours, theirs = (seconds(one, card) - STALL * stalls(one) for one in (fit, dry_recipe(workload, card)))
+    ours, theirs = (seconds(one, card) for one in (fit, dry_recipe(workload, card)))
     assert ours < theirs + 0.005
-    assert launches(fit) < 600 and stalls(fit) < 15 and fit.total(lambda counts: counts.mallocs) < 10
+    assert launches(fit) < 600 and stalls(fit) < 8 and fit.total(lambda counts: counts.mallocs) < 10
 
 
 def test_bytes_are_scored_in_int8(emulator):
