@@ -3,8 +3,8 @@
 import draw
 import pytest
 
-SEED = 2028
-COUNTS = {"tiny": 2, "quick": 16, "full": 48}
+SEED = 2029
+COUNTS = {"tiny": 2, "quick": 16, "full": 144}
 # Only calls of at most so many values are made.
 MOST_VALUES = {"tiny": 2e5, "quick": 3e7, "full": float("inf")}
 

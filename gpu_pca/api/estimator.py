@@ -77,7 +77,7 @@ class Request(StablePickle):
         return replace(self, options=replace(self.options, **{name: getattr(machine, name) for name in _MACHINE}))
 
     def check_shape(self, n_samples: int | None, n_features: int) -> None:
-        if self.is_mle and n_samples is not None:
+        if self.is_mle and n_samples is not None and n_samples > 1:
             check_mle_shape(n_samples, n_features)
 
     def least_samples(self, n_features: int) -> int:
@@ -260,11 +260,11 @@ class PCA(FittedMethods, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Base
             return self.fit(X, sample_weight=sample_weight).transform(X)
         request = Request.of(self.__dict__)
         fit = self._opened(X, request, sample_weight, later_reads=1)
-        short = fit.run_short()
-        model = short and self._take(fit.source, request.finish(short.model))
-        if short and model and library is None and fit.source.schema.grid is None:
-            scores = scores_of_rows(model, short.rows, request.options, short.scores)
-            if scores is not None:
+        model = None
+        if short := fit.run_short():
+            model = self._take(fit.source, request.finish(short.model))
+            is_plain = library is None and fit.source.schema.grid is None
+            if is_plain and (scores := scores_of_rows(model, short.rows, request.options, short.scores)) is not None:
                 return scores
         with fit:
             model = model or self._run_planned(fit, request)

@@ -114,7 +114,7 @@ def scores_of_rows(model: Model, rows: Array, options: Options, known: Array | N
     with suppress(NonFiniteError, MemoryError):
         if known is not None:
             return _finished(known[:, :count], finishing)
-        if device == "cpu" and is_few and _suits_blas(rows, working, count) and model.may_shift_last():
+        if device == "cpu" and is_few and _suits_blas(rows, working, count) and model.may_shift_last(working):
             return _by_blas(model, rows, working, finishing, shifts_first=False)
         if device == "cpu" and is_few and size * working.itemsize <= MOST_COPIED_BYTES:
             return _by_blas(model, rows, exact_in(rows.dtype, working), finishing, shifts_first=True)

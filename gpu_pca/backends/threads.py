@@ -18,15 +18,14 @@ from threadpoolctl import OpenBLASController, get_cached_controller
 Item = TypeVar("Item")
 
 _lock = threading.Lock()
-_limits: list[int] = []  # those in force, on any thread
+_limits: dict[object, int] = {}  # those in force, on any thread
 _originals: dict[str, int] = {}  # the host program's settings, by library, while a limit is in force
 
 
 class Helpers:
     """Threads that take up items beside the caller.
 
-    The caller waits neither for their start nor for their end. With a `ThreadPoolExecutor` it does, for as long as
-    a small product takes.
+    Unlike a `ThreadPoolExecutor`, it never waits for a thread to start or to end, which outlasts a small product.
     """
 
     def __init__(self, most: int) -> None:
@@ -34,7 +33,7 @@ class Helpers:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
 
     def share(self, work: Callable[[Item], None], items: Sequence[Item]) -> None:
-        """Do the work for each item. Once this returns or raises, no helper is at it."""
+        """Do the work for each item. Only after Ctrl-C may a helper still be at its last one."""
         left, failures = deque(items), list[BaseException]()
         locks = [threading.Lock() for _ in range(min(self._most, len(items) - 1))]
 
@@ -56,7 +55,7 @@ class Helpers:
             for number, lock in enumerate(locks):
                 self._calls.put(partial(help_under, lock))
                 if number == self._started:
-                    _thread.start_new_thread(self._serve, ())
+                    _thread.start_new_thread(_serve, (self._calls,))
                     self._started += 1
             run()
         finally:
@@ -67,14 +66,17 @@ class Helpers:
         if failures:
             raise failures[0]
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         for _ in range(self._most):
             self._calls.put(None)
 
-    def _serve(self) -> None:
-        while call := self._calls.get():
-            call()
-            del call  # with the arrays that it refers to
+    __del__ = close  # if Ctrl-C has come between
+
+
+def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
+    while call := calls.get():
+        call()
+        del call  # with the arrays that it refers to
 
 
 def _drained(items: deque[Item]) -> Iterator[Item]:
@@ -98,32 +100,32 @@ def blas_threads() -> int | None:
 
 def is_blas_alone() -> bool:
     """Tell whether a limit of ours keeps BLAS to one thread just now."""
-    return 1 in _limits
+    with _lock:
+        return 1 in _limits.values()
 
 
 @contextmanager
 def blas_limit(threads: int) -> Iterator[None]:
     """Limit BLAS, on each thread that calls BLAS. Where the setting is shared, the lowest limit in force holds."""
-    found = libraries()
-    with _lock:
-        own = [(library, library.num_threads) for library in found if _is_per_thread(library)]
-        for library in found:
-            _originals.setdefault(library.filepath, library.num_threads)
-        _limits.append(threads)
-        _set_shared(found)
+    found, key = libraries(), object()
+    own = [(library, library.num_threads) for library in found if _is_per_thread(library)]
     try:
+        with _lock:
+            for library in found:
+                _originals.setdefault(library.filepath, library.num_threads)
+            _limits[key] = threads
+            _set_shared(found)
         for library, _ in own:
             library.set_num_threads(threads)
         yield
     finally:
-        for library, before in own:
-            library.set_num_threads(before)
-        found = libraries()
         with _lock:
-            _limits.remove(threads)
-            _set_shared(found)
+            _limits.pop(key, None)  # first, so that the next call mends what Ctrl-C leaves undone
+            _set_shared(libraries())
             if not _limits:
                 _originals.clear()
+        for library, before in own:
+            library.set_num_threads(before)
 
 
 def _is_per_thread(library: Any) -> bool:
@@ -133,7 +135,7 @@ def _is_per_thread(library: Any) -> bool:
 def _set_shared(found: list[Any]) -> None:
     for library in found:
         if library.filepath in _originals and not _is_per_thread(library):
-            wanted = min(_limits, default=_originals[library.filepath])
+            wanted = min(_limits.values(), default=_originals[library.filepath])
             if library.num_threads != wanted:
                 library.set_num_threads(wanted)
                 # threadpoolctl now ignores every thread but this one, and another may be the one to undo the limit.

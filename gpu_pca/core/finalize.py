@@ -80,7 +80,7 @@ def report_of(
     notes: list[str],
     began: float,
 ) -> FitReport:
-    """Report a fit on the CPU that left nothing out, and has nothing to warn of."""
+    """Report what every fit has. A job adds its device, its stages, its warnings and what it skipped."""
     residuals, total = np.zeros(len(solution.components)), time.perf_counter() - began
     residuals[: len(solution.values)] = solution.residuals
     return FitReport(

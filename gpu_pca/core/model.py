@@ -35,8 +35,8 @@ NARROW_DTYPES = ("float16", "float32")
 # Single precision rounds a score by up to 1e-7 of its row's length. Data that is not float32 itself accepts that only
 # where every component holds this share of the variance, which keeps the rounding well within 1e-5 of each spread.
 NARROWING_SHARE = 1e-5
-# The same for rows that are not shifted first, as a share of their squared length.
-UNSHIFTED_SHARE = 1e-4
+# The error that scoring rows before they are shifted may add, as a share of the least spread.
+UNSHIFTED_SINGLE, UNSHIFTED_DOUBLE = 3e-6, 1e-12
 _STRIP_VALUES = 1 << 18
 
 # The options that change what a model does to rows, and need no new fit.
@@ -355,16 +355,17 @@ class Model(StablePickle):
         share = SINGLE_SCORES_SHARE if stored == SINGLE else NARROWING_SHARE
         return DOUBLE if needs_double_scores(self.variances, self.total_variance, share) else SINGLE
 
-    def may_shift_last(self) -> bool:
+    def may_shift_last(self, working: DType) -> bool:
         """Tell whether rows may be multiplied as they are, and the mean's scores be subtracted afterwards.
 
-        A score is then rounded in proportion to its row's distance from zero, and no longer from the mean.
+        Each of a score's d additions may then be rounded at the size of the mean: by ε·√d·‖mean‖ / 2 in all.
         """
-        if self.scale is not None or not self.variances[-1] > 0:
+        if self.scale is not None:
             return False
         with np.errstate(over="ignore"):
-            squared_length = self.total_variance + self.mean @ self.mean
-        return bool(self.variances[-1] >= UNSHIFTED_SHARE * squared_length)
+            rounding = math.sqrt(self.n_features * (self.mean @ self.mean)) / 2
+        unit, allowed = (EPS_SINGLE, UNSHIFTED_SINGLE) if working == SINGLE else (EPS_DOUBLE, UNSHIFTED_DOUBLE)
+        return unit * rounding < allowed * math.sqrt(self.variances[-1])
 
     def narrowed(self) -> "Model":
         """Return the model with float32 components if its `dtype` asks for that, and that spoils no score."""

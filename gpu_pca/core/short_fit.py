@@ -13,7 +13,7 @@ import numpy as np
 
 from gpu_pca.arrays import DOUBLE, Array
 from gpu_pca.backends.base import Allowance
-from gpu_pca.backends.cpu.backend import SHARED_SIZE, UNTHREADED_ORDER, CpuBackend
+from gpu_pca.backends.cpu.backend import FIRST_STAGED_ORDER, SHARED_SIZE, UNTHREADED_ORDER, CpuBackend
 from gpu_pca.backends.selection import select_backend
 from gpu_pca.core.finalize import conditioning_warning, model_of, report_of
 from gpu_pca.core.model import Model
@@ -41,6 +41,7 @@ COPIED_TALL, COPIED_WIDE, COPIED_PRODUCTS = 220_000, 1 << 20, 1 << 28
 MEMORY = 128 * MIB
 # What a planned fit has words or a remedy for.
 _UNUSUAL = (InputError, NonFiniteError, MemoryError)
+# Of its cost, a direct solver reads only whether its sums are to be exact.
 _ROUNDED, _EXACT = Cost(0, 0, 0), Cost(0, 0, 0, exact=True)
 
 
@@ -127,16 +128,18 @@ class _OneBlock:
         self.threads = 1 if self.is_alone else available_threads()
         backend = select_backend(options.device, self.threads, None, None, 0)
         assert isinstance(backend, CpuBackend)
-        # Components of bytes keep their bits too, so theirs is the eigensolver that a command would take.
-        backend.has_scipy = source.dtype.itemsize > 1
+        # scikit-learn has imported SciPy. But bytes take the eigensolver that a command does, and so keep their bits.
+        if source.dtype.itemsize > 1:
+            backend.first_staged_order = FIRST_STAGED_ORDER
         self.backend = backend
 
     def choose(self, options: Options) -> tuple[Solver, bool, Cost] | None:
         """Choose as `Planner.short_choice`, which is not asked where the answer is plain."""
         n, d = self.source.estimated_rows, self.source.n_features
         if self.is_alone and not options.keep_sums and not d // 2 < n < d:
+            solver = covariance.SOLVER if n >= d else gram.SOLVER
             is_exact = not self.is_copied and (n >= d or not options.rescales)
-            return covariance.SOLVER if n >= d else gram.SOLVER, True, _EXACT if is_exact else _ROUNDED
+            return solver, True, (_EXACT if is_exact else _ROUNDED)
         choice = Planner(self.source, options, Machine(self.backend.hardware, 1, MEMORY, MEMORY, 0)).short_choice()
         if not choice or not has_room(d if choice[0].has_sums else n):
             return None

@@ -107,12 +107,13 @@ class Planner:
         return replace(best, reason=f"the cheapest for {shape}, at about {time} of arithmetic; {', '.join(others)}")
 
     def _handicapped(self, solver: Solver, seconds: float) -> float:
-        """An iteration's time is the least sure, and its answer the least exact, so it has to win clearly."""
-        return (
-            seconds * (SHARE_SEARCHES if self.settings.share else 1.1) + ITERATION_SECONDS
-            if solver.iterative
-            else seconds
-        )
+        """An iteration's time is the least sure, and its answer the least exact, so it has to win clearly.
+
+        So has an SVD, which leaves no sums.
+        """
+        if solver.iterative:
+            seconds *= SHARE_SEARCHES if self.settings.share else 1.1
+        return seconds + ITERATION_SECONDS * (solver.iterative or not solver.squares)
 
     def short_choice(self) -> tuple[Solver, bool, Cost] | None:
         """Return a direct solver, whether it works in double and its cost, if it is over within `SHORT_SECONDS`."""

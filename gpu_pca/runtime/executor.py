@@ -107,7 +107,7 @@ class _Steps(Generic[Task, Result]):
         try:
             if drawn := self._draw():
                 number, task = drawn
-                self._results[number] = self._work(task)
+                self._results[number] = self._work(task)  # no other thread writes under this number
                 del drawn, task
                 self._drain()
         except BaseException:

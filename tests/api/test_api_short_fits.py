@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracle import HARD_KINDS, assert_matches, hard_floats, planted, planted_bytes, svd_pca
 
-from gpu_pca import PCA, InputError
+from gpu_pca import PCA, InputError, open_data
 from gpu_pca.backends.threads import Helpers
 
 # Tall and wide: through a copy, and through the kernels.
@@ -126,6 +126,37 @@ def test_scores_in_single_precision_keep_their_digits_at_any_distance_from_zero(
     assert abs((pca.transform(X[:rows]) - exact) / np.sqrt(pca.explained_variance_)).max() < 3e-5
 
 
+@pytest.mark.parametrize("width", [8, 256, 4000])
+@pytest.mark.parametrize("offset", [0.3, 1, 3, 10, 125])
+def test_a_mean_in_the_first_column_does_not_round_the_terms_after_it(width, offset):
+    X = np.random.default_rng(0).standard_normal((250, width)).astype("f4")
+    X[:, 0] = X[:, 0] * (1.5 + np.sqrt(width / 250)) + offset
+    pca = PCA(5, device="cpu").fit(X)
+    exact = (X - pca.mean_) @ pca.components_.T.astype(float)
+    assert abs((pca.transform(X) - exact) / np.sqrt(pca.explained_variance_)).max() < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(30, 12), (12, 30)], ids=str)
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_frame_of_another_byte_order(shape, labelled):
+    X = planted(*shape, falling)
+    frame = pd.DataFrame(X.astype(">f8")).add_prefix("c")
+    data = open_data(frame.assign(name="x"), columns=list(frame)) if labelled else frame
+    np.testing.assert_allclose(PCA(2, device="cpu").fit_transform(data), svd_pca(X, 2).scores, atol=1e-10)
+
+
+def test_one_row_is_too_few_whatever_is_asked_for():
+    with pytest.raises(InputError, match="at least two rows"):
+        PCA("mle").fit(np.ones((1, 3)))
+
+
+@pytest.mark.parametrize("shape", [(100, 4), (30, 20), (20, 300)], ids=str)
+def test_a_planned_fit_takes_the_same_solver(shape):
+    X = planted(*shape, [3, 2, 1])
+    short, planned = (PCA(2, device="cpu", memory_limit=limit).fit(X) for limit in (None, "1GB"))
+    assert short.report_.solver == planned.report_.solver
+
+
 def test_helpers_do_each_item_once_and_hand_back_an_error():
     helpers, done, met = Helpers(2), [], threading.Barrier(3, timeout=30)
     helpers.share(lambda item: (met.wait(), done.append(item)), range(9))
@@ -138,4 +169,4 @@ def test_helpers_do_each_item_once_and_hand_back_an_error():
 
     with pytest.raises(KeyError):
         helpers.share(fail_beside, [threading.get_ident()] * 3)
-    helpers.dismiss()
+    helpers.close()

@@ -3,8 +3,7 @@
 import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache
 from typing import TypeVar
@@ -62,7 +61,7 @@ def _hardware(threads: int, choice: Choice) -> Hardware:
 
 class CpuBackend(Backend):
     xp = np
-    has_scipy = False  # the caller has imported it
+    first_staged_order = IMPORTING_ORDER
 
     def __init__(self, threads: int) -> None:
         self.hardware = cpu_hardware(threads)
@@ -70,7 +69,7 @@ class CpuBackend(Backend):
         self.notes = []
         self._buffers: dict[tuple[str, int], Array] = {}
         self._pool: Helpers | None = None
-        self._step_pool: ThreadPoolExecutor | None = None
+        self._step_pool: Helpers | None = None
         self._step_threads = min(threads, STEP_THREADS)
 
     @contextmanager
@@ -82,7 +81,7 @@ class CpuBackend(Backend):
             yield
         finally:
             if self._pool:
-                self._pool.dismiss()
+                self._pool.close()
             self._buffers, self._pool = {}, None
 
     def slot(self) -> "CpuBackend":
@@ -187,8 +186,7 @@ class CpuBackend(Backend):
         if step_flops > SHORT_STEP_FLOPS or self._needs_blas_threads:
             yield
             return
-        with blas_limit(1), ThreadPoolExecutor(self._step_threads, "gpu-pca-step") as pool:
-            self._step_pool = pool
+        with blas_limit(1), closing(Helpers(self._step_threads - 1)) as self._step_pool:
             try:
                 yield
             finally:
@@ -201,7 +199,7 @@ class CpuBackend(Backend):
 
         shares, width = min(self._step_threads, out.size * len(right) // SHARED_SIZE), out.shape[1]
         if self._step_pool and shares > 1:
-            list(self._step_pool.map(multiply, even_spans(width, -(-width // shares))))
+            self._step_pool.share(multiply, even_spans(width, -(-width // shares)))
         else:
             np.dot(left, right, out=out)
 
@@ -220,7 +218,7 @@ class CpuBackend(Backend):
         return values[::-1].copy(), vectors.T[::-1][:count].copy()
 
     def _pays_to_stage(self, order: int, count: int, reach: float) -> bool:
-        if not (FIRST_STAGED_ORDER if self.has_scipy else IMPORTING_ORDER) <= order <= LAST_STAGED_ORDER:
+        if not self.first_staged_order <= order <= LAST_STAGED_ORDER:
             return False
         if STAGED_ORDER <= order < THREADED_ORDER:
             return bool(reach) or 2 * count <= order

@@ -104,7 +104,9 @@ class _BaseFrameSource(TableSource):
                 shapes.setdefault(i, vector.shape)
                 is_floats = vector.dtype.kind == "f"  # later lists may hold fractions where the first has none
             parts.add(vector.dtype if is_floats else DOUBLE)
-        self.is_plain = not self.parsed and all(isinstance(dtypes[i], np.dtype) for i in features)
+        # pandas cannot take several columns at once unless they have the machine's byte order.
+        self.is_native = all(getattr(dtype, "isnative", True) for dtype in numeric)
+        self.is_plain = self.is_native and not self.parsed and all(isinstance(dtypes[i], np.dtype) for i in features)
         self.converter = Converter.of(self, kinds, shapes, np.result_type(*parts), notation_of(options))
         self.follow_converter()
         if axis and axis.labels and self.n_features == len(features) and max(features) < len(headers):
@@ -120,7 +122,7 @@ class FrameSource(_BaseFrameSource):
         super().__init__("the data frame", options, Access(), len(frame))
         self.frame = frame
         self.describe_frame(frame)
-        self.amend(costly=bool(self.parsed), has_panels=not self.parsed)
+        self.amend(costly=bool(self.parsed), has_panels=self.is_native and not self.parsed)
         if (
             self.is_plain
             and np.array_equal(self.columns.features, range(frame.shape[1]))
