@@ -210,7 +210,8 @@ def _float_gram(attempt: Attempt, roots: Array | None) -> tuple[ColumnSummary, A
     )
     if settings.center:
         _centre(total.matrix, np.ones(rows) if roots is None else to_host(roots), whole=False)
-    return attempt.summarise(Moments(rows, weight, total.mean, np.zeros(1), total.squares)), total.matrix
+    moments = Moments(rows, weight, to_host(total.mean), np.zeros(1), to_host(total.squares))
+    return attempt.summarise(moments), total.matrix
 
 
 def _byte_gram(attempt: Attempt) -> tuple[ColumnSummary, Array]:
