@@ -44,9 +44,8 @@ def leading_eigenpairs(
         return Eigenpairs(*backend.leading_eigh(matrix, order if reach else kept, reach))
     block = block or block_size(count, OVERSAMPLES, order)
     dense_fits = _dense_bytes(order) <= memory and order <= backend.hardware.largest_eigh
-    affordable_steps = _dense_seconds(order, order if reach else count, backend.hardware) / _step_seconds(
-        order, block, backend.hardware
-    )
+    dense_seconds = _dense_seconds(order, order if reach else count, backend.hardware)
+    affordable_steps = dense_seconds / _step_seconds(order, block, backend.hardware)
     is_leaner = matrix_krylov_bytes(order, block) < _dense_bytes(order) or order > backend.hardware.largest_eigh
     if affordable_steps >= USUAL_STEPS or (not dense_fits and is_leaner):
         krylov = MatrixKrylov(backend, matrix, count, memory, np.random.default_rng(seed), block)

@@ -410,11 +410,9 @@ def matrix_krylov_bytes(order: int, block: int) -> int:
 def correction_degree(order: int, block: int, hardware: Hardware) -> int:
     """Products with the matrix in each step: about as many as take the time of the rest of the step."""
     product, rest = step_seconds(order, block, hardware)
-    return (
-        int(min(MAX_DEGREE, 1 + rest // product))
-        if hardware.is_gpu
-        else 1 + (rest > product) + 2 * (rest > 4 * product)
-    )
+    if hardware.is_gpu:
+        return int(min(MAX_DEGREE, 1 + rest // product))
+    return 4 if rest > 4 * product else 2 if rest > product else 1
 
 
 def step_seconds(order: int, block: int, hardware: Hardware) -> tuple[float, float]:
