@@ -101,11 +101,6 @@ def subtract_row(rows: Array, row: Array) -> None:
     rows[whole:] -= row
 
 
-def all_finite(array: Array) -> bool:
-    """Test an array on the host."""
-    return bool(np.logical_and.reduce(np.isfinite(array), axis=None))
-
-
 @cache
 def dtype_name(dtype: DType) -> str:
     """NumPy spells a name out in Python each time, which a tiny fit notices."""

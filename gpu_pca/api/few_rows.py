@@ -17,7 +17,6 @@ from gpu_pca.arrays import (
     SHORT_ROW,
     Array,
     DType,
-    all_finite,
     even_spans,
     gpu_of,
     is_instance,
@@ -34,6 +33,7 @@ from gpu_pca.core.model import Model
 from gpu_pca.core.options import Options
 from gpu_pca.errors import NonFiniteError
 from gpu_pca.gpus import current_gpu
+from gpu_pca.io.options import AS_STORED
 from gpu_pca.reductions.base import map_arrays
 from gpu_pca.reductions.scores import Finishing, Projection
 from gpu_pca.runtime.resources import available_threads
@@ -91,7 +91,7 @@ def few_scores(model: Model, rows: Any, options: Options) -> Array | None:
         is_matched = not (model.feature_names or model.feature_axes)
     else:
         is_matched = (rows := _values_in_order(rows, model)) is not None
-    is_plain = is_matched and rows.shape[1:] == (model.n_features,) and model.read_options.is_plain
+    is_plain = is_matched and rows.shape[1:] == (model.n_features,) and model.read_options == AS_STORED
     is_numeric = is_plain and rows.dtype.kind in "fiu" and rows.itemsize <= 8 and rows.dtype.isnative
     return scores_of_rows(model, rows, options) if is_numeric else None
 
@@ -152,7 +152,8 @@ def _by_blas(model: Model, rows: Array, working: DType, finishing: Finishing, sh
 
 @np.errstate(all="ignore")
 def _finished(scores: Array, finishing: Finishing) -> Array:
-    if not all_finite(scores := np.ascontiguousarray(finishing.apply(scores))):
+    scores = np.ascontiguousarray(finishing.apply(scores))
+    if not np.isfinite(scores).all():
         raise NonFiniteError
     return scores
 

@@ -55,19 +55,20 @@ def finalize(
     notes = [*notes, *source.schema.notes, *job.backend.notes]
     flops = plan.cost.flops if solution.flops is None else solution.flops
     report = report_of(source, solution, plan.solver.name, plan.describe(), log.count, flops, notes, began)
-    total = report.seconds["total"]
+    model, job.own_scores = model_of(source, job.options, solution, report, dtype)
+    total = time.perf_counter() - began
     report = replace(
         report,
         device=plan.device,
         skipped=dict(log.skipped),
         warnings=list(map(str, warned)),
         seconds={**log.seconds, "solving": total - sum(log.seconds.values()), "total": total},
+        peak_memory=peak_memory(),
         emulated=job.machine.hardware.emulated,
     )
-    model, job.own_scores = model_of(source, job.options, solution, report, dtype)
     for warning in warned:
         warnings.warn(warning, AccuracyWarning, stacklevel=5)
-    return model
+    return replace(model, report=report)
 
 
 def report_of(

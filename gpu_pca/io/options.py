@@ -184,10 +184,6 @@ class ReadOptions(StablePickle):
         """Whether anything is set that a user can give."""
         return self is not AS_STORED and bool(_keywords(self) != _keywords(AS_STORED))
 
-    @property
-    def is_plain(self) -> bool:
-        return self is AS_STORED or vars(self) == vars(AS_STORED)
-
     def changed(self) -> dict[str, Any]:
         """Return the fields that differ from their defaults."""
         return {one.name: value for one in fields(self) if (value := getattr(self, one.name)) != one.default}

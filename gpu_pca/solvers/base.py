@@ -13,7 +13,6 @@ from gpu_pca.backends.base import Backend, Hardware
 from gpu_pca.errors import InputError, advice
 from gpu_pca.io.source import Source
 from gpu_pca.linalg.eigenpairs import (
-    SMALL_ORDER,
     Tail,
     leading_eigenpairs,
     least_dense_order,
@@ -229,14 +228,11 @@ class Pairs(NamedTuple):
 def leading_pairs(attempt: Attempt, columns: ColumnSummary, matrix: Array) -> Pairs:
     settings, values, vectors, converged = attempt.settings, np.empty(0), matrix[:0], True
     while (sought := columns.to_seek(settings, values)) > len(values):
-        if len(matrix) > SMALL_ORDER:
-            check_room(attempt, len(matrix), sought, least_eigen_bytes(len(matrix), sought))
+        check_room(attempt, len(matrix), sought, least_eigen_bytes(len(matrix), sought))
         reach = (settings.share or 0.0) * columns.trace if sought < columns.rank else 0.0
         values, vectors, converged = leading_eigenpairs(
             attempt.backend, matrix, sought, attempt.solve_bytes, settings.random_state, reach
         )
-        if not settings.share or len(values) == len(matrix):
-            break
     if not converged:
         attempt.warnings.append(
             advice("The eigen-solve did not converge, so any variance may be off. Raise {memory_limit}.")

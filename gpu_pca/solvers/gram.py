@@ -168,7 +168,7 @@ def _components(attempt: Attempt, left: _LeftVectors) -> Solution | Need:
 
 
 def _is_skewed(values: Array, result: DType) -> bool:
-    """Tell whether UᵀX / √λ from float64 products is further from orthonormal than `result` would round it."""
+    """Tell whether UᵀX / √λ from float64 products is too far from orthonormal for components of this type."""
     return bool(len(values)) and EPS_DOUBLE * values[0] > (EPS_SINGLE if result == SINGLE else SKEW) * values[-1]
 
 

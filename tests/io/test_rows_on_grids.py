@@ -207,9 +207,14 @@ def test_the_colours_of_photos_of_any_size_are_exact(device):
     assert pca.transform(["p/0.png", "p/1.png"]).shape == pca.transform(np.stack(pictures[:2])).shape == (2, 70, 90, 3)
 
 
+@pytest.fixture
+def laid_side_by_side(monkeypatch):
+    monkeypatch.setattr("gpu_pca.reductions.scatter.MIN_ROWS", 4096)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.float32, np.float64])
 @pytest.mark.parametrize("width", [1, 3, 7])
-def test_narrow_rows(dtype, width, device):
+def test_narrow_rows(laid_side_by_side, dtype, width, device):
     X = (10 * cube(9001, width)).clip(0, 120).astype(dtype)
     X[:, 1:2] = 17
     pca = PCA(width, svd_solver="covariance_eigh", device=device).fit(X)
@@ -219,7 +224,7 @@ def test_narrow_rows(dtype, width, device):
 
 
 @pytest.mark.parametrize("row", [5000, 9000])
-def test_a_bad_value_among_narrow_rows_is_named(row):
+def test_a_bad_value_among_narrow_rows_is_named(laid_side_by_side, row):
     X = cube(9001, 3)
     X[row, 2] = np.inf
     with pytest.raises(InputError, match=f"infinity: row {row} .* column 2"):

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, all_finite, even_spans, is_sparse, spans, to_host
+from gpu_pca.arrays import DOUBLE, SINGLE, Array, DType, even_spans, is_sparse, spans, to_host
 from gpu_pca.backends.base import Allowance, Backend, Hardware, SymmetricSum, byte_shift, exact_in
 from gpu_pca.backends.cpu.kernels import Choice, chosen_kernels
 from gpu_pca.backends.threads import Helpers, blas_limit, is_blas_alone
@@ -101,7 +101,7 @@ class CpuBackend(Backend):
         return to_host(array)
 
     def check_finite(self, array: Array) -> None:
-        if not all_finite(array):
+        if not np.isfinite(array).all():
             raise NonFiniteError
 
     def column_sums(self, values: Array, weights: Array | None, origin_row: int) -> tuple[Array, Array, Array]:
