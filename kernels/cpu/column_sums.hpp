@@ -3,61 +3,79 @@
 
 #include "byte_reader.hpp"
 #include "float_reader.hpp"
+#include "pack.hpp"
 
-// A few lines of this many float64 values stay in the first-level cache, beside their sums.
-constexpr Index strip_length = 256;
-// Rows added at once, so that the sums are loaded and stored less often.
-constexpr Index rows_at_once = 4;
+// This many float64 values are read at once, and stay in the first-level cache beside their sums.
+constexpr Index strip_values = 2048;
 
-inline void add_row_powers(const FloatReader<double>& reader, double* __restrict sums, double* __restrict squares) {
-    alignas(cache_line) double strip[rows_at_once][strip_length];
-    const Lines& rows = reader.lines;
-    for (Index row = 0; row < rows.count; row += rows_at_once) {
-        for (Index first = 0; first < rows.length; first += strip_length) {
-            const Index length = std::min(strip_length, rows.length - first);
-            for (Index i = 0; i < rows_at_once; ++i) {
-                if (row + i < rows.count) {
-                    rows.prefetch(row + i + rows_at_once, first, length);
-                    reader.read(row + i, first, length, strip[i]);
-                } else {
-                    std::fill_n(strip[i], length, 0.0);
-                }
+// Sums of values and of their squares, in the lanes of several registers so that no addition waits for the last.
+struct PowerSums {
+    static constexpr int width = panel_width<double>, lanes = width / 2;
+    using Vector = VectorOf<double, lanes>::Type;
+    Vector sums[4] = {}, squares[4] = {};
+
+    // Adds `count` runs of `width` values. The second pair of registers takes every other one.
+    PowerSums(const double* values, Index count, Index stride) {
+        const auto add = [&](int pair) __attribute__((always_inline)) {
+            UNROLLED for (int v = 0; v < 2; ++v) {
+                const Vector value = load<Vector>(values + v * lanes);
+                sums[2 * pair + v] += value;
+                squares[2 * pair + v] += value * value;
             }
-            for (Index j = 0; j < length; ++j) {
-                double sum = sums[first + j], square = squares[first + j];
-                for (Index i = 0; i < rows_at_once; ++i) {
-                    sum += strip[i][j];
-                    square += strip[i][j] * strip[i][j];
-                }
-                sums[first + j] = sum;
-                squares[first + j] = square;
+            values += stride;
+        };
+        for (; count >= 2; count -= 2) add(0), add(1);
+        if (count) add(0);
+        UNROLLED for (int v = 0; v < 2; ++v) sums[v] += sums[2 + v], squares[v] += squares[2 + v];
+    }
+};
+
+inline void add_row_powers(const FloatReader<double>& reader, double* sums, double* squares) {
+    using Vector = PowerSums::Vector;
+    constexpr Index width = PowerSums::width, longest = 256;
+    alignas(cache_line) double strip[strip_values];
+    const Lines& rows = reader.lines;
+    const Index step = even_step(rows.length, longest, width), height = strip_values / step;
+    for (Index row = 0; row < rows.count; row += height) {
+        const Index count = std::min(height, rows.count - row);
+        for (Index first = 0; first < rows.length; first += step) {
+            const Index length = std::min(step, rows.length - first);
+            read_lines(reader, {row, count, first, length}, strip, step);
+            for (Index at = 0; at < length; at += width) {
+                const PowerSums own(strip + at, count, step);
+                const auto add = [&](const Vector* found, double* to) __attribute__((always_inline)) {
+                    if (at + width <= length) {
+                        UNROLLED for (int v = 0; v < 2; ++v, to += PowerSums::lanes) {
+                            const Vector total = load<Vector>(to) + found[v];
+                            std::memcpy(to, &total, sizeof total);
+                        }
+                    } else {
+                        double values[width];
+                        std::memcpy(values, found, sizeof values);
+                        for (Index j = 0; j < length - at; ++j) to[j] += values[j];
+                    }
+                };
+                add(own.sums, sums + first + at);
+                add(own.squares, squares + first + at);
             }
         }
     }
 }
 
 inline void add_column_powers(const FloatReader<double>& reader, double* sums, double* squares) {
-    // The compiler may not reorder a sum of floats, so it vectorises only these separate ones.
-    constexpr Index partial_sums = 16;
-    alignas(cache_line) double strip[strip_length];
+    alignas(cache_line) double strip[strip_values];
     const Lines& columns = reader.lines;
-    for (Index column = 0; column < columns.count; ++column) {
-        double sum[partial_sums] = {}, square[partial_sums] = {};
-        for (Index first = 0; first < columns.length; first += strip_length) {
-            const Index length = std::min(strip_length, columns.length - first);
-            reader.read(column, first, length, strip);
-            std::fill(strip + length, strip + round_up(length, partial_sums), 0.0);
-            for (Index i = 0; i < length; i += partial_sums) {
-#pragma GCC unroll 1
-                for (Index j = 0; j < partial_sums; ++j) {
-                    sum[j] += strip[i + j];
-                    square[j] += strip[i + j] * strip[i + j];
-                }
+    const Index step = even_step(columns.length, longest_patch, PowerSums::width), height = strip_values / step;
+    for (Index column = 0; column < columns.count; column += height) {
+        const Index count = std::min(height, columns.count - column);
+        for (Index first = 0; first < columns.length; first += step) {
+            const Index length = std::min(step, columns.length - first);
+            read_lines(reader, {column, count, first, length}, strip, step);
+            for (Index i = 0; i < count; ++i) {
+                const PowerSums own(strip + i * step, divide_up(length, PowerSums::width), PowerSums::width);
+                sums[column + i] += sum_of_lanes<double, PowerSums::lanes>(own.sums[0] + own.sums[1]);
+                squares[column + i] += sum_of_lanes<double, PowerSums::lanes>(own.squares[0] + own.squares[1]);
             }
-        }
-        for (Index j = 0; j < partial_sums; ++j) {
-            sums[column] += sum[j];
-            squares[column] += square[j];
         }
     }
 }

@@ -15,52 +15,60 @@ inline bool suits_dots(const Operand& left, const Operand& right) {
     return Lines(left).along_depth && Lines(right).along_depth && thin <= most_held_lines && left.depth() >= 6 * thin + 16;
 }
 
-template <class Real, int Bytes>
-struct Lanes {
-    typedef Real Vector __attribute__((vector_size(Bytes)));
-
-    static Real sum(Vector whole) {
-        if constexpr (Bytes == 2 * sizeof(Real)) {
-            return whole[0] + whole[1];
-        } else {
-            typename Lanes<Real, Bytes / 2>::Vector halves[2];
-            std::memcpy(halves, &whole, Bytes);
-            return Lanes<Real, Bytes / 2>::sum(halves[0] + halves[1]);
+// Adds up the lanes of each of four registers, in fewer steps than one at a time would take.
+template <class Real, int Count>
+__attribute__((always_inline)) inline void sum_four(const typename VectorOf<Real, Count>::Type (&wholes)[4], Real* to) {
+    if constexpr (Count * sizeof(Real) > 32) {
+        typename VectorOf<Real, Count / 2>::Type halves[2], folded[4];
+        UNROLLED for (int i = 0; i < 4; ++i) {
+            std::memcpy(halves, &wholes[i], sizeof halves);
+            folded[i] = halves[0] + halves[1];
+        }
+        sum_four<Real, Count / 2>(folded, to);
+    } else if constexpr (sizeof(Real) == 4) {
+        const __m256 sums = _mm256_hadd_ps(_mm256_hadd_ps(wholes[0], wholes[1]), _mm256_hadd_ps(wholes[2], wholes[3]));
+        _mm_storeu_ps(to, _mm_add_ps(_mm256_castps256_ps128(sums), _mm256_extractf128_ps(sums, 1)));
+    } else {
+        UNROLLED for (int i = 0; i < 4; i += 2) {
+            const __m256d sums = _mm256_hadd_pd(wholes[i], wholes[i + 1]);
+            _mm_storeu_pd(to + i, _mm_add_pd(_mm256_castpd256_pd128(sums), _mm256_extractf128_pd(sums, 1)));
         }
     }
-};
+}
 
 template <class Real>
 class Dots {
-    using Register = Lanes<Real, Isa::vector_bytes>;
-    using Vector = typename Register::Vector;
     static constexpr int lanes = Isa::vector_bytes / sizeof(Real), tile_streamed = 4, tile_held = 3;
+    using Vector = typename VectorOf<Real, lanes>::Type;
     // No lane sums more than half of `block_depth` terms.
-    static constexpr Index run = 4096 / sizeof(Real), stride = run + cache_line / sizeof(Real);
-    static_assert(2 * run <= lanes * block_depth);
-    static_assert((tile_streamed + most_held_lines) * stride * sizeof(Real) + cache_line <= most_scratch_bytes);
+    static constexpr Index run = 4096 / sizeof(Real), longest_stride = run + cache_line / sizeof(Real);
+    static_assert(2 * run <= lanes * block_depth && run <= longest_patch);
+    // The room for streamed lines, in the first-level cache. Short ones are read several tiles at a time.
+    static constexpr Index streamed_values = tile_streamed * longest_stride;
+    static_assert((streamed_values + most_held_lines * longest_stride) * sizeof(Real) + cache_line <= most_scratch_bytes);
 
 public:
     Dots(const Operand& left, const Operand& right, const Result& result)
         : holds_left_(left.lanes() < right.lanes()), streamed_(holds_left_ ? right : left),
-          held_(holds_left_ ? left : right), result_(result) {}
+          held_(holds_left_ ? left : right), result_(result),
+          step_(even_step(left.depth(), run, panel_width<Real>)), stride_(step_ + cache_line / sizeof(Real)) {}
 
     void add() {
         const Index count = streamed_.lines.count, depth = streamed_.lines.length;
-        const Index step = even_step(depth, run, lanes);
-        Real *streamed = result_.aligned_scratch<Real>(), *held = streamed + tile_streamed * stride;
-        std::fill(streamed, held, Real());
-        for (first_ = 0; first_ < depth; first_ += step) {
-            terms_ = std::min(step, depth - first_);
-            pack(held_, 0, held_.lines.count, held);
-            for (Index line = 0; line < count; line += tile_streamed) {
-                const Index lines = std::min<Index>(tile_streamed, count - line);
-                pack(streamed_, line, lines, streamed);
-                upcoming_ = prefetcher(streamed_, {line + tile_streamed, tile_streamed, first_, terms_});
+        const Index at_once = tile_streamed * std::max<Index>(1, longest_stride / 2 / stride_);
+        Real *streamed = result_.aligned_scratch<Real>(), *held = streamed + streamed_values;
+        std::fill_n(streamed, at_once * stride_, Real());
+        for (first_ = 0; first_ < depth; first_ += step_) {
+            terms_ = std::min(step_, depth - first_);
+            read_lines(held_, {0, held_.lines.count, first_, terms_}, held, stride_);
+            for (Index line = 0; line < count; line += at_once) {
+                const Index lines = std::min(at_once, count - line);
+                read_lines(streamed_, {line, lines, first_, terms_}, streamed, stride_);
+                upcoming_ = prefetcher(streamed_, {line + at_once, at_once, first_, terms_});
                 for (Index other = 0; other < held_.lines.count; other += tile_held) {
                     const Index rest = held_.lines.count - other;
-                    const auto tile = rest == 1 ? &Dots::multiply<1> : rest == 2 ? &Dots::multiply<2> : &Dots::multiply<3>;
-                    (this->*tile)(streamed, held + other * stride, line, lines, other);
+                    const auto tiles = rest == 1 ? &Dots::multiply<1> : rest == 2 ? &Dots::multiply<2> : &Dots::multiply<3>;
+                    (this->*tiles)(streamed, held + other * stride_, line, lines, other);
                 }
             }
         }
@@ -70,40 +78,34 @@ private:
     const bool holds_left_;
     const FloatReader<Real> streamed_, held_;
     const Result& result_;
+    const Index step_, stride_;
     Index first_ = 0, terms_ = 0;  // the run of the depth that is packed
     Prefetcher upcoming_;
 
-    void pack(const FloatReader<Real>& reader, Index line, Index lines, Real* to) const {
-        for (Index i = 0; i < lines; ++i, to += stride) {
-            *reinterpret_cast<Vector*>(to + round_up(terms_, lanes) - lanes) = Vector{};
-            reader.read(line + i, first_, terms_, to);
-        }
-    }
-
     template <int Held>
     void multiply(const Real* a, const Real* b, Index line, Index lines, Index other) {
-        Vector sums[tile_streamed][Held] = {};
-        for (Index p = 0; p < terms_;) {
-            upcoming_.step();
-            for (const Index stop = std::min<Index>(terms_, p + 16 * lanes); p < stop; p += lanes) {
-                Vector right[Held];
-                UNROLLED for (int j = 0; j < Held; ++j) right[j] = *reinterpret_cast<const Vector*>(b + j * stride + p);
-                UNROLLED for (int i = 0; i < tile_streamed; ++i) {
-                    Vector left = *reinterpret_cast<const Vector*>(a + i * stride + p);
-                    KEEP_IN_REGISTER(left);
-                    UNROLLED for (int j = 0; j < Held; ++j) sums[i][j] += left * right[j];
+        const Index stride = stride_, terms = terms_;
+        for (const Index last = line + lines; line < last; line += tile_streamed, a += tile_streamed * stride) {
+            Vector sums[Held][tile_streamed] = {};
+            for (Index p = 0; p < terms;) {
+                upcoming_.step();
+                for (const Index stop = std::min<Index>(terms, p + 16 * lanes); p < stop; p += lanes) {
+                    Vector right[Held];
+                    UNROLLED for (int j = 0; j < Held; ++j) right[j] = *reinterpret_cast<const Vector*>(b + j * stride + p);
+                    UNROLLED for (int i = 0; i < tile_streamed; ++i) {
+                        Vector left = *reinterpret_cast<const Vector*>(a + i * stride + p);
+                        KEEP_IN_REGISTER(left);
+                        UNROLLED for (int j = 0; j < Held; ++j) sums[j][i] += left * right[j];
+                    }
                 }
             }
-        }
-        Real tile[tile_streamed][Held];
-        UNROLLED for (int i = 0; i < tile_streamed; ++i) {
-            UNROLLED for (int j = 0; j < Held; ++j) tile[i][j] = Register::sum(sums[i][j]);
-        }
-        for (Index i = 0; i < lines; ++i) {
+            Real tile[Held][tile_streamed];
+            UNROLLED for (int j = 0; j < Held; ++j) sum_four<Real, lanes>(sums[j], tile[j]);
+            const Index height = std::min<Index>(tile_streamed, last - line);
             if (holds_left_) {
-                for (int j = 0; j < Held; ++j) result_.add(other + j, line + i, &tile[i][j], 1, !first_);
+                result_.add<Held, tile_streamed>(other, line, Held, height, !first_, [&](Index j, Index i) { return tile[j][i]; });
             } else {
-                result_.add(line + i, other, tile[i], Held, !first_);
+                result_.add<tile_streamed, Held>(line, other, height, Held, !first_, [&](Index i, Index j) { return tile[j][i]; });
             }
         }
     }

@@ -1,4 +1,4 @@
-// Reads runs of any stored type as shifted and scaled floats.
+// Reads lines of any stored type as shifted and scaled floats, straight into the panels of a product.
 #pragma once
 
 #include <functional>
@@ -15,62 +15,105 @@ struct Half {
 template <class Stored, class Real>
 using ShiftType = std::conditional_t<sizeof(Stored) <= 2 || std::is_same_v<Stored, float>, Real, double>;
 
-// Calls `work` for each index below `count`, in groups that the compiler vectorises. The last group overlaps the one
-// before it, since a short line would spend most of its time on a remainder.
-template <class Work>
-__attribute__((always_inline)) inline void in_groups(Index count, Work work) {
-    constexpr Index group = 8;
-    const auto from = [&](Index first) __attribute__((always_inline)) {
-#pragma GCC unroll 1
-        for (Index i = 0; i < group; ++i) work(first + i);
-    };
-    if (count < group) {
-#pragma GCC unroll 1
-        for (Index i = 0; i < count; ++i) work(i);
-        return;
-    }
-    for (Index first = 0; first < count - group; first += group) from(first);
-    from(count - group);
-}
+template <class Item, int Count>
+struct VectorOf {
+    typedef Item Type __attribute__((vector_size(Count * sizeof(Item))));
+};
 
-// There is a shift for each item (`step` 1), or the same for all of them (`step` 0).
-template <class Stored, class Real>
-void convert(const char* __restrict from, Index stride, const void* __restrict shifts, Index step, Index count,
-             Real* __restrict to) {
-    using Exact = ShiftType<Stored, Real>;
-    const Exact* shift = static_cast<const Exact*>(shifts);
-    constexpr Index size = sizeof(Stored);
-    if (stride != size) {
-        for (Index i = 0; i < count; ++i) to[i] = Real(Exact(load<Stored>(from + i * stride)) - shift[i * step]);
-    } else if (size < 4 && step) {  // a group would fill too little of a register
-        for (Index i = 0; i < count; ++i) to[i] = Real(Exact(load<Stored>(from + i * size)) - shift[i]);
-    } else if (step) {
-        in_groups(count, [&](Index i) { to[i] = Real(Exact(load<Stored>(from + i * size)) - shift[i]); });
+template <class Real, int Count>
+Real sum_of_lanes(typename VectorOf<Real, Count>::Type whole) {
+    if constexpr (Count == 2) {
+        return whole[0] + whole[1];
     } else {
-        for (Index i = 0; i < count; ++i) to[i] = Real(Exact(load<Stored>(from + i * size)) - shift[0]);
+        typename VectorOf<Real, Count / 2>::Type halves[2];
+        std::memcpy(halves, &whole, sizeof whole);
+        return sum_of_lanes<Real, Count / 2>(halves[0] + halves[1]);
     }
 }
 
-template <class Real>
-void convert_halves(const char* from, Index stride, const void* shifts, Index step, Index count, Real* to) {
-    constexpr Index run = 256;
-    alignas(cache_line) float singles[run];
-    for (Index first = 0; first < count; first += run) {
-        const Index length = std::min(run, count - first);
-        const char* start = from + first * stride;
-        const auto widen = [&](const void* eight, Index to) {
-            _mm256_storeu_ps(singles + to, _mm256_cvtph_ps(load<__m128i>(eight)));
-        };
-        if (stride == sizeof(Half) && length >= 8) {
-            for (Index i = 0; i < length - 8; i += 8) widen(start + i * stride, i);
-            widen(start + (length - 8) * stride, length - 8);
+// Loads as many stored values as fill 256 bits once they are `Exact`. Compilers widen short types one at a time.
+template <class Stored, class Exact>
+__attribute__((always_inline)) inline auto widened(const char* from) {
+    constexpr int count = 32 / sizeof(Exact);
+    using Wide = typename VectorOf<Exact, count>::Type;
+    if constexpr (sizeof(Stored) <= 2) {
+        __m128i bits;
+        if constexpr (count * sizeof(Stored) == 16) bits = load<__m128i>(from);
+        if constexpr (count * sizeof(Stored) == 8) bits = _mm_cvtsi64_si128(load<std::int64_t>(from));
+        if constexpr (count * sizeof(Stored) == 4) bits = _mm_cvtsi32_si128(load<std::int32_t>(from));
+        __m256 singles;
+        if constexpr (std::is_same_v<Stored, Half>) singles = _mm256_cvtph_ps(bits);
+        if constexpr (std::is_same_v<Stored, std::int8_t>) singles = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(bits));
+        if constexpr (std::is_same_v<Stored, std::uint8_t>) singles = _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(bits));
+        if constexpr (std::is_same_v<Stored, std::int16_t>) singles = _mm256_cvtepi32_ps(_mm256_cvtepi16_epi32(bits));
+        if constexpr (std::is_same_v<Stored, std::uint16_t>) singles = _mm256_cvtepi32_ps(_mm256_cvtepu16_epi32(bits));
+        if constexpr (count == 8) {
+            return Wide(singles);
         } else {
-            alignas(cache_line) Half halves[run] = {};
-            for (Index i = 0; i < length; ++i) halves[i] = load<Half>(start + i * stride);
-            for (Index i = 0; i < length; i += 8) widen(halves + i, i);
+            return Wide(_mm256_cvtps_pd(_mm256_castps256_ps128(singles)));
         }
-        const Real* own = static_cast<const Real*>(shifts) + first * step;
-        convert<float, Real>(reinterpret_cast<const char*>(singles), sizeof(float), own, step, length, to + first);
+    } else if constexpr (std::is_same_v<Stored, float> && count == 4) {
+        return Wide(_mm256_cvtps_pd(load<__m128>(from)));
+    } else {
+        return __builtin_convertvector(load<typename VectorOf<Stored, count>::Type>(from), Wide);
+    }
+}
+
+// `shifts` has one for each column, or is null. Each register is loaded and stored whole: past the end of a line it is
+// masked, and in a panel that is narrower it spills into the next line's place, or into the panel's spare cache line.
+template <class Stored, class Real, int Width>
+void convert(const Lines& lines, const void* shifts, Patch patch, Panels<Real> to) {
+    using Exact = ShiftType<Stored, Real>;
+    constexpr int group = 32 / sizeof(Exact), reach = std::max(Width, group);
+    constexpr Index size = sizeof(Stored);
+    using Wide = typename VectorOf<Exact, group>::Type;
+    using Narrow = typename VectorOf<Real, group>::Type;
+    static constexpr Exact zeros[longest_patch] = {};
+
+    const Exact* by_item = shifts && lines.are_rows ? static_cast<const Exact*>(shifts) + patch.item : zeros;
+    const Exact* by_line = shifts && !lines.are_rows ? static_cast<const Exact*>(shifts) + patch.line : nullptr;
+    const Index body = std::max<Index>(0, patch.items - reach + Width) / Width * Width;
+    Exact last_shifts[3 * reach] = {}, kept[3 * reach] = {};
+    std::copy(by_item + body, by_item + patch.items, last_shifts);
+    std::fill_n(kept, patch.items - body, Exact(1));
+    const Index read_bytes = (round_up(patch.items, Width) - Width + reach) * size;
+    const char* const end = lines.at(lines.line_stride > 0 ? lines.count - 1 : 0, lines.length);
+    const char* start = lines.at(patch.line, patch.item);
+    const Index line_stride = lines.line_stride, item_stride = lines.item_stride;
+
+    for (Index line = 0; line < patch.lines; ++line, start += line_stride) {
+        const char* from = start;
+        alignas(cache_line) Stored gathered[longest_patch + 2 * reach];
+        if (item_stride != size || end - from < read_bytes) {
+            for (Index i = 0; i < patch.items; ++i) gathered[i] = load<Stored>(from + i * item_stride);
+            std::fill_n(gathered + patch.items, 2 * reach, Stored());
+            from = reinterpret_cast<const char*>(gathered);
+        }
+        const Exact own_shift = by_line ? by_line[line] : 0;
+        Real* panel = to.values + line * to.line_stride;
+        const auto fill = [&](Index item, auto shifted) __attribute__((always_inline)) {
+            UNROLLED for (int next = 0; next < Width; next += group) {
+                const int at = std::min(next, reach - group);
+                const Wide values = shifted(widened<Stored, Exact>(from + (item + at) * size), item + at);
+                const Narrow narrow = __builtin_convertvector(values, Narrow);
+                std::memcpy(panel + at, &narrow, sizeof narrow);
+            }
+            panel += to.panel_stride;
+        };
+        Index item = 0;
+        if (by_line) {
+            for (; item < body; item += Width) fill(item, [&](Wide values, Index) { return values - own_shift; });
+        } else {
+            for (; item < body; item += Width) {
+                fill(item, [&](Wide values, Index at) { return values - load<Wide>(by_item + at); });
+            }
+        }
+        for (; item < patch.items; item += Width) {
+            fill(item, [&](Wide values, Index at) {
+                values -= load<Wide>(last_shifts + at - body) + own_shift;
+                return load<Wide>(kept + at - body) > 0 ? values : Wide{};
+            });
+        }
     }
 }
 
@@ -81,52 +124,49 @@ public:
     static constexpr int terms = 1;
     const Lines lines;
 
-    explicit FloatReader(const Operand& operand)
-        : lines(operand), operand_(operand), convert_(converter(operand)),
-          shift_(static_cast<const char*>(operand.shift ? operand.shift : &zero)),
-          shift_bytes_(!operand.shift ? 0 : operand.item_bytes > (operand.kind == 'f' ? 4 : 2) ? 8 : sizeof(Real)) {}
+    explicit FloatReader(const Operand& operand) : lines(operand), operand_(operand) {}
 
-    __attribute__((always_inline)) void read(Index line, Index first, Index count, Real* to) const {
-        const bool across = lines.are_rows;
-        const char* shift = shift_ + (across ? first : line) * shift_bytes_;
-        convert_(lines.at(line, first), lines.item_stride, shift, across && shift_bytes_, count, to);
-        if (operand_.scale) apply(operand_.scale, across, line, first, count, to, std::divides<Real>());
-        if (operand_.factor) apply(operand_.factor, !across, line, first, count, to, std::multiplies<Real>());
+    template <int Width>
+    void read(Patch patch, Panels<Real> to) const {
+        converter<Width>()(lines, operand_.shift, patch, to);
+        if (operand_.scale) apply<Width>(operand_.scale, lines.are_rows, patch, to, std::divides<Real>());
+        if (operand_.factor) apply<Width>(operand_.factor, !lines.are_rows, patch, to, std::multiplies<Real>());
     }
 
 private:
-    using Converter = void (*)(const char*, Index, const void*, Index, Index, Real*);
-    static constexpr double zero = 0;
     const Operand& operand_;
-    const Converter convert_;
-    const char* const shift_;
-    const Index shift_bytes_;  // of a `ShiftType`, or 0 where one zero stands for all the shifts
 
-    template <class Operation>
-    __attribute__((noinline)) static void apply(const void* values, bool varies_along_line, Index line, Index first,
-                                                Index count, Real* __restrict to, Operation operation) {
-        const Real* __restrict by = static_cast<const Real*>(values);
-        if (varies_along_line) {
-            for (Index i = 0; i < count; ++i) to[i] = operation(to[i], by[first + i]);
-        } else {
-            for (Index i = 0; i < count; ++i) to[i] = operation(to[i], by[line]);
+    template <int Width, class Operation>
+    __attribute__((noinline)) static void apply(const void* values, bool by_item, Patch patch, Panels<Real> to,
+                                                Operation operation) {
+        const Real* __restrict by = static_cast<const Real*>(values) + (by_item ? patch.item : patch.line);
+        for (Index line = 0; line < patch.lines; ++line) {
+            Real* __restrict panel = to.values + line * to.line_stride;
+            const auto change = [&](Index item, Index count) __attribute__((always_inline)) {
+                for (Index i = 0; i < count; ++i) panel[i] = operation(panel[i], by_item ? by[item + i] : by[line]);
+                panel += to.panel_stride;
+            };
+            Index item = 0;
+            for (; item + Width <= patch.items; item += Width) change(item, Width);
+            change(item, patch.items - item);
         }
     }
 
-    static Converter converter(const Operand& operand) {
-        const bool is_float = operand.kind == 'f', is_signed = operand.kind == 'i';
-        switch (operand.item_bytes) {
+    template <int Width>
+    auto converter() const {
+        const bool is_float = operand_.kind == 'f', is_signed = operand_.kind == 'i';
+        switch (operand_.item_bytes) {
             case 1:
-                return is_signed ? convert<std::int8_t, Real> : convert<std::uint8_t, Real>;
+                return is_signed ? convert<std::int8_t, Real, Width> : convert<std::uint8_t, Real, Width>;
             case 2:
-                if (is_float) return convert_halves<Real>;
-                return is_signed ? convert<std::int16_t, Real> : convert<std::uint16_t, Real>;
+                if (is_float) return convert<Half, Real, Width>;
+                return is_signed ? convert<std::int16_t, Real, Width> : convert<std::uint16_t, Real, Width>;
             case 4:
-                if (is_float) return convert<float, Real>;
-                return is_signed ? convert<std::int32_t, Real> : convert<std::uint32_t, Real>;
+                if (is_float) return convert<float, Real, Width>;
+                return is_signed ? convert<std::int32_t, Real, Width> : convert<std::uint32_t, Real, Width>;
             default:
-                if (is_float) return convert<double, Real>;
-                return is_signed ? convert<std::int64_t, Real> : convert<std::uint64_t, Real>;
+                if (is_float) return convert<double, Real, Width>;
+                return is_signed ? convert<std::int64_t, Real, Width> : convert<std::uint64_t, Real, Width>;
         }
     }
 };

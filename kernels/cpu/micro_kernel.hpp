@@ -7,8 +7,6 @@
 #include "operand.hpp"
 #include "prefetch.hpp"
 
-#define UNROLLED _Pragma("GCC unroll 12")
-
 // A fixed-point number is multiplied with bytes as this many digits of base 256, each in a lane of its own.
 constexpr Index digits = 3;
 

@@ -6,12 +6,19 @@
 #include <cstdlib>
 #include <cstring>
 
+#define UNROLLED _Pragma("GCC unroll 12")
+
 using Index = std::int64_t;
 
 constexpr Index cache_line = 64;
 
 constexpr Index divide_up(Index value, Index step) { return (value + step - 1) / step; }
 constexpr Index round_up(Index value, Index step) { return divide_up(value, step) * step; }
+
+// The step, a multiple of `unit`, that covers `length` in as few steps as `most` does, without a short last one.
+constexpr Index even_step(Index length, Index most, Index unit) {
+    return round_up(divide_up(length, divide_up(length, most)), unit);
+}
 
 // NumPy arrays need not be aligned.
 template <class T>
@@ -36,6 +43,21 @@ struct Operand {
     // As in BLIS, the depth is the axis that is summed over. Lanes are the positions on the other axis.
     Index depth() const { return summed_axis == 0 ? rows : columns; }
     Index lanes() const { return summed_axis == 0 ? columns : rows; }
+};
+
+// What a reader is asked for at once: some lines, and up to `longest_patch` items of each.
+struct Patch {
+    Index line, lines;
+    Index item, items;
+};
+constexpr Index longest_patch = 1024;
+
+// Where a reader puts them. In panels of some width, item j of line i goes to
+// values[i·line_stride + (j / width)·panel_stride + j % width], and the last panel is filled up with zeros.
+template <class Word>
+struct Panels {
+    Word* values;
+    Index line_stride, panel_stride;
 };
 
 // An operand's rows or its columns, whichever are contiguous, or more nearly so.

@@ -27,22 +27,25 @@ struct Result {
 
     char* at(Index row, Index column) const { return reinterpret_cast<char*>(values) + (row * stride + column) * item_bytes; }
 
-    // Adds sums to a row, from `column` on. `is_first` tells that nothing has been added to those entries yet.
-    template <class Word>
-    __attribute__((always_inline)) void add(Index row, Index column, const Word* sums, Index count, bool is_first) const {
-        const auto add_as = [&](auto factor) __attribute__((always_inline)) {
+    // Adds `sum(i, j)` to a tile of up to `Height` by `Width`. `is_first` tells that nothing has been added to it yet.
+    template <int Height, int Width, class Sum>
+    __attribute__((always_inline)) void add(Index row, Index column, Index height, Index width, bool is_first, Sum sum) const {
+        const auto add_as = [&](auto factor, Index width) __attribute__((always_inline)) {
             using Item = decltype(factor);
-            Item* __restrict to = reinterpret_cast<Item*>(values) + row * stride + column;
-            if (start && is_first) {
-                const Item* __restrict from = static_cast<const Item*>(start) + column;
-#pragma GCC unroll 1
-                for (Index j = 0; j < count; ++j) to[j] = from[j] + factor * sums[j];
-            } else {
-#pragma GCC unroll 1
-                for (Index j = 0; j < count; ++j) to[j] += factor * sums[j];
+            Item* to = reinterpret_cast<Item*>(values) + row * stride + column;
+            const Item* from = start && is_first ? static_cast<const Item*>(start) + column : to;
+            const Index to_stride = stride, from_stride = from == to ? stride : 0;
+            for (Index i = 0; i < Height && i < height; ++i, to += to_stride, from += from_stride) {
+                Item line[Width];
+                for (Index j = 0; j < Width && j < width; ++j) line[j] = from[j] + factor * sum(i, j);
+                for (Index j = 0; j < Width && j < width; ++j) to[j] = line[j];
             }
         };
-        item_bytes == sizeof(float) ? add_as(float(sign)) : add_as(sign);
+        if (width == Width) {  // which the compiler then knows
+            item_bytes == sizeof(float) ? add_as(float(sign), Width) : add_as(sign, Width);
+        } else {
+            item_bytes == sizeof(float) ? add_as(float(sign), width) : add_as(sign, width);
+        }
     }
 };
 
@@ -76,11 +79,6 @@ void multiply_panels(const Word* left, Index rows, const Word* right, Index colu
             }
         }
     }
-}
-
-// The step, a multiple of `unit`, that covers `length` in as few steps as `most` does, without a short last one.
-inline Index even_step(Index length, Index most, Index unit) {
-    return round_up(divide_up(length, divide_up(length, most)), unit);
 }
 
 template <class Reader>
@@ -194,10 +192,9 @@ private:
                     tile.add_digits_to(corner, result_.stride, result_.units + top, height, width);
                 } else if (!result_.start) {
                     tile.add_to(corner, result_.stride, result_.sign, height, width);
-                } else if (width == Sums::columns) {  // which the compiler then knows
-                    for (Index k = 0; k < height; ++k) result_.add(row + k, column, tile.sums[k], Sums::columns, !left.word);
                 } else {
-                    for (Index k = 0; k < height; ++k) result_.add(row + k, column, tile.sums[k], width, !left.word);
+                    result_.add<Sums::rows, Sums::columns>(row, column, height, width, !left.word,
+                                                           [&](Index i, Index j) { return tile.sums[i][j]; });
                 }
             }
         }
