@@ -1,5 +1,7 @@
 """The leading eigenpairs of a symmetric matrix that is at hand, and a summary of the eigenvalues past them."""
 
+import math
+from bisect import bisect
 from functools import cache
 from typing import NamedTuple
 
@@ -7,8 +9,9 @@ import numpy as np
 
 from gpu_pca.arrays import Array, module_of, spans, to_host
 from gpu_pca.backends.base import Backend, Hardware
-from gpu_pca.backends.cpu.backend import LAST_STAGED_ORDER
+from gpu_pca.backends.cpu.backend import LAST_STAGED_ORDER, CpuBackend
 from gpu_pca.linalg.krylov import MIN_BLOCKS, OVERSAMPLES, MatrixKrylov, block_size, matrix_krylov_bytes, step_seconds
+from gpu_pca.linalg.lanczos import MOST_TEST_STEPS, expected_steps, lanczos_pairs, lanczos_seconds
 from gpu_pca.linalg.orthonormal import gaussian, row_norms
 
 # Of a residual. Eigenvalues then err by its square over the relative gap, and vectors by itself over that gap.
@@ -46,6 +49,11 @@ def leading_eigenpairs(
     dense_fits = _dense_bytes(order) <= memory and order <= backend.hardware.largest_eigh
     dense_seconds = _dense_seconds(order, order if reach else count, backend.hardware)
     affordable_steps = dense_seconds / _step_seconds(order, block, backend.hardware)
+    if isinstance(backend, CpuBackend) and order > 2 * SMALL_ORDER:
+        seconds = dense_seconds * min(1, USUAL_STEPS / affordable_steps)
+        steps = min(_lanczos_steps(order, seconds, backend.hardware), memory // (24 * order) - MOST_TEST_STEPS)
+        if found := steps >= expected_steps(1) and lanczos_pairs(backend, matrix, kept, reach, TOLERANCE, steps):
+            return Eigenpairs(*found)
     is_leaner = matrix_krylov_bytes(order, block) < _dense_bytes(order) or order > backend.hardware.largest_eigh
     if affordable_steps >= USUAL_STEPS or (not dense_fits and is_leaner):
         krylov = MatrixKrylov(backend, matrix, count, memory, np.random.default_rng(seed), block)
@@ -88,9 +96,10 @@ def eigen_cost(order: int, count: int, hardware: Hardware, block: int = 0) -> tu
     """The seconds of the faster method, and its bytes beside the matrix."""
     block = block or block_size(count, OVERSAMPLES, order)
     iterating = USUAL_STEPS * _step_seconds(order, block, hardware)
+    one_by_one = math.inf if hardware.is_gpu else lanczos_seconds(order, expected_steps(count), hardware)
     if (dense := _dense_seconds(order, count, hardware)) < iterating and order <= hardware.largest_eigh:
-        return dense, _dense_bytes(order)
-    return iterating, matrix_krylov_bytes(order, block)
+        return min(dense, one_by_one), _dense_bytes(order)
+    return min(iterating, one_by_one), matrix_krylov_bytes(order, block)
 
 
 def least_dense_order(order: int, count: int) -> int:
@@ -109,9 +118,16 @@ def _dense_bytes(order: int) -> int:
 def _dense_seconds(order: int, count: int, hardware: Hardware) -> float:
     """Half of tridiagonalising is bound by memory, so it gains little from more cores or a GPU's rate."""
     rate = min(hardware.double_rate, 5e12 if hardware.is_gpu else 3e11)
-    if hardware.is_gpu or order > LAST_STAGED_ORDER or 7 * count > order:
+    if hardware.is_gpu:
         return (7 if order <= LAST_STAGED_ORDER and 7 * count <= order else 10) * order**3 / rate
-    return order**3 / TRIDIAGONALISING_RATE + TRIDIAGONAL_SECONDS * order * count
+    whole = 5 * order**3 / rate + 5e-8 * order**2
+    staged = order**3 / TRIDIAGONALISING_RATE + TRIDIAGONAL_SECONDS * order * (count + order / 25)
+    return staged if order <= LAST_STAGED_ORDER and 7 * count <= order else whole
+
+
+def _lanczos_steps(order: int, seconds: float, hardware: Hardware) -> int:
+    """Return how many steps with one vector take that long."""
+    return bisect(range(2 * order // 3), seconds, key=lambda steps: lanczos_seconds(order, steps, hardware))
 
 
 def _step_seconds(order: int, block: int, hardware: Hardware) -> float:

@@ -9,6 +9,7 @@ import numpy as np
 from gpu_pca.arrays import Array
 from gpu_pca.errors import InputError, Message, Setting, advice
 from gpu_pca.linalg.krylov import rounding_level
+from gpu_pca.linalg.lanczos import likely_count
 from gpu_pca.reductions.base import Stored
 from gpu_pca.reductions.moments import Moments
 from gpu_pca.settings import Settings
@@ -108,15 +109,8 @@ class ColumnSummary:
             return min(self.rank, FIRST_GUESS)
         if self.count_reaching(settings.share, values) or self.count_nonzero(values) < len(values):
             return len(values)
-        return min(self.rank, max(3 * len(values) // 2 + 1, int(1.15 * self._likely_count(settings.share, values))))
-
-    def _likely_count(self, share: float, values: Array) -> int:
-        """Return how many eigenvalues reach a share, if the later ones follow the power law that gives the trace."""
-        places = np.unique(np.geomspace(len(values), self.rank, 100).round())
-        later = (np.sqrt(places[1:] * places[:-1]) / len(values)) ** -np.linspace(0, 6, 121)[:, None]
-        sums = values.sum() + values[-1] * (later * np.diff(places)).cumsum(axis=1)
-        nearest = sums[abs(sums[:, -1] - self.trace).argmin()]
-        return int(np.interp(share * self.trace, nearest, places[1:]))
+        likely = likely_count(values, self.trace, self.rank, settings.share * self.trace)
+        return min(self.rank, max(3 * len(values) // 2 + 1, int(1.15 * likely)))
 
     def count_reaching(self, share: float, values: Array) -> int | None:
         """How many of these leading eigenvalues pass a share of the trace; None if they fall short."""

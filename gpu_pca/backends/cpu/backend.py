@@ -211,11 +211,21 @@ class CpuBackend(Backend):
         if self._pays_to_stage(order, count, reach):
             from gpu_pca.backends.cpu.lapack import staged_eigh
 
-            # SciPy has a BLAS of its own, whose threads would spin beside NumPy's.
-            with blas_limit(1) if order > UNTHREADED_ORDER and not is_blas_alone() else nullcontext():
+            with _scipy_alone(order):
                 return staged_eigh(matrix, count, reach)
         values, vectors = np.linalg.eigh(matrix)
         return values[::-1].copy(), vectors.T[::-1][:count].copy()
+
+    def tridiagonal_eigh(self, diagonal: Array, beside: Array) -> tuple[Array, Array]:
+        """Return all the eigenvalues of a tridiagonal matrix, descending, and its eigenvectors as rows."""
+        if len(diagonal) > 1 and self.first_staged_order <= max(len(diagonal), FIRST_STAGED_ORDER):
+            from scipy.linalg.lapack import dstevd
+
+            with _scipy_alone(len(diagonal)):
+                values, vectors, _ = dstevd(diagonal, beside)
+        else:
+            values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside, -1))
+        return values[::-1], vectors.T[::-1]
 
     def _pays_to_stage(self, order: int, count: int, reach: float) -> bool:
         if not self.first_staged_order <= order <= LAST_STAGED_ORDER:
@@ -256,6 +266,11 @@ class CpuBackend(Backend):
             return
         for item in items:
             work(item)
+
+
+def _scipy_alone(order: int) -> AbstractContextManager[None]:
+    """Keep a solve from waking the threads of SciPy's own BLAS, which would spin beside NumPy's."""
+    return blas_limit(1) if order > UNTHREADED_ORDER and not is_blas_alone() else nullcontext()
 
 
 class _TiledSum:
