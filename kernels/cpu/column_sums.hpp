@@ -5,76 +5,49 @@
 #include "float_reader.hpp"
 #include "pack.hpp"
 
-// This many float64 values are read at once, and stay in the first-level cache beside their sums.
-constexpr Index strip_values = 2048;
-
-// Sums of values and of their squares, in the lanes of several registers so that no addition waits for the last.
-struct PowerSums {
-    static constexpr int width = panel_width<double>, lanes = width / 2;
-    using Vector = VectorOf<double, lanes>::Type;
-    Vector sums[4] = {}, squares[4] = {};
-
-    // Adds `count` runs of `width` values. The second pair of registers takes every other one.
-    PowerSums(const double* values, Index count, Index stride) {
-        const auto add = [&](int pair) __attribute__((always_inline)) {
-            UNROLLED for (int v = 0; v < 2; ++v) {
-                const Vector value = load<Vector>(values + v * lanes);
-                sums[2 * pair + v] += value;
-                squares[2 * pair + v] += value * value;
-            }
-            values += stride;
-        };
-        for (; count >= 2; count -= 2) add(0), add(1);
-        if (count) add(0);
-        UNROLLED for (int v = 0; v < 2; ++v) sums[v] += sums[2 + v], squares[v] += squares[2 + v];
-    }
-};
-
 inline void add_row_powers(const FloatReader<double>& reader, double* sums, double* squares) {
-    using Vector = PowerSums::Vector;
-    constexpr Index width = PowerSums::width, longest = 256;
-    alignas(cache_line) double strip[strip_values];
+    constexpr Index width = panel_width<double>;
     const Lines& rows = reader.lines;
-    const Index step = even_step(rows.length, longest, width), height = strip_values / step;
+    // Each row is read from its start to its end, or nearly so, which lets the processor fetch ahead.
+    const Index step = even_step(rows.length, longest_patch, width), height = step < rows.length ? 16 : rows.count;
     for (Index row = 0; row < rows.count; row += height) {
-        const Index count = std::min(height, rows.count - row);
         for (Index first = 0; first < rows.length; first += step) {
             const Index length = std::min(step, rows.length - first);
-            read_lines(reader, {row, count, first, length}, strip, step);
-            for (Index at = 0; at < length; at += width) {
-                const PowerSums own(strip + at, count, step);
-                const auto add = [&](const Vector* found, double* to) __attribute__((always_inline)) {
-                    if (at + width <= length) {
-                        UNROLLED for (int v = 0; v < 2; ++v, to += PowerSums::lanes) {
-                            const Vector total = load<Vector>(to) + found[v];
-                            std::memcpy(to, &total, sizeof total);
-                        }
-                    } else {
-                        double values[width];
-                        std::memcpy(values, found, sizeof values);
-                        for (Index j = 0; j < length - at; ++j) to[j] += values[j];
-                    }
-                };
-                add(own.sums, sums + first + at);
-                add(own.squares, squares + first + at);
+            alignas(cache_line) double own[2][AddPowers::to_squares] = {};
+            reader.read<width, AddPowers>({row, std::min(height, rows.count - row), first, length}, {own[0], 0, width});
+            for (Index j = 0; j < length; ++j) {
+                sums[first + j] += own[0][j];
+                squares[first + j] += own[1][j];
             }
         }
     }
 }
 
 inline void add_column_powers(const FloatReader<double>& reader, double* sums, double* squares) {
-    alignas(cache_line) double strip[strip_values];
+    // Four registers of sums, so that no addition waits for the last.
+    constexpr Index lanes = panel_width<double> / 2, width = 4 * lanes;
+    using Vector = VectorOf<double, lanes>::Type;
+    alignas(cache_line) double strip[2 * longest_patch];
     const Lines& columns = reader.lines;
-    const Index step = even_step(columns.length, longest_patch, PowerSums::width), height = strip_values / step;
+    const Index step = even_step(columns.length, longest_patch, width), height = 2 * longest_patch / step;
     for (Index column = 0; column < columns.count; column += height) {
         const Index count = std::min(height, columns.count - column);
         for (Index first = 0; first < columns.length; first += step) {
             const Index length = std::min(step, columns.length - first);
             read_lines(reader, {column, count, first, length}, strip, step);
             for (Index i = 0; i < count; ++i) {
-                const PowerSums own(strip + i * step, divide_up(length, PowerSums::width), PowerSums::width);
-                sums[column + i] += sum_of_lanes<double, PowerSums::lanes>(own.sums[0] + own.sums[1]);
-                squares[column + i] += sum_of_lanes<double, PowerSums::lanes>(own.squares[0] + own.squares[1]);
+                double* line = strip + i * step;
+                std::fill(line + round_up(length, 2 * lanes), line + round_up(length, width), 0.0);
+                Vector sum[4] = {}, square[4] = {};
+                for (Index at = 0; at < length; at += width) {
+                    UNROLLED for (int v = 0; v < 4; ++v) {
+                        const Vector values = load<Vector>(line + at + v * lanes);
+                        sum[v] += values;
+                        square[v] += values * values;
+                    }
+                }
+                sums[column + i] += sum_of_lanes<double, lanes>((sum[0] + sum[1]) + (sum[2] + sum[3]));
+                squares[column + i] += sum_of_lanes<double, lanes>((square[0] + square[1]) + (square[2] + square[3]));
             }
         }
     }

@@ -59,9 +59,27 @@ __attribute__((always_inline)) inline auto widened(const char* from) {
     }
 }
 
+// What becomes of each register of values: it is stored, or it and its squares are added to what is there.
+struct Store {
+    template <class Real, class Vector>
+    static void put(Real* to, Vector values) {
+        std::memcpy(to, &values, sizeof values);
+    }
+};
+
+struct AddPowers {
+    static constexpr Index to_squares = longest_patch + cache_line;
+
+    template <class Real, class Vector>
+    static void put(Real* to, Vector values) {
+        Store::put(to, load<Vector>(to) + values);
+        Store::put(to + to_squares, load<Vector>(to + to_squares) + values * values);
+    }
+};
+
 // `shifts` has one for each column, or is null. Each register is loaded and stored whole: past the end of a line it is
 // masked, and in a panel that is narrower it spills into the next line's place, or into the panel's spare cache line.
-template <class Stored, class Real, int Width>
+template <class Stored, class Real, int Width, class Sink>
 void convert(const Lines& lines, const void* shifts, Patch patch, Panels<Real> to) {
     using Exact = ShiftType<Stored, Real>;
     constexpr int group = 32 / sizeof(Exact), reach = std::max(Width, group);
@@ -95,8 +113,7 @@ void convert(const Lines& lines, const void* shifts, Patch patch, Panels<Real> t
             UNROLLED for (int next = 0; next < Width; next += group) {
                 const int at = std::min(next, reach - group);
                 const Wide values = shifted(widened<Stored, Exact>(from + (item + at) * size), item + at);
-                const Narrow narrow = __builtin_convertvector(values, Narrow);
-                std::memcpy(panel + at, &narrow, sizeof narrow);
+                Sink::put(panel + at, __builtin_convertvector(values, Narrow));
             }
             panel += to.panel_stride;
         };
@@ -126,9 +143,9 @@ public:
 
     explicit FloatReader(const Operand& operand) : lines(operand), operand_(operand) {}
 
-    template <int Width>
+    template <int Width, class Sink = Store>
     void read(Patch patch, Panels<Real> to) const {
-        converter<Width>()(lines, operand_.shift, patch, to);
+        converter<Width, Sink>()(lines, operand_.shift, patch, to);
         if (operand_.scale) apply<Width>(operand_.scale, lines.are_rows, patch, to, std::divides<Real>());
         if (operand_.factor) apply<Width>(operand_.factor, !lines.are_rows, patch, to, std::multiplies<Real>());
     }
@@ -152,21 +169,21 @@ private:
         }
     }
 
-    template <int Width>
+    template <int Width, class Sink>
     auto converter() const {
         const bool is_float = operand_.kind == 'f', is_signed = operand_.kind == 'i';
         switch (operand_.item_bytes) {
             case 1:
-                return is_signed ? convert<std::int8_t, Real, Width> : convert<std::uint8_t, Real, Width>;
+                return is_signed ? convert<std::int8_t, Real, Width, Sink> : convert<std::uint8_t, Real, Width, Sink>;
             case 2:
-                if (is_float) return convert<Half, Real, Width>;
-                return is_signed ? convert<std::int16_t, Real, Width> : convert<std::uint16_t, Real, Width>;
+                if (is_float) return convert<Half, Real, Width, Sink>;
+                return is_signed ? convert<std::int16_t, Real, Width, Sink> : convert<std::uint16_t, Real, Width, Sink>;
             case 4:
-                if (is_float) return convert<float, Real, Width>;
-                return is_signed ? convert<std::int32_t, Real, Width> : convert<std::uint32_t, Real, Width>;
+                if (is_float) return convert<float, Real, Width, Sink>;
+                return is_signed ? convert<std::int32_t, Real, Width, Sink> : convert<std::uint32_t, Real, Width, Sink>;
             default:
-                if (is_float) return convert<double, Real, Width>;
-                return is_signed ? convert<std::int64_t, Real, Width> : convert<std::uint64_t, Real, Width>;
+                if (is_float) return convert<double, Real, Width, Sink>;
+                return is_signed ? convert<std::int64_t, Real, Width, Sink> : convert<std::uint64_t, Real, Width, Sink>;
         }
     }
 };
