@@ -4,6 +4,7 @@ For the few rows that a server gets, planning a pass would take several times as
 the CPU, handing on each block's results in order would add a third to it.
 """
 
+import math
 import sys
 import weakref
 from contextlib import nullcontext, suppress
@@ -41,6 +42,8 @@ from gpu_pca.runtime.resources import available_threads
 MOST_VALUES = 1 << 20
 MOST_COMPONENT_VALUES = 1 << 22
 MOST_PRODUCTS = 1 << 27
+# Up to this many multiplications, float64 scores are worked out in double precision, which then costs next to nothing.
+MOST_DOUBLE_PRODUCTS = 1 << 22
 # Up to this size, BLAS has scored a shifted copy before one of the native kernels has been prepared.
 MOST_COPIED_BYTES = 1 << 19
 # For rows that are on a GPU, the limits on the values and the products are this many times as high.
@@ -107,7 +110,7 @@ def scores_of_rows(model: Model, rows: Array, options: Options, known: Array | N
     finishing, count = model.finishing(rows.dtype, final=True), model.n_components
     size = rows.size / (1 if gpu_of(rows) is None else GPU_FACTOR)
     is_few = size <= MOST_VALUES and size * count <= MOST_PRODUCTS
-    if finishing.dtype == DOUBLE and options.precision == "auto" and rows.size <= MOST_VALUES:
+    if finishing.dtype == DOUBLE and options.precision == "auto" and rows.size * count <= MOST_DOUBLE_PRODUCTS:
         working = DOUBLE
     else:
         working = model.least_precision(rows.dtype, finishing.dtype, options.precision)
@@ -166,8 +169,9 @@ def _in_bulk(recipe: _Recipe, rows: Array, options: Options) -> Array | None:
     values = (rows.size + len(rows) * ROW_COST) * recipe.projection.dtype.itemsize // 4
     products = values * (len(components) + READING_COST)
     threads = min(available_threads(), products // SHARED_SIZE) if products >= 3 * SHARED_SIZE else 1
-    most_rows = min(MOST_VALUES // max(components.shape), -(-len(rows) // threads))
-    blocks = even_spans(len(rows), max(most_rows, LEAST_BLOCK_ROWS))
+    # Each block packs the components anew, and each thread gets as many blocks as the others.
+    turns = math.ceil(len(rows) / threads / max(MOST_VALUES // max(components.shape), len(components)))
+    blocks = even_spans(len(rows), max(math.ceil(len(rows) / threads / turns), LEAST_BLOCK_ROWS))
     seconds = 0.5 * products / cpu_hardware(threads).single_rate
     if not isinstance(backend := select_backend(options.device, threads, None, None, seconds), NativeBackend):
         return None

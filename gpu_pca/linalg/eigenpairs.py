@@ -37,7 +37,7 @@ class Eigenpairs(NamedTuple):
 def leading_eigenpairs(
     backend: Backend, matrix: Array, count: int, memory: int, seed: int, reach: float = 0.0, block: int = 0
 ) -> Eigenpairs:
-    """Iterate while that is cheaper than tridiagonalising, or while `memory` has no room for that.
+    """Iterate, with one vector or else a block, while that is cheaper than tridiagonalising or `memory` lacks room.
 
     With a `block`, that many pairs are returned, but those past `count` need not have converged. With a
     `reach`, any number may be: enough to sum to it, or else estimates that fall short.
@@ -52,7 +52,7 @@ def leading_eigenpairs(
     if isinstance(backend, CpuBackend) and order > 2 * SMALL_ORDER:
         seconds = dense_seconds * min(1, USUAL_STEPS / affordable_steps)
         steps = min(_lanczos_steps(order, seconds, backend.hardware), memory // (24 * order) - MOST_TEST_STEPS)
-        if found := steps >= expected_steps(1) and lanczos_pairs(backend, matrix, kept, reach, TOLERANCE, steps):
+        if found := lanczos_pairs(backend, matrix, kept, reach, TOLERANCE, steps):
             return Eigenpairs(*found)
     is_leaner = matrix_krylov_bytes(order, block) < _dense_bytes(order) or order > backend.hardware.largest_eigh
     if affordable_steps >= USUAL_STEPS or (not dense_fits and is_leaner):
@@ -93,10 +93,11 @@ def likely_errors(values: Array, spreads: Array, rest_count: int, rest_value: fl
 
 
 def eigen_cost(order: int, count: int, hardware: Hardware, block: int = 0) -> tuple[float, int]:
-    """The seconds of the faster method, and its bytes beside the matrix."""
+    """Return the seconds of the fastest method, and the bytes of the surer one beside the matrix."""
+    # Mirroring, centring and testing the matrix take as long as some more steps.
+    one_by_one = math.inf if hardware.is_gpu else lanczos_seconds(order, expected_steps(block or count) + 30, hardware)
     block = block or block_size(count, OVERSAMPLES, order)
     iterating = USUAL_STEPS * _step_seconds(order, block, hardware)
-    one_by_one = math.inf if hardware.is_gpu else lanczos_seconds(order, expected_steps(count), hardware)
     if (dense := _dense_seconds(order, count, hardware)) < iterating and order <= hardware.largest_eigh:
         return min(dense, one_by_one), _dense_bytes(order)
     return min(iterating, one_by_one), matrix_krylov_bytes(order, block)

@@ -115,10 +115,10 @@ def lanczos_pairs(
 ) -> tuple[Array, Array] | None:
     """Return the `count` leading values and vectors or, with a `reach`, as many as sum to it.
 
-    Gives up with None if they take over `most_steps`, if any is at rounding level, or if one may have been missed.
+    Gives up with None if they take over `most_steps`, if the matrix has too low a rank, or if one may have been missed.
     """
     order, trace = len(matrix), float(matrix.trace())
-    if not 0 < trace < math.inf:
+    if not 0 < trace < math.inf or most_steps < (FIRST_LOOK if reach else expected_steps(count)):
         return None
     # The number of equal eigenvalues that would have the same sum and sum of squares.
     breadth = trace / (backend.sum_of_squares(matrix) / trace or math.inf)

@@ -103,9 +103,9 @@ private:
             UNROLLED for (int j = 0; j < Held; ++j) sum_four<Real, lanes>(sums[j], tile[j]);
             const Index height = std::min<Index>(tile_streamed, last - line);
             if (holds_left_) {
-                result_.add<Held, tile_streamed>(other, line, Held, height, !first_, [&](Index j, Index i) { return tile[j][i]; });
+                result_.add<tile_streamed>(other, line, Held, height, !first_, [&](Index j, Index i) { return tile[j][i]; });
             } else {
-                result_.add<tile_streamed, Held>(line, other, height, Held, !first_, [&](Index i, Index j) { return tile[j][i]; });
+                result_.add<Held>(line, other, height, Held, !first_, [&](Index i, Index j) { return tile[j][i]; });
             }
         }
     }

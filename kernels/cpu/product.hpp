@@ -27,25 +27,36 @@ struct Result {
 
     char* at(Index row, Index column) const { return reinterpret_cast<char*>(values) + (row * stride + column) * item_bytes; }
 
-    // Adds `sum(i, j)` to a tile of up to `Height` by `Width`. `is_first` tells that nothing has been added to it yet.
-    template <int Height, int Width, class Sum>
+    // Adds `sum(i, j)` to a tile of up to `Width` columns. `is_first` tells that nothing has been added to it yet.
+    template <int Width, class Sum>
     __attribute__((always_inline)) void add(Index row, Index column, Index height, Index width, bool is_first, Sum sum) const {
-        const auto add_as = [&](auto factor, Index width) __attribute__((always_inline)) {
+        const auto add_as = [&](auto factor) __attribute__((always_inline)) {
             using Item = decltype(factor);
             Item* to = reinterpret_cast<Item*>(values) + row * stride + column;
-            const Item* from = start && is_first ? static_cast<const Item*>(start) + column : to;
-            const Index to_stride = stride, from_stride = from == to ? stride : 0;
-            for (Index i = 0; i < Height && i < height; ++i, to += to_stride, from += from_stride) {
-                Item line[Width];
-                for (Index j = 0; j < Width && j < width; ++j) line[j] = from[j] + factor * sum(i, j);
-                for (Index j = 0; j < Width && j < width; ++j) to[j] = line[j];
-            }
+            const bool starts = start && is_first;
+            const Item* from = starts ? static_cast<const Item*>(start) + column : to;
+            add_pieces<Width>(to, stride, from, starts ? 0 : stride, height, 0, width, [&](Index i, Index j) {
+                return factor * sum(i, j);
+            });
         };
-        if (width == Width) {  // which the compiler then knows
-            item_bytes == sizeof(float) ? add_as(float(sign), Width) : add_as(sign, Width);
-        } else {
-            item_bytes == sizeof(float) ? add_as(float(sign), width) : add_as(sign, width);
+        item_bytes == sizeof(float) ? add_as(float(sign)) : add_as(sign);
+    }
+
+private:
+    // A narrow tile is split into pieces whose widths the compiler knows, and so can move in whole registers.
+    template <int Piece, class Item, class Term>
+    __attribute__((always_inline)) static void add_pieces(Item* to, Index stride, const Item* from, Index from_stride,
+                                                          Index height, Index done, Index width, Term term) {
+        if (width - done >= Piece) {
+#pragma GCC unroll 1
+            for (Index i = 0; i < height; ++i) {
+                Item line[Piece];
+                for (Index j = 0; j < Piece; ++j) line[j] = from[i * from_stride + done + j] + term(i, done + j);
+                std::memcpy(to + i * stride + done, line, sizeof line);
+            }
+            done += Piece;
         }
+        if constexpr (Piece > 1) add_pieces<(Piece + 1) / 2>(to, stride, from, from_stride, height, done, width, term);
     }
 };
 
@@ -193,8 +204,8 @@ private:
                 } else if (!result_.start) {
                     tile.add_to(corner, result_.stride, result_.sign, height, width);
                 } else {
-                    result_.add<Sums::rows, Sums::columns>(row, column, height, width, !left.word,
-                                                           [&](Index i, Index j) { return tile.sums[i][j]; });
+                    result_.add<Sums::columns>(row, column, height, width, !left.word,
+                                               [&](Index i, Index j) { return tile.sums[i][j]; });
                 }
             }
         }

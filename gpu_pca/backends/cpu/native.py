@@ -35,6 +35,8 @@ LEAST_SHARED_DEPTH, SHARED_VALUES = 128, 1 << 18
 LEAST_FIXED_POINT_WIDTH = 2048
 # Sums in the product's own type are moved to float64 after this many rows, which bounds their rounding.
 RUN_ROWS = 8192
+# So few scores leave most of a register idle. Of long rows that are stored by columns, the transposed product fills it.
+FEW_SCORES, LONG_ROW = 4, 64
 # With this many vectors BLAS is as fast, and the threads that the eigen-solve has left spinning are its own.
 BLAS_VECTORS = 200
 # One call of the kernel has about this many stored values at most, so that Ctrl-C is answered.
@@ -122,8 +124,16 @@ class NativeBackend(CpuBackend):
             out[...] = total
             return
 
+        is_by_columns = block.values.strides[0] == block.values.itemsize
+        is_turned = is_by_columns and len(vectors) <= FEW_SCORES and left.depth >= LONG_ROW
+
         def project(rows: slice) -> None:
-            self.kernels.set_product(out[rows], left.part(rows, slice(None)), right, block.dtype, start)
+            if is_turned:
+                total = np.zeros((len(vectors), rows.stop - rows.start))
+                self.kernels.add_product(total, right, left.part(rows, slice(None)), block.dtype)
+                np.add(total, start[:, None], out=out[rows].T, casting="same_kind")
+            else:
+                self.kernels.set_product(out[rows], left.part(rows, slice(None)), right, block.dtype, start)
 
         self.share(project, even_spans(len(out), -(-len(out) // shares)))
 

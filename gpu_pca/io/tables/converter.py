@@ -94,7 +94,7 @@ class Converter:
         for position, (column, width) in enumerate(zip(columns, widths, strict=True)):
             row = 0
             for chunk in getattr(column, "chunks", [column]):
-                numbers = self._column(position, chunk, counted_from(row, place))
+                numbers = self.column_values(position, chunk, counted_from(row, place))
                 values[row : row + len(chunk), start : start + width] = numbers
                 row += len(chunk)
             start += width
@@ -149,7 +149,8 @@ class Converter:
             raise bad_cell(name, place(rows[bad]), str(numbers[bad]))
         return sparse.csr_matrix((numbers, (rows, columns)), (len(column), width))
 
-    def _column(self, position: int, column: Any, place: Place) -> Array:
+    def column_values(self, position: int, column: Any, place: Place) -> Array:
+        """Convert one column to a row of numbers for each cell. They may be a view, in the column's own type."""
         name, shape = self.names[position], self.shapes.get(position, ())
         if not isinstance(column, list) and is_spark_vector(column.type):
             return self.sparse_values(column, position, place).toarray()

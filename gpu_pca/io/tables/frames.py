@@ -149,11 +149,11 @@ class FrameSource(_BaseFrameSource):
 def plain_values(frame: Any) -> Array | None:
     """Return the values of a frame whose columns all have one of NumPy's types of numbers, unless that copies many."""
     dtypes = frame.dtypes.tolist()
-    if not frame.size or dtypes.count(first := dtypes[0]) < len(dtypes):
+    if not (size := len(frame) * len(dtypes)) or dtypes.count(first := dtypes[0]) < len(dtypes):
         return None
     if not (isinstance(first, np.dtype) and first.kind in "iuf" and first.itemsize <= 8 and first.isnative):
         return None
-    return frame.to_numpy() if frame.size * first.itemsize <= _COPIED_BYTES or _is_one_array(frame, first) else None
+    return frame.to_numpy() if size * first.itemsize <= _COPIED_BYTES or _is_one_array(frame, first) else None
 
 
 def _is_one_array(frame: Any, dtype: DType) -> bool:

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from gpu_pca.arrays import even_spans
+from gpu_pca.arrays import Array, even_spans
 from gpu_pca.io.fetch.ahead import ByteRange
 from gpu_pca.io.fetch.streams import reading
 from gpu_pca.io.fetch.urls import Location, Url
@@ -39,7 +40,7 @@ _MAX_SHARED_FOOTER_BYTES = 16 * MIB
 _STREAMED_BYTES = 4 * MIB
 # While streaming, each column holds a page as stored and unpacked, and its dictionary.
 _BYTES_PER_OPEN_COLUMN = 4 * MIB
-# A row group with more plain columns than this is decoded by columns, on a few threads, into a scratch file.
+# A row group with more plain columns than this is decoded by columns, on a few threads.
 _MOST_OPEN_COLUMNS = 4
 _MOST_THREADS = 4
 _COLUMNS_OF_A_TASK = 64
@@ -68,6 +69,8 @@ class _Footers(threading.local):
 
 
 class ParquetSource(TypedSource):
+    has_room_for_group = False
+
     def __init__(self, path: Location, options: ReadOptions, like: "ParquetSource | None" = None) -> None:
         """Open a file. If it has the columns of `like`, it shares their description, as there may be thousands."""
         self.path = path.absolute()
@@ -158,15 +161,23 @@ class ParquetSource(TypedSource):
         return self._streamed(max_rows) if self.access.sequential else self._by_group(max_rows)
 
     def for_tasks(self, client: Any, decoder_bytes: int) -> "ParquetSource":
-        """Let tasks decode large row groups whole, and so side by side, if they have room."""
-        overhead = self.access.read_overhead + 6 * max(self.group_rows) * self.batch_row_bytes
-        if not self.access.sequential or overhead > decoder_bytes or self.schema.density is not None:
+        """With room, let tasks decode large row groups whole and side by side, or else put them together in memory."""
+        if not self.access.sequential or self.schema.density is not None:
             return self
-        if client is None and self.by_column and len(self.group_rows) == 1:  # threads share its columns already
-            return self
-        whole = copy.copy(self)
-        whole._read(False, overhead)
-        return whole
+        group_bytes, roomy = max(self.group_rows) * self.batch_row_bytes, copy.copy(self)
+        shares_columns = client is None and self.by_column
+        if not (shares_columns and len(self.group_rows) == 1) and (
+            (overhead := self.access.read_overhead + 6 * group_bytes) <= decoder_bytes
+        ):
+            roomy._read(False, overhead)
+            return roomy
+        # Blocks of one group are still in use while the next is decoded.
+        overhead = self.access.read_overhead + min(2, len(self.group_rows)) * group_bytes
+        if shares_columns and overhead <= decoder_bytes:
+            roomy.has_room_for_group = True
+            roomy._read(True, overhead)
+            return roomy
+        return self
 
     def _first_rows(self) -> Iterator[tuple[int, int]]:
         return enumerate(accumulate(self.group_rows[:-1], initial=0))
@@ -179,7 +190,7 @@ class ParquetSource(TypedSource):
 
     def _streamed(self, max_rows: int) -> Iterator[Block]:
         step = max(1, _STREAMED_BYTES // self.batch_row_bytes)
-        batches = self._through_scratch if self.by_column else self._side_by_side
+        batches = self._by_columns if self.by_column else self._side_by_side
         with open_parquet(self.path) as file:
             for index, first_row in self._first_rows():
                 for batch in batches(file, index, first_row, step):
@@ -209,25 +220,34 @@ class ParquetSource(TypedSource):
         for start, piece in _pieces(file, index, maker.fields, step):
             yield maker.batch(piece, first_row + start)
 
-    def _through_scratch(self, file: Any, index: int, first_row: int, step: int) -> Iterator[Batch]:
-        maker, shape = self.maker, (self.group_rows[index], self.n_features)
-        layout = Layout(Path(), 0, shape, self.dtype, fortran_strides(shape, self.dtype))
+    def _by_columns(self, file: Any, index: int, first_row: int, step: int) -> Iterator[Batch]:
+        """Decode a group's columns on a few threads, one after another in memory or in a scratch file."""
+        maker, (height, width) = self.maker, (self.group_rows[index], self.n_features)
+        layout = Layout(Path(), 0, (height, width), self.dtype, fortran_strides((height, width), self.dtype))
+        held = np.empty(height * width, self.dtype) if self.has_room_for_group else None
+
+        def copy_columns(columns: slice) -> None:
+            with open_parquet(self.path, file.metadata) as own:
+                for position in range(columns.start, columns.stop):
+                    for start, piece in _pieces(own, index, [self.feature_fields[position]], _STREAMED_BYTES // 32):
+                        place, at = counted_from(first_row + start, maker.place), position * height + start
+                        values = self.converter.column_values(position, piece[0].chunk(0), place)
+                        if held is None:
+                            scratch.write(at, values)
+                        else:
+                            held[at : at + len(values)] = values[:, 0]
+
+        def rows_of_group(rows: slice) -> Array:
+            if held is not None:
+                return held.reshape(width, height).T[rows]
+            with scratch.opened() as columns:
+                return layout.read_from(columns, rows, slice(0, width))
+
         with closing(ScratchArray(self.dtype)) as scratch:
             threads = min(pa.cpu_count(), _MOST_THREADS)
-            shares = even_spans(self.n_features, min(_COLUMNS_OF_A_TASK, -(-self.n_features // threads)))
-            list(prefetch(partial(self._copy_columns, file.metadata, index, first_row, scratch), shares, threads))
+            list(prefetch(copy_columns, even_spans(width, min(_COLUMNS_OF_A_TASK, -(-width // threads))), threads))
             for start, piece in _pieces(file, index, list(self.label_fields.values()), step):
-                with scratch.opened() as columns:
-                    values = layout.read_from(columns, slice(start, start + len(piece)), slice(0, self.n_features))
-                yield Batch(values, maker.labels(piece, first_row + start))
-
-    def _copy_columns(self, metadata: Any, index: int, first_row: int, scratch: ScratchArray, columns: slice) -> None:
-        with open_parquet(self.path, metadata) as file:
-            for position in range(columns.start, columns.stop):
-                converter = self.converter.only(slice(position, position + 1))
-                for start, piece in _pieces(file, index, [self.feature_fields[position]], _STREAMED_BYTES // 32):
-                    values = converter.table_values(piece, counted_from(first_row + start, self.maker.place))
-                    scratch.write(position * self.group_rows[index] + start, values)
+                yield Batch(rows_of_group(slice(start, start + len(piece))), maker.labels(piece, first_row + start))
 
 
 def leaf_values(group: Any, prefix: str) -> int:
