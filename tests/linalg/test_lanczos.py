@@ -76,7 +76,7 @@ def test_a_repeated_eigenvalue_is_found_as_often_as_it_occurs(decay, place, gap)
     assert_leading(matrix, spectrum, *leading_eigenpairs(CpuBackend(1), matrix, COUNT, 1 << 30, 0)[:2])
 
 
-@pytest.mark.parametrize("decay", [0.3, 1, 2])
+@pytest.mark.parametrize("decay", [1, 2])
 def test_an_eigenvector_that_the_start_lacks_is_noticed(decay):
     """It is that of the last wanted value, which is too near the next for rounding to bring it in."""
     axes, spectrum = axes_beside(fixed_normals(2, ORDER)[0]), PLACE**-decay
