@@ -219,10 +219,10 @@ class CpuBackend(Backend):
     def tridiagonal_eigh(self, diagonal: Array, beside: Array) -> tuple[Array, Array]:
         """Return all the eigenvalues of a tridiagonal matrix, descending, and its eigenvectors as rows."""
         if len(diagonal) > 1 and self.first_staged_order <= max(len(diagonal), FIRST_STAGED_ORDER):
-            from scipy.linalg.lapack import dstevd
+            from scipy.linalg import eigh_tridiagonal
 
             with _scipy_alone(len(diagonal)):
-                values, vectors, _ = dstevd(diagonal, beside)
+                values, vectors = eigh_tridiagonal(diagonal, beside, check_finite=False)
         else:
             values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(beside, -1))
         return values[::-1], vectors.T[::-1]
