@@ -34,9 +34,9 @@ from gpu_pca.solvers.base import Attempt, Need, Solution, Solver
 from gpu_pca.solvers.cost import Cost
 
 MOST_VALUES = 1 << 23
-# Up to so many values of tall or of wide data, and so many multiplications, BLAS is done with a centred float64 copy
+# Up to so many values of narrow rows or of others, and so many multiplications, BLAS is done with a centred float64 copy
 # sooner than the kernels are with the rows themselves.
-COPIED_TALL, COPIED_WIDE, COPIED_PRODUCTS = 220_000, 1 << 20, 1 << 28
+COPIED_NARROW, COPIED_VALUES, COPIED_PRODUCTS = 120_000, 320_000, 1 << 28
 # The machine is not asked how much memory is free, so a solver's own arrays stay within this much.
 MEMORY = 128 * MIB
 # What a planned fit has words or a remedy for.
@@ -122,7 +122,7 @@ class _OneBlock:
         self.source, self.count = source, 0
         self.products = float(n) * d * order
         # Bytes are left to the pass whose sums have the same bits everywhere.
-        is_small = n * d <= (COPIED_TALL if 2 * n > d else COPIED_WIDE) and self.products <= COPIED_PRODUCTS
+        is_small = n * d <= (COPIED_NARROW if n > 8 * d else COPIED_VALUES) and self.products <= COPIED_PRODUCTS
         self.is_copied = is_small and source.dtype.itemsize > 1
         self.is_alone = self.is_copied or (is_small and self.products <= SHARED_SIZE)
         self.threads = 1 if self.is_alone else available_threads()

@@ -49,7 +49,7 @@ def leading_eigenpairs(
     dense_fits = _dense_bytes(order) <= memory and order <= backend.hardware.largest_eigh
     dense_seconds = _dense_seconds(order, order if reach else count, backend.hardware)
     affordable_steps = dense_seconds / _step_seconds(order, block, backend.hardware)
-    if isinstance(backend, CpuBackend) and order > 2 * SMALL_ORDER:
+    if isinstance(backend, CpuBackend):
         seconds = dense_seconds * min(1, USUAL_STEPS / affordable_steps)
         steps = min(_lanczos_steps(order, seconds, backend.hardware), memory // (24 * order) - MOST_TEST_STEPS)
         if found := lanczos_pairs(backend, matrix, kept, reach, TOLERANCE, steps):
@@ -122,7 +122,7 @@ def _dense_seconds(order: int, count: int, hardware: Hardware) -> float:
     if hardware.is_gpu:
         return (7 if order <= LAST_STAGED_ORDER and 7 * count <= order else 10) * order**3 / rate
     whole = 5 * order**3 / rate + 5e-8 * order**2
-    staged = order**3 / TRIDIAGONALISING_RATE + TRIDIAGONAL_SECONDS * order * (count + order / 25)
+    staged = order**3 / TRIDIAGONALISING_RATE + TRIDIAGONAL_SECONDS * order * (count + order / 25) + 1e-4
     return staged if order <= LAST_STAGED_ORDER and 7 * count <= order else whole
 
 

@@ -37,9 +37,9 @@ MAX_CANCELLATION = 1e4
 SHORT_STEP_FLOPS, STEP_THREADS = 8e9, 8
 # Products with fewer multiplications than this are over before another thread has woken.
 SHARED_SIZE = 1 << 23
-# An eigen-solve in stages pays for a few vectors from the first order on. Below the second it saves a millisecond,
-# and importing SciPy costs a command a hundred. Above the third it holds the interpreter lock, and so Ctrl-C, too long.
-FIRST_STAGED_ORDER, IMPORTING_ORDER, LAST_STAGED_ORDER = 32, 160, 2048
+# An eigen-solve in stages pays for a few vectors from the first order on. Below the second it saves less than the 0.2 s
+# that importing SciPy costs a command. Above the third it holds the interpreter lock, and so Ctrl-C, too long.
+FIRST_STAGED_ORDER, IMPORTING_ORDER, LAST_STAGED_ORDER = 32, 1200, 2048
 # Between these orders it pays for half the vectors too. Above them, NumPy's solve has more use of threads.
 STAGED_ORDER, THREADED_ORDER = 100, 600
 UNTHREADED_ORDER = 64  # up to which BLAS wakes no thread for a solve
