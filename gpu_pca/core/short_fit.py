@@ -34,8 +34,8 @@ from gpu_pca.solvers.base import Attempt, Need, Solution, Solver
 from gpu_pca.solvers.cost import Cost
 
 MOST_VALUES = 1 << 23
-# Up to so many values of narrow rows or of others, and so many multiplications, BLAS is done with a centred float64 copy
-# sooner than the kernels are with the rows themselves.
+# Up to so many values of narrow rows or of others, and so many multiplications, BLAS is done with a centred float64
+# copy sooner than the kernels are with the rows themselves.
 COPIED_NARROW, COPIED_VALUES, COPIED_PRODUCTS = 120_000, 320_000, 1 << 28
 # The machine is not asked how much memory is free, so a solver's own arrays stay within this much.
 MEMORY = 128 * MIB

@@ -5,6 +5,7 @@ vector finds a repeated eigenvalue only once, so a second, short iteration has t
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,11 +18,18 @@ from gpu_pca.linalg.orthonormal import fixed_normals
 RISK = 1e-9
 # With a remainder below this share of the trace, the basis spans an invariant space.
 INVARIANT = 1e-14
+SQUARES_ROUNDING = 1e-12  # of Σλ², in units of the trace
 MOST_TEST_STEPS = 60  # of the second iteration
 # The steps after which the number of eigenvalues that reach a sum is first estimated, from a third of that many.
 FIRST_LOOK = 21
 # A share s of the trace takes at least s² · breadth eigenvalues, and usually this many times that or more.
 SHARE_BREADTHS = 3
+
+
+class Ritz(NamedTuple):
+    values: Array  # all that the basis gives, descending; those that have a vector have converged
+    vectors: Array
+    unseen: float  # Σλ² less the squares of `values`, in units of the trace
 
 
 def expected_steps(count: int, order: int = 0, evenness: float = 0.0) -> int:
@@ -83,20 +91,24 @@ class _Recurrence:
         values, vectors = backend.tridiagonal_eigh(self.diagonal[:size], self.beside[: size - 1])
         return values, vectors, self.beside[size - 1] * abs(vectors[:, -1])
 
-    def has_missed_none(self, values: Array, residuals: Array, count: int, start: Array) -> bool:
+    def has_missed_none(self, values: Array, residuals: Array, count: int, unseen: float, start: Array) -> bool:
         """Tell whether the first `count` Ritz values, which have converged, are A's largest, but for a `RISK`.
 
         Let θ be the last of them, q the remainder, and γ = Σ rᵢ² / (θ − θᵢ) over the later Ritz pairs. By the inertia
         of a Schur complement, they are the largest if A + γ·qᵀq has no eigenvalue above θ outside the basis.
 
-        So the recurrence goes on with that matrix. Each row is p(A)·start for a polynomial p, and has length 1. While
-        no Ritz value passes θ, p is positive there and grows beyond it. An eigenvector up there then holds at most
-        1 / p(θ) of the start, of which chance would give it about 1 / √order.
+        The `unseen` squares may be too few for one. Otherwise the recurrence goes on with that matrix. Each row is
+        p(A)·start for a polynomial p, and has length 1. While no Ritz value passes θ, p is positive there and grows
+        beyond it. An eigenvector up there then holds at most 1 / p(θ) of the start, of which chance would give it
+        about 1 / √order.
         """
         level = float(values[count - 1]) - 2 * INVARIANT
         if count < len(values) and values[count] >= level:
             return False
-        self._lift = self.basis[self.size] * math.sqrt((residuals[count:] ** 2 / (level - values[count:])).sum())
+        lift = float((residuals[count:] ** 2 / (level - values[count:])).sum())
+        if math.sqrt(unseen + SQUARES_ROUNDING) + lift < level:
+            return True
+        self._lift = self.basis[self.size] * math.sqrt(lift)
         self.start(start)
         growth, earlier, last_length = 1.0, 0.0, 0.0
         for _ in range(len(self.diagonal) - self.size):
@@ -112,16 +124,16 @@ class _Recurrence:
 
 def lanczos_pairs(
     backend: CpuBackend, matrix: Array, count: int, reach: float, tolerance: float, most_steps: int
-) -> tuple[Array, Array] | None:
-    """Return the `count` leading values and vectors or, with a `reach`, as many as sum to it.
+) -> Ritz | None:
+    """Find the `count` leading pairs or, with a `reach`, as many as sum to it.
 
     Gives up with None if they take over `most_steps`, if the matrix has too low a rank, or if one may have been missed.
     """
     order, trace = len(matrix), float(matrix.trace())
     if not 0 < trace < math.inf or most_steps < (FIRST_LOOK if reach else expected_steps(count)):
         return None
-    # The number of equal eigenvalues that would have the same sum and sum of squares.
-    breadth = trace / (backend.sum_of_squares(matrix) / trace or math.inf)
+    squares = backend.sum_of_squares(matrix) / trace / trace if 1e-140 < trace < 1e140 else math.inf
+    breadth = 1 / squares  # the number of equal eigenvalues that would have the same sum and sum of squares
     if reach and expected_steps(int(SHARE_BREADTHS * breadth * (reach / trace) ** 2)) > most_steps:
         return None
     recurrence = _Recurrence(matrix, trace, min(order - 1, most_steps + MOST_TEST_STEPS))
@@ -138,8 +150,8 @@ def lanczos_pairs(
             count = int(values.cumsum().searchsorted(reach, side="right")) + 1
         allowed = np.maximum(tolerance * shares[:count], 32 * EPS_DOUBLE * shares[0])
         if count <= size and (residuals[:count] <= allowed).all():
-            pairs = values[:count], mixes[:count] @ recurrence.basis[:size]
-            return pairs if recurrence.has_missed_none(shares, residuals, count, second_start) else None
+            found = Ritz(values, mixes[:count] @ recurrence.basis[:size], max(0.0, squares - float(shares @ shares)))
+            return found if recurrence.has_missed_none(shares, residuals, count, found.unseen, second_start) else None
         if length < INVARIANT:
             return None
         if reach and 3 * count > size:

@@ -52,8 +52,8 @@ def assert_leading(matrix, spectrum, values, vectors):
 @pytest.mark.parametrize("name", SIMPLE)
 def test_simple_eigenvalues_are_found(name):
     matrix = planted(SIMPLE[name], axes_beside())
-    values, vectors = iterated(matrix)
-    assert len(values) == COUNT
+    values, vectors, _ = iterated(matrix)
+    assert len(vectors) == COUNT
     assert_leading(matrix, SIMPLE[name], values, vectors)
 
 
@@ -61,8 +61,8 @@ def test_simple_eigenvalues_are_found(name):
 def test_as_many_are_found_as_pass_a_share(share):
     spectrum = PLACE**-1.6
     matrix = planted(spectrum, axes_beside())
-    values, vectors = iterated(matrix, reach=share * spectrum.sum())
-    assert len(values) == np.count_nonzero(spectrum.cumsum() <= share * spectrum.sum()) + 1
+    values, vectors, _ = iterated(matrix, reach=share * spectrum.sum())
+    assert len(vectors) == np.count_nonzero(spectrum.cumsum() <= share * spectrum.sum()) + 1
     assert_leading(matrix, spectrum, values, vectors)
 
 
@@ -86,6 +86,15 @@ def test_an_eigenvector_that_the_start_lacks_is_noticed(decay):
     matrix = planted(spectrum, np.insert(others, COUNT - 1, hidden, axis=1))
     assert iterated(matrix) is None
     assert_leading(matrix, spectrum, *leading_eigenpairs(CpuBackend(1), matrix, COUNT, 1 << 30, 0)[:2])
+
+
+@pytest.mark.parametrize("decay", [0.1, 0.5, 1, 2])
+@pytest.mark.parametrize("count", [2, COUNT])
+def test_the_tail_comes_with_the_pairs(decay, count):
+    spectrum = PLACE**-decay
+    tail = leading_eigenpairs(CpuBackend(1), planted(spectrum, axes_beside()), count, 1 << 30, 0).tail
+    shares = spectrum[count:] / spectrum.sum()
+    assert tail == (pytest.approx((shares**2).sum(), rel=1e-9), pytest.approx((shares**3).sum(), rel=0.1))
 
 
 @pytest.mark.parametrize("matrix", [np.zeros((ORDER, ORDER)), np.eye(ORDER), np.diag(1.0 * (PLACE <= 3))])
