@@ -11,6 +11,7 @@ from scipy import sparse
 
 from gpu_pca import PCA, InputError, open_data
 from gpu_pca.io.source import concatenate
+from gpu_pca.scratch import ScratchArray
 
 VALUES = np.random.default_rng(0).normal(size=(12, 6)).round(4)
 SPARK = pa.struct(
@@ -183,3 +184,15 @@ def test_large_row_groups_are_decoded_side_by_side_if_there_is_room(tmp_path, mo
     scores = PCA(2, device="cpu", memory_limit=limit).fit_transform(tmp_path)
     assert bool(whole) == is_whole
     np.testing.assert_allclose(scores, svd_pca(rows, 2).scores, atol=1e-8)
+
+
+@pytest.mark.parametrize(("limit", "spills"), [(None, False), ("300MB", True)])
+def test_a_large_group_of_plain_columns_stays_off_the_disk_if_there_is_room(tmp_path, monkeypatch, limit, spills):
+    monkeypatch.setattr("gpu_pca.core.job.available_threads", lambda: 2)
+    rows, written, write = np.random.default_rng(0).normal(size=(150_000, 9)) * range(1, 10), [], ScratchArray.write
+    monkeypatch.setattr(ScratchArray, "write", lambda *arguments: written.append(1) or write(*arguments))
+    columns = [*rows.T[:7], rows[:, 7].astype(np.float32), rows[:, 8].astype(np.int16)]
+    parquet.write_table(pa.table(columns, [f"v{i}" for i in range(9)]), tmp_path / "x.parquet")
+    scores = PCA(2, device="cpu", memory_limit=limit).fit_transform(tmp_path / "x.parquet")
+    assert bool(written) == spills
+    np.testing.assert_allclose(scores, svd_pca(np.stack(columns, axis=1), 2).scores, atol=1e-8)
