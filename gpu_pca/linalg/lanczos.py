@@ -21,6 +21,7 @@ INVARIANT = 1e-14
 SQUARES_ROUNDING = 1e-12  # of Σλ², in units of the trace
 MOST_TEST_STEPS = 60  # of the second iteration
 # The steps after which the number of eigenvalues that reach a sum is first estimated, from a third of that many.
+# They may be in vain, so four times as many must be allowed.
 FIRST_LOOK = 21
 # A share s of the trace takes at least s² · breadth eigenvalues, and usually this many times that or more.
 SHARE_BREADTHS = 3
@@ -130,7 +131,7 @@ def lanczos_pairs(
     Gives up with None if they take over `most_steps`, if the matrix has too low a rank, or if one may have been missed.
     """
     order, trace = len(matrix), float(matrix.trace())
-    if not 0 < trace < math.inf or most_steps < (FIRST_LOOK if reach else expected_steps(count)):
+    if not 0 < trace < math.inf or most_steps < (4 * FIRST_LOOK if reach else expected_steps(count)):
         return None
     squares = backend.sum_of_squares(matrix) / trace / trace if 1e-140 < trace < 1e140 else math.inf
     breadth = 1 / squares  # the number of equal eigenvalues that would have the same sum and sum of squares
