@@ -11,14 +11,7 @@ from gpu_pca.arrays import Array, module_of, spans, to_host
 from gpu_pca.backends.base import Backend, Hardware
 from gpu_pca.backends.cpu.backend import LAST_STAGED_ORDER, CpuBackend
 from gpu_pca.linalg.krylov import MIN_BLOCKS, OVERSAMPLES, MatrixKrylov, block_size, matrix_krylov_bytes, step_seconds
-from gpu_pca.linalg.lanczos import (
-    MOST_TEST_STEPS,
-    SQUARES_ROUNDING,
-    Ritz,
-    expected_steps,
-    lanczos_pairs,
-    lanczos_seconds,
-)
+from gpu_pca.linalg.lanczos import MOST_TEST_STEPS, expected_steps, lanczos_pairs, lanczos_seconds
 from gpu_pca.linalg.orthonormal import gaussian, row_norms
 
 # Of a residual. Eigenvalues then err by its square over the relative gap, and vectors by itself over that gap.
@@ -39,7 +32,6 @@ class Eigenpairs(NamedTuple):
     values: Array  # descending, on the host; all of them, where that cost nothing
     vectors: Array  # as rows
     converged: bool = True
-    tail: Tail | None = None  # past the vectors, where that cost nothing
 
 
 def leading_eigenpairs(
@@ -61,7 +53,7 @@ def leading_eigenpairs(
         seconds = dense_seconds * min(1, USUAL_STEPS / affordable_steps)
         steps = min(_lanczos_steps(order, seconds, backend.hardware), memory // (40 * order) - MOST_TEST_STEPS)
         if found := lanczos_pairs(backend, matrix, kept, reach, TOLERANCE, steps):
-            return Eigenpairs(found.values[: len(found.vectors)], found.vectors, tail=_tail_of_ritz(matrix, found))
+            return Eigenpairs(*found)
     is_leaner = matrix_krylov_bytes(order, block) < _dense_bytes(order) or order > backend.hardware.largest_eigh
     if affordable_steps >= USUAL_STEPS or (not dense_fits and is_leaner):
         krylov = MatrixKrylov(backend, matrix, count, memory, np.random.default_rng(seed), block)
@@ -143,21 +135,12 @@ def _step_seconds(order: int, block: int, hardware: Hardware) -> float:
     return sum(step_seconds(order, block, hardware))
 
 
-def tail_of_values(values: Array, trace: float, rest: float = 0.0, rest_count: float = 0) -> Tail | None:
+def tail_of_values(values: Array, trace: float, rest: float = 0.0, rest_count: int = 0) -> Tail | None:
     """Return the tail of these eigenvalues, and of `rest_count` unknown, equal ones that sum to `rest`."""
     if not trace > 0:
         return None
     shares, each = np.maximum(values, 0) / trace, max(rest, 0.0) / trace / max(rest_count, 1)
     return float(shares @ shares + rest_count * each**2), float((shares * shares) @ shares + rest_count * each**3)
-
-
-def _tail_of_ritz(matrix: Array, ritz: Ritz) -> Tail | None:
-    """Take the eigenvalues that the Ritz values do not stand for to be equal. None if rounding hides their squares."""
-    if not 100 * SQUARES_ROUNDING < ritz.unseen < math.inf:
-        return None
-    trace = float(matrix.trace())
-    rest = trace - float(ritz.values.sum())
-    return tail_of_values(ritz.values[len(ritz.vectors) :], trace, rest, (rest / trace) ** 2 / ritz.unseen)
 
 
 def tail_of_matrix(

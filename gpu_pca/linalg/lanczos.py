@@ -5,15 +5,16 @@ vector finds a repeated eigenvalue only once, so a second, short iteration has t
 """
 
 import math
-from typing import NamedTuple
+from functools import lru_cache
 
 import numpy as np
 
 from gpu_pca.arrays import EPS_DOUBLE, Array
 from gpu_pca.backends.base import Hardware
 from gpu_pca.backends.cpu.backend import CpuBackend
-from gpu_pca.linalg.orthonormal import fixed_normals
 
+# The starts must have nothing to do with the data, which is often made from a seed such as 0 itself.
+SEED = 0x5A1C_93E7_0B64_D2F8_77C1
 # The chance, over the second iteration's start, that it overlooks an eigenvalue.
 RISK = 1e-9
 # With a remainder below this share of the trace, the basis spans an invariant space.
@@ -25,12 +26,6 @@ MOST_TEST_STEPS = 60  # of the second iteration
 FIRST_LOOK = 21
 # A share s of the trace takes at least s² · breadth eigenvalues, and usually this many times that or more.
 SHARE_BREADTHS = 3
-
-
-class Ritz(NamedTuple):
-    values: Array  # all that the basis gives, descending; those that have a vector have converged
-    vectors: Array
-    unseen: float  # Σλ² less the squares of `values`, in units of the trace
 
 
 def expected_steps(count: int, order: int = 0, evenness: float = 0.0) -> int:
@@ -51,6 +46,11 @@ def likely_count(values: Array, trace: float, rank: int, reach: float) -> int:
     sums = values.sum() + values[-1] * (later * np.diff(places)).cumsum(axis=1)
     nearest = sums[abs(sums[:, -1] - trace).argmin()]
     return round(np.interp(reach, nearest, places[1:]))
+
+
+@lru_cache(maxsize=1)  # seeding a generator takes as long as several steps
+def _starts(order: int) -> Array:
+    return np.random.default_rng(SEED).standard_normal((2, order))
 
 
 class _Recurrence:
@@ -95,13 +95,14 @@ class _Recurrence:
     def has_missed_none(self, values: Array, residuals: Array, count: int, unseen: float, start: Array) -> bool:
         """Tell whether the first `count` Ritz values, which have converged, are A's largest, but for a `RISK`.
 
-        Let θ be the last of them, q the remainder, and γ = Σ rᵢ² / (θ − θᵢ) over the later Ritz pairs. By the inertia
-        of a Schur complement, they are the largest if A + γ·qᵀq has no eigenvalue above θ outside the basis.
+        Let θ lie below the last of them by more than rounding, so that a copy of it is above θ. Let q be the remainder,
+        and γ = Σ rᵢ² / (θ − θᵢ) over the later Ritz pairs. By the inertia of a Schur complement, they are the largest
+        if A + γ·qᵀq has no eigenvalue above θ outside the basis.
 
-        The `unseen` squares may be too few for one. Otherwise the recurrence goes on with that matrix. Each row is
-        p(A)·start for a polynomial p, and has length 1. While no Ritz value passes θ, p is positive there and grows
-        beyond it. An eigenvector up there then holds at most 1 / p(θ) of the start, of which chance would give it
-        about 1 / √order.
+        `unseen` is Σλ² less the Ritz values' squares, and may be too small for such a one. Otherwise the recurrence
+        goes on with that matrix. Each row is p(A)·start for a polynomial p, and has length 1. While no Ritz value
+        passes θ, p is positive there and grows beyond it. An eigenvector up there then holds at most 1 / p(θ) of the
+        start, of which chance would give it about 1 / √order.
         """
         level = float(values[count - 1]) - 2 * INVARIANT
         if count < len(values) and values[count] >= level:
@@ -125,8 +126,8 @@ class _Recurrence:
 
 def lanczos_pairs(
     backend: CpuBackend, matrix: Array, count: int, reach: float, tolerance: float, most_steps: int
-) -> Ritz | None:
-    """Find the `count` leading pairs or, with a `reach`, as many as sum to it.
+) -> tuple[Array, Array] | None:
+    """Return the `count` leading values and vectors or, with a `reach`, as many as sum to it.
 
     Gives up with None if they take over `most_steps`, if the matrix has too low a rank, or if one may have been missed.
     """
@@ -138,7 +139,7 @@ def lanczos_pairs(
     if reach and expected_steps(int(SHARE_BREADTHS * breadth * (reach / trace) ** 2)) > most_steps:
         return None
     recurrence = _Recurrence(matrix, trace, min(order - 1, most_steps + MOST_TEST_STEPS))
-    first_start, second_start = fixed_normals(2, order)
+    first_start, second_start = _starts(order)
     recurrence.start(first_start)
     evenness, length = breadth / order, 1.0
     target = FIRST_LOOK if reach else expected_steps(count, order, evenness)
@@ -151,8 +152,9 @@ def lanczos_pairs(
             count = int(values.cumsum().searchsorted(reach, side="right")) + 1
         allowed = np.maximum(tolerance * shares[:count], 32 * EPS_DOUBLE * shares[0])
         if count <= size and (residuals[:count] <= allowed).all():
-            found = Ritz(values, mixes[:count] @ recurrence.basis[:size], max(0.0, squares - float(shares @ shares)))
-            return found if recurrence.has_missed_none(shares, residuals, count, found.unseen, second_start) else None
+            pairs = values[:count], mixes[:count] @ recurrence.basis[:size]
+            unseen = max(0.0, squares - float(shares @ shares))
+            return pairs if recurrence.has_missed_none(shares, residuals, count, unseen, second_start) else None
         if length < INVARIANT:
             return None
         if reach and 3 * count > size:

@@ -106,7 +106,7 @@ def complete(components: Array, known: int) -> None:
     if not len(rest):
         return
     if rest.size <= len(_first_normals()):
-        rest[...] = fixed_normals(*rest.shape)
+        rest[...] = _first_normals()[: rest.size].reshape(rest.shape)
     else:
         rng = np.random.default_rng(0)
         for row in rest:
@@ -119,16 +119,9 @@ def complete(components: Array, known: int) -> None:
         orthonormalise(rest)
 
 
-def fixed_normals(rows: int, width: int) -> Array:
-    """Return random rows that are the same in every call. They are not to be written to."""
-    if rows * width <= len(_first_normals()):
-        return _first_normals()[: rows * width].reshape(rows, width)
-    return np.random.default_rng(0).standard_normal((rows, width))
-
-
 @cache
 def _first_normals() -> Array:
-    """Seeding a generator takes longer than the rest of a small solve."""
+    """Seeding a generator takes longer than the rest of a small completion."""
     return np.random.default_rng(0).standard_normal(1 << 14)
 
 

@@ -13,7 +13,6 @@ from gpu_pca.backends.base import Backend, Hardware
 from gpu_pca.errors import InputError, advice
 from gpu_pca.io.source import Source
 from gpu_pca.linalg.eigenpairs import (
-    Eigenpairs,
     Tail,
     leading_eigenpairs,
     least_dense_order,
@@ -227,12 +226,11 @@ class Pairs(NamedTuple):
 
 
 def leading_pairs(attempt: Attempt, columns: ColumnSummary, matrix: Array) -> Pairs:
-    settings = attempt.settings
-    values, vectors, converged, tail = Eigenpairs(np.empty(0), matrix[:0])
+    settings, values, vectors, converged = attempt.settings, np.empty(0), matrix[:0], True
     while (sought := columns.to_seek(settings, values)) > len(values):
         check_room(attempt, len(matrix), sought, least_eigen_bytes(len(matrix), sought))
         reach = (settings.share or 0.0) * columns.trace if sought < columns.rank else 0.0
-        values, vectors, converged, tail = leading_eigenpairs(
+        values, vectors, converged = leading_eigenpairs(
             attempt.backend, matrix, sought, attempt.solve_bytes, settings.random_state, reach
         )
     if not converged:
@@ -244,7 +242,7 @@ def leading_pairs(attempt: Attempt, columns: ColumnSummary, matrix: Array) -> Pa
     kept, vectors = values[:known], vectors[:known]
     if len(values) == len(matrix):
         tail = tail_of_values(values[known : columns.rank], columns.trace)
-    elif tail is None or known < len(values):
+    else:
         tail = tail_of_matrix(attempt.backend, matrix, columns.trace, kept, vectors)
     return Pairs(count, kept, vectors, relative_residuals(matrix, kept, vectors), tail)
 

@@ -100,7 +100,7 @@ def _rough_pairs(attempt: Attempt, operator: CovarianceOperator) -> Refinement |
     diagonal = covariance.standardise(attempt, columns, sums, squares)
     block = refinement_block(count, order)
     memory = attempt.solve_bytes - 8 * order**2
-    values, vectors, converged, _ = leading_eigenpairs(
+    values, vectors, converged = leading_eigenpairs(
         backend, sums.matrix, count, memory, settings.random_state, block=block
     )
     values = values[: len(vectors)]

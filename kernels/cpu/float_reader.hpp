@@ -79,6 +79,7 @@ struct AddPowers {
 
 // `shifts` has one for each column, or is null. Each register is loaded and stored whole: past the end of a line it is
 // masked, and in a panel that is narrower it spills into the next line's place, or into the panel's spare cache line.
+// A load may reach into the gaps between lines, but a line whose loads would pass the operand's end is copied first.
 template <class Stored, class Real, int Width, class Sink>
 void convert(const Lines& lines, const void* shifts, Patch patch, Panels<Real> to) {
     using Exact = ShiftType<Stored, Real>;

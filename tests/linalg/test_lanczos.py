@@ -8,7 +8,6 @@ from gpu_pca import PCA
 from gpu_pca.backends.cpu.backend import CpuBackend
 from gpu_pca.linalg.eigenpairs import leading_eigenpairs
 from gpu_pca.linalg.lanczos import lanczos_pairs
-from gpu_pca.linalg.orthonormal import fixed_normals
 
 ORDER, COUNT = 400, 8
 PLACE = np.arange(1.0, ORDER + 1)
@@ -23,14 +22,8 @@ SIMPLE = {
 }
 
 
-def axes_beside(first=None, seed=0):
-    columns = np.random.default_rng(seed).standard_normal((ORDER, ORDER))
-    if first is not None:
-        columns[:, 0] = first
-    return np.linalg.qr(columns)[0]
-
-
-def planted(spectrum, axes):
+def planted(spectrum, seed=0):
+    axes = np.linalg.qr(np.random.default_rng(seed).standard_normal((ORDER, ORDER)))[0]
     matrix = (axes * spectrum) @ axes.T
     return matrix / 2 + matrix.T / 2
 
@@ -51,8 +44,8 @@ def assert_leading(matrix, spectrum, values, vectors):
 
 @pytest.mark.parametrize("name", SIMPLE)
 def test_simple_eigenvalues_are_found(name):
-    matrix = planted(SIMPLE[name], axes_beside())
-    values, vectors, _ = iterated(matrix)
+    matrix = planted(SIMPLE[name])
+    values, vectors = iterated(matrix)
     assert len(vectors) == COUNT
     assert_leading(matrix, SIMPLE[name], values, vectors)
 
@@ -60,8 +53,8 @@ def test_simple_eigenvalues_are_found(name):
 @pytest.mark.parametrize("share", [0.3, 0.8, 0.95])
 def test_as_many_are_found_as_pass_a_share(share):
     spectrum = PLACE**-1.6
-    matrix = planted(spectrum, axes_beside())
-    values, vectors, _ = iterated(matrix, reach=share * spectrum.sum())
+    matrix = planted(spectrum)
+    values, vectors = iterated(matrix, reach=share * spectrum.sum())
     assert len(vectors) == np.count_nonzero(spectrum.cumsum() <= share * spectrum.sum()) + 1
     assert_leading(matrix, spectrum, values, vectors)
 
@@ -72,29 +65,29 @@ def test_as_many_are_found_as_pass_a_share(share):
 def test_a_repeated_eigenvalue_is_found_as_often_as_it_occurs(decay, place, gap):
     spectrum = PLACE**-decay
     spectrum[place + 1] = spectrum[place] * (1 - gap)
-    matrix = planted(spectrum, axes_beside(seed=place))
+    matrix = planted(spectrum, seed=place)
     assert_leading(matrix, spectrum, *leading_eigenpairs(CpuBackend(1), matrix, COUNT, 1 << 30, 0)[:2])
 
 
-@pytest.mark.parametrize("decay", [1, 2])
-def test_an_eigenvector_that_the_start_lacks_is_noticed(decay):
-    """It is that of the last wanted value, which is too near the next for rounding to bring it in."""
-    axes, spectrum = axes_beside(fixed_normals(2, ORDER)[0]), PLACE**-decay
-    spectrum[COUNT - 1] = 1.001 * spectrum[COUNT]
-    hidden, others = axes[:, 1], axes[:, [0, *range(2, ORDER)]]
-    others = others @ np.linalg.qr(np.random.default_rng(1).standard_normal((ORDER - 1, ORDER - 1)))[0]
-    matrix = planted(spectrum, np.insert(others, COUNT - 1, hidden, axis=1))
+@pytest.mark.parametrize("decay", [0.3, 1, 2])
+@pytest.mark.parametrize("place", [0, COUNT - 1])
+def test_an_eigenvector_that_the_start_lacks_is_noticed(monkeypatch, decay, place):
+    starts, spectrum = np.random.default_rng(1).standard_normal((2, ORDER)), PLACE**-decay
+    starts[0, place] = 0  # which a diagonal matrix keeps, whatever the rounding
+    monkeypatch.setattr("gpu_pca.linalg.lanczos._starts", lambda order: starts)
+    matrix = np.diag(spectrum)
     assert iterated(matrix) is None
     assert_leading(matrix, spectrum, *leading_eigenpairs(CpuBackend(1), matrix, COUNT, 1 << 30, 0)[:2])
 
 
-@pytest.mark.parametrize("decay", [0.1, 0.5, 1, 2])
-@pytest.mark.parametrize("count", [2, COUNT])
-def test_the_tail_comes_with_the_pairs(decay, count):
-    spectrum = PLACE**-decay
-    tail = leading_eigenpairs(CpuBackend(1), planted(spectrum, axes_beside()), count, 1 << 30, 0).tail
-    shares = spectrum[count:] / spectrum.sum()
-    assert tail == (pytest.approx((shares**2).sum(), rel=1e-9), pytest.approx((shares**3).sum(), rel=0.1))
+@pytest.mark.parametrize("seed", [0, 1, 42])
+@pytest.mark.parametrize("k", [1, 0.1])
+def test_data_from_a_common_seed_has_nothing_to_do_with_the_starts(seed, k):
+    rng = np.random.default_rng(seed)
+    axes = np.linalg.qr(rng.standard_normal((3, ORDER)).T)[0].T
+    scores = rng.standard_normal((2000, 3))
+    scores = np.linalg.qr(scores - scores.mean(axis=0))[0] * 1999**0.5
+    assert PCA(k).fit((scores * [2, 1, 5]) @ axes).explained_variance_ == pytest.approx([25], rel=1e-10)
 
 
 @pytest.mark.parametrize("matrix", [np.zeros((ORDER, ORDER)), np.eye(ORDER), np.diag(1.0 * (PLACE <= 3))])

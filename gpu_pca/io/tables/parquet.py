@@ -4,7 +4,7 @@ import copy
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from itertools import accumulate, takewhile
 from pathlib import Path
 from typing import Any
@@ -170,8 +170,8 @@ class ParquetSource(TypedSource):
         ):
             roomy._read(False, overhead)
             return roomy
-        # Blocks of one group are still in use while the next is decoded.
-        overhead = self.access.read_overhead + min(2, len(self.group_rows)) * group_bytes
+        # Blocks of one group are still in use while the next, perhaps of another file, is decoded.
+        overhead = self.access.read_overhead + 2 * group_bytes
         if shares_columns and overhead <= decoder_bytes:
             roomy.has_room_for_group = True
             roomy._read(True, overhead)
@@ -220,10 +220,10 @@ class ParquetSource(TypedSource):
             yield maker.batch(piece, first_row + start)
 
     def _by_columns(self, file: Any, index: int, first_row: int, step: int) -> Iterator[Batch]:
-        """Decode a group's columns on a few threads, one after another in memory or in a scratch file."""
+        """Decode a group's columns on a few threads, and lay them end to end in memory or in a scratch file."""
         maker, (height, width) = self.maker, (self.group_rows[index], self.n_features)
         layout = Layout(Path(), 0, (height, width), self.dtype, fortran_strides((height, width), self.dtype))
-        held = np.empty(height * width, self.dtype) if self.has_room_for_group else None
+        held = np.empty(height * width if self.has_room_for_group else 0, self.dtype)
 
         def copy_columns(columns: slice) -> None:
             with open_parquet(self.path, file.metadata) as own:
@@ -231,18 +231,18 @@ class ParquetSource(TypedSource):
                     for start, piece in _pieces(own, index, [self.feature_fields[position]], _STREAMED_BYTES // 32):
                         place, at = counted_from(first_row + start, maker.place), position * height + start
                         values = self.converter.column_values(position, piece[0].chunk(0), place)
-                        if held is None:
+                        if scratch:
                             scratch.write(at, values)
                         else:
                             held[at : at + len(values)] = values[:, 0]
 
         def rows_of_group(rows: slice) -> Array:
-            if held is not None:
+            if not scratch:
                 return held.reshape(width, height).T[rows]
             with scratch.opened() as columns:
                 return layout.read_from(columns, rows, slice(0, width))
 
-        with closing(ScratchArray(self.dtype)) as scratch:
+        with nullcontext() if self.has_room_for_group else closing(ScratchArray(self.dtype)) as scratch:
             threads = min(pa.cpu_count(), _MOST_THREADS)
             list(prefetch(copy_columns, even_spans(width, min(_COLUMNS_OF_A_TASK, -(-width // threads))), threads))
             for start, piece in _pieces(file, index, list(self.label_fields.values()), step):
