@@ -3,7 +3,7 @@
 import draw
 import pytest
 
-SEED = 2029
+SEED = 2030
 COUNTS = {"tiny": 2, "quick": 16, "full": 144}
 # Only calls of at most so many values are made.
 MOST_VALUES = {"tiny": 2e5, "quick": 3e7, "full": float("inf")}
