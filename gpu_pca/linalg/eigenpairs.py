@@ -48,12 +48,13 @@ def leading_eigenpairs(
     block = block or block_size(count, OVERSAMPLES, order)
     dense_fits = _dense_bytes(order) <= memory and order <= backend.hardware.largest_eigh
     dense_seconds = _dense_seconds(order, order if reach else count, backend.hardware)
-    affordable_steps = dense_seconds / _step_seconds(order, block, backend.hardware)
+    block_seconds = _step_seconds(order, block, backend.hardware)
     if isinstance(backend, CpuBackend):
-        seconds = dense_seconds * min(1, USUAL_STEPS / affordable_steps)
+        seconds = min(dense_seconds, USUAL_STEPS * block_seconds)
         steps = min(_lanczos_steps(order, seconds, backend.hardware), memory // (40 * order) - MOST_TEST_STEPS)
         if found := lanczos_pairs(backend, matrix, kept, reach, TOLERANCE, steps):
             return Eigenpairs(*found)
+    affordable_steps = dense_seconds / block_seconds
     is_leaner = matrix_krylov_bytes(order, block) < _dense_bytes(order) or order > backend.hardware.largest_eigh
     if affordable_steps >= USUAL_STEPS or (not dense_fits and is_leaner):
         krylov = MatrixKrylov(backend, matrix, count, memory, np.random.default_rng(seed), block)
@@ -119,11 +120,12 @@ def _dense_bytes(order: int) -> int:
 def _dense_seconds(order: int, count: int, hardware: Hardware) -> float:
     """Half of tridiagonalising is bound by memory, so it gains little from more cores or a GPU's rate."""
     rate = min(hardware.double_rate, 5e12 if hardware.is_gpu else 3e11)
+    is_staged = order <= LAST_STAGED_ORDER and 7 * count <= order
     if hardware.is_gpu:
-        return (7 if order <= LAST_STAGED_ORDER and 7 * count <= order else 10) * order**3 / rate
-    whole = 5 * order**3 / rate + 5e-8 * order**2
-    staged = order**3 / TRIDIAGONALISING_RATE + TRIDIAGONAL_SECONDS * order * (count + order / 25) + 1e-4
-    return staged if order <= LAST_STAGED_ORDER and 7 * count <= order else whole
+        return (7 if is_staged else 10) * order**3 / rate
+    if is_staged:
+        return order**3 / TRIDIAGONALISING_RATE + TRIDIAGONAL_SECONDS * order * (count + order / 25) + 1e-4
+    return 5 * order**3 / rate + 5e-8 * order**2
 
 
 def _lanczos_steps(order: int, seconds: float, hardware: Hardware) -> int:

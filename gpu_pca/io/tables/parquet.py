@@ -163,20 +163,20 @@ class ParquetSource(TypedSource):
         """With room, let tasks decode large row groups whole and side by side, or else put them together in memory."""
         if not self.access.sequential or self.schema.density is not None:
             return self
-        group_bytes, roomy = max(self.group_rows) * self.batch_row_bytes, copy.copy(self)
-        shares_columns = client is None and self.by_column
-        if not (shares_columns and len(self.group_rows) == 1) and (
-            (overhead := self.access.read_overhead + 6 * group_bytes) <= decoder_bytes
-        ):
-            roomy._read(False, overhead)
-            return roomy
+        group_bytes = max(self.group_rows) * self.batch_row_bytes
+        side_by_side = self.access.read_overhead + 6 * group_bytes
         # Blocks of one group are still in use while the next, perhaps of another file, is decoded.
-        overhead = self.access.read_overhead + 2 * group_bytes
-        if shares_columns and overhead <= decoder_bytes:
+        in_memory = self.access.read_overhead + 2 * group_bytes
+        shares_columns = client is None and self.by_column
+        roomy = copy.copy(self)
+        if side_by_side <= decoder_bytes and not (shares_columns and len(self.group_rows) == 1):
+            roomy._read(False, side_by_side)
+        elif in_memory <= decoder_bytes and shares_columns:
             roomy.has_room_for_group = True
-            roomy._read(True, overhead)
-            return roomy
-        return self
+            roomy._read(True, in_memory)
+        else:
+            return self
+        return roomy
 
     def _first_rows(self) -> Iterator[tuple[int, int]]:
         return enumerate(accumulate(self.group_rows[:-1], initial=0))
